@@ -1,0 +1,16 @@
+# garfish_compile_options(TARGET): the language level and the warnings of everything we compile.
+function(garfish_compile_options target)
+  set(warnings -Wall -Wextra -Wshadow)
+  set_target_properties(${target} PROPERTIES CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF)
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:C,CXX>:${warnings};-Wpedantic;-Wconversion;-Wno-sign-conversion>"
+    # Fusing a multiply with an add behind our back would make results differ between machines.
+    "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>"
+    # CMake 3.25 drops CUDA_STANDARD 20.
+    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;-Xcompiler=-Wall,-Wextra>")
+  if(GARFISH_WERROR)
+    target_compile_options(${target} PRIVATE
+      "$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>"
+      "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
+  endif()
+endfunction()

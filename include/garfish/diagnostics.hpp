@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "garfish/device.hpp"
+#include "garfish/export.h"
+#include "garfish/linear.hpp"
+#include "garfish/matrix.hpp"
+#include "garfish/weights.hpp"
+
+namespace garfish {
+
+/// How a layer's outputs compare with the float64 reference.
+struct Verification {
+  /// No output is unwritten or past the error bound, and together they are no noisier than rounding explains.
+  bool passed = false;
+  /// The largest error as a fraction of its output's bound; infinite if an output is wrongly not finite.
+  double worst_error = 0;
+  /// The norm of the errors over the norm that outputs have for such inputs.
+  double relative_error = 0;
+  /// Outputs compared. Large problems are sampled, and the rest checked only for having been written.
+  std::int64_t compared = 0;
+  std::int64_t total = 0;
+};
+
+/// Runs `layer` on `tokens` rows of seeded random input, and compares it with `weights`, from any device.
+GARFISH_API Verification verify(const Linear& layer, const Weights& weights, std::int64_t tokens);
+
+struct BenchmarkOptions {
+  /// Times this many of the most promising tactics and reports the fastest. 1 is what `forward` chooses.
+  int tactics = 1;
+  bool portable = false;  ///< As in `LinearOptions`.
+};
+
+/// Microseconds for one call, with weights that are in no cache.
+struct Timing {
+  double plain_us = 0;              ///< Each call starts when the one before has finished.
+  double chained_us = 0;            ///< With dependent launch; the same as plain where there is none.
+  std::optional<double> cublas_us;  ///< cuBLASLt on dense weights of the activation type, where available.
+  /// The longer of reading the weights and doing the arithmetic at the device's usual rates, where known.
+  std::optional<double> floor_us;
+  std::string tactic;  ///< The name of the one behind `chained_us`.
+};
+
+/// Times a layer on `tokens` rows of random input. Throws if a timed output fails verification.
+GARFISH_API Timing benchmark(const Weights& weights, DType activation_dtype, Device device,
+                             std::int64_t tokens, const BenchmarkOptions& options = {});
+
+/// Fills a matrix of f32, f16 or bf16 with nearly Gaussian values of mean 0, in stream order. A seed gives
+/// the same values on every device.
+GARFISH_API void fill_random(const Matrix& matrix, float deviation, std::uint64_t seed,
+                             Stream stream = nullptr);
+
+}  // namespace garfish

@@ -1,0 +1,4 @@
+#pragma once
+
+/* The library is built with hidden visibility; this marks what it exports. */
+#define GARFISH_API __attribute__((visibility("default")))

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "garfish/device.hpp"
+#include "garfish/export.h"
+#include "garfish/matrix.hpp"
+#include "garfish/scheme.hpp"
+#include "garfish/weights.hpp"
+
+namespace garfish {
+
+namespace detail {
+class Executor;
+struct LinearState;
+}  // namespace detail
+
+/// All that decides the size and arrangement of a layer's packed buffer.
+struct GARFISH_API LayerSpec {
+  Scheme scheme;
+  std::int64_t outputs = 0;
+  std::int64_t inputs = 0;
+  DType activation_dtype = DType::bf16;  ///< Of x and y: f16 or bf16.
+  DType scale_dtype = DType::bf16;       ///< Of `Weights::scales`.
+  bool has_pre_scale = false;
+  bool has_bias = false;
+
+  static LayerSpec of(const Weights& weights, DType activation_dtype);
+
+  /// Bytes in the packed buffer.
+  [[nodiscard]] std::size_t packed_size() const;
+
+  friend constexpr bool operator==(const LayerSpec&, const LayerSpec&) = default;
+};
+
+/// Packs `weights` into `packed`: at least `LayerSpec::packed_size()` bytes on `device`, aligned to 16.
+/// If the weights are on that device too, this only enqueues work and can be captured in a graph; otherwise
+/// it copies them there and waits. The packed bytes mean nothing to another version of Garfish.
+GARFISH_API void pack(const Weights& weights, DType activation_dtype, std::span<std::byte> packed,
+                      Device device, Stream stream = nullptr);
+
+/// One way to run a layer: a kernel with its tile and its split of the inputs.
+class Tactic {
+ public:
+  /// Words for people; their form may change in any version.
+  [[nodiscard]] const std::string& name() const { return name_; }
+
+  friend bool operator==(const Tactic&, const Tactic&) = default;
+
+ private:
+  friend class Linear;
+  explicit Tactic(std::string name) : name_(std::move(name)) {}
+
+  std::string name_;
+};
+
+struct LinearOptions {
+  /// On Hopper, lets a call start while the kernel before it on the stream is finishing.
+  bool dependent_launch = true;
+  /// Uses the code that serves any GPU or CPU, even where there is faster code for this one.
+  bool portable = false;
+};
+
+struct ForwardOptions {
+  float alpha = 1.0F;  ///< Multiplies the product, but not the bias.
+};
+
+/// A layer packed for one device. It is immutable and cheap to copy, and any number of threads and streams
+/// may use it at once.
+class GARFISH_API Linear {
+ public:
+  /// Packs `weights`, from any device, into memory of its own, and waits for that. Weights on a GPU must be
+  /// complete, or be written on the default stream.
+  Linear(const Weights& weights, DType activation_dtype, Device device, const LinearOptions& options = {});
+
+  /// A layer over a buffer of the caller's, which `pack` fills before or after this call. The layer is not
+  /// settled: it reads the buffer in stream order, so that it can be packed again between calls.
+  Linear(const LayerSpec& spec, std::span<const std::byte> packed, Device device,
+         const LinearOptions& options = {});
+
+  /// Computes y = alpha * (x * pre_scale) * transpose(W) + bias, in stream order, for x [M,K] and y [M,N].
+  /// x may have any strides and y any row stride; they must not overlap each other or the workspace.
+  /// The workspace may hold anything, and serves one stream at a time. Nothing is allocated or waited for.
+  void forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte> workspace, Stream stream = nullptr,
+               const ForwardOptions& options = {}) const;
+
+  /// Bytes of workspace that are enough for every call with up to `max_tokens` rows.
+  [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens) const;
+
+  [[nodiscard]] const LayerSpec& spec() const;
+  [[nodiscard]] Device device() const;
+
+  /// Unpacks the weights on the layer's device, and waits. Every value is as it was given; codes come
+  /// unsigned, and bias and pre-scale as f32.
+  [[nodiscard]] Weights weights(Stream stream = nullptr) const;
+
+  /// This layer over another buffer packed for the same spec, not settled. Allocates nothing.
+  [[nodiscard]] Linear with_buffer(std::span<const std::byte> packed) const;
+
+  /// This layer with the caller's promise that its packing has finished and will not be repeated while it is
+  /// in use. A settled layer loads weights while the kernel before it is still running.
+  [[nodiscard]] Linear settled() const;
+
+  /// The tactic that `forward` uses for this many rows.
+  [[nodiscard]] Tactic tactic(std::int64_t tokens) const;
+  /// Every tactic of this layer, the most promising for this many rows first. Each can run any number.
+  [[nodiscard]] std::vector<Tactic> tactics(std::int64_t tokens) const;
+  /// This layer held to one of its tactics. Its workspace size may differ.
+  [[nodiscard]] Linear with_tactic(const Tactic& tactic) const;
+
+ private:
+  [[nodiscard]] const detail::Executor& executor(std::int64_t tokens) const;
+
+  std::shared_ptr<const detail::LinearState> state_;
+  std::shared_ptr<const void> owner_;
+  const std::byte* packed_ = nullptr;
+  const detail::Executor* forced_ = nullptr;
+  bool settled_ = false;
+};
+
+}  // namespace garfish

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string_view>
+#include <type_traits>
+
+#include "garfish/device.hpp"
+#include "garfish/export.h"
+
+namespace garfish {
+
+/// Element types. Two 4-bit elements share a byte, the one with the even index in the low half.
+enum class DType : std::int32_t { f32 = 0, f16 = 1, bf16 = 2, uint8 = 3, int8 = 4, uint4 = 5, int4 = 6 };
+
+constexpr int bit_width(DType dtype) {
+  switch (dtype) {
+    case DType::f32: return 32;
+    case DType::f16:
+    case DType::bf16: return 16;
+    case DType::uint8:
+    case DType::int8: return 8;
+    case DType::uint4:
+    case DType::int4: return 4;
+  }
+  return 0;
+}
+
+/// The enumerator's own spelling, such as "bf16".
+GARFISH_API std::string_view name(DType dtype);
+
+namespace detail {
+GARFISH_API std::int64_t count_rows(std::span<const std::int64_t> shape);
+}
+
+/// A view of a matrix in someone else's memory. Strides count elements and are never negative.
+template <class Void>
+struct MatrixView {
+  Void* data = nullptr;
+  DType dtype = DType::f32;
+  Device device;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 1;
+
+  constexpr MatrixView() = default;
+
+  /// Views a contiguous tensor. Its last dimension gives the columns, and all others together the rows.
+  MatrixView(Void* elements, DType type, std::span<const std::int64_t> shape, Device location = {})
+      : data(elements),
+        dtype(type),
+        device(location),
+        rows(detail::count_rows(shape)),
+        columns(shape.back()),
+        row_stride(columns) {}
+
+  MatrixView(Void* elements, DType type, std::initializer_list<std::int64_t> shape, Device location = {})
+      : MatrixView(elements, type, std::span(shape.begin(), shape.size()), location) {}
+
+  /// A writable view is also a readable one.
+  template <class Mutable>
+    requires(std::is_const_v<Void> && !std::is_const_v<Mutable>)
+  constexpr MatrixView(const MatrixView<Mutable>& other)
+      : data(other.data),
+        dtype(other.dtype),
+        device(other.device),
+        rows(other.rows),
+        columns(other.columns),
+        row_stride(other.row_stride),
+        column_stride(other.column_stride) {}
+
+  [[nodiscard]] constexpr MatrixView with_row_stride(std::int64_t stride) const {
+    MatrixView view = *this;
+    view.row_stride = stride;
+    return view;
+  }
+
+  [[nodiscard]] constexpr MatrixView transposed() const {
+    MatrixView view = *this;
+    view.rows = columns;
+    view.columns = rows;
+    view.row_stride = column_stride;
+    view.column_stride = row_stride;
+    return view;
+  }
+};
+
+using Matrix = MatrixView<void>;
+using ConstMatrix = MatrixView<const void>;
+
+/// Copies between matrices of one shape on one device, in stream order. Both hold f32, f16 or bf16; values
+/// are rounded to nearest, ties to even.
+GARFISH_API void convert(const ConstMatrix& from, const Matrix& to, Stream stream = nullptr);
+
+}  // namespace garfish

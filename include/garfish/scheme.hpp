@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "garfish/export.h"
+
+namespace garfish {
+
+enum class WeightType : std::int32_t { int4 = 0, int8 = 1 };
+
+/// How a group of codes is placed around zero. `q` is a code less the middle of its type's range.
+enum class ZeroKind : std::int32_t {
+  symmetric = 0,  ///< weight = q * scale
+  point = 1,      ///< weight = (code - zero) * scale, with an integer zero in the range of the codes
+  offset = 2,     ///< weight = q * scale + zero, with a real zero
+};
+
+/// What a layer's numbers mean.
+struct GARFISH_API Scheme {
+  static constexpr std::int32_t whole_row = 0;
+
+  WeightType weight_type = WeightType::int4;
+  /// Consecutive inputs that share a scale: 16, 32, 64, 128, 256 or `whole_row`. A row's last group may be
+  /// short.
+  std::int32_t group_size = 128;
+  ZeroKind zero_kind = ZeroKind::symmetric;
+
+  /// Reads "w4a16" or "w8a16", giving symmetric groups of 128.
+  static Scheme parse(std::string_view name);
+  /// "w4a16" or "w8a16".
+  [[nodiscard]] std::string name() const;
+
+  [[nodiscard]] constexpr int weight_bits() const { return weight_type == WeightType::int4 ? 4 : 8; }
+  /// Groups in a row of `inputs` weights.
+  [[nodiscard]] constexpr std::int64_t group_count(std::int64_t inputs) const {
+    return group_size == whole_row ? 1 : (inputs + group_size - 1) / group_size;
+  }
+
+  friend constexpr bool operator==(const Scheme&, const Scheme&) = default;
+};
+
+}  // namespace garfish

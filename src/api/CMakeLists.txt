@@ -1,0 +1,9 @@
+garfish_objects(api
+  benchmark.cpp
+  device.cpp
+  linear.cpp
+  output_check.cpp
+  packing.cpp
+  weights.cpp)
+set_source_files_properties(device.cpp PROPERTIES COMPILE_DEFINITIONS
+  "GARFISH_VERSION=\"${PROJECT_VERSION}\";GARFISH_WITH_CUDA=$<BOOL:${GARFISH_CUDA}>")

@@ -1,0 +1,72 @@
+#include "garfish/device.hpp"
+
+#include "api/backends.hpp"
+#include "core/errors.hpp"
+#include "cpu/backend.hpp"
+
+#if GARFISH_WITH_CUDA
+#include "cuda/backend.hpp"
+#endif
+
+namespace garfish {
+namespace {
+
+[[maybe_unused]] constexpr std::string_view built_without_cuda =
+    "this build has no CUDA back end; build Garfish with nvcc 13 or later";
+
+}  // namespace
+
+const detail::Backend& detail::backend_of(Device device) {
+  if (!device.is_cuda()) return cpu::backend();
+#if GARFISH_WITH_CUDA
+  return gpu::backend(device.index());
+#else
+  fail(ErrorCode::unavailable, "cannot use ", device.name(), ": ", built_without_cuda);
+#endif
+}
+
+Device Device::preferred() {
+#if GARFISH_WITH_CUDA
+  if (const std::optional<int> index = detail::gpu::first_usable_device()) return cuda(*index);
+#endif
+  return cpu();
+}
+
+std::string Device::description() const {
+  return detail::backend_of(*this).description();
+}
+
+Buffer::Buffer(std::size_t size, Device device) : size_(size), device_(device) {
+  const detail::Backend& backend = detail::backend_of(device);
+  if (size > 0) memory_ = backend.allocate(size);
+}
+
+void copy(void* to, Device to_device, const void* from, Device from_device, std::size_t size, Stream stream) {
+  if (size == 0) return;
+  detail::require(to != nullptr && from != nullptr, "cannot copy from or to a null pointer");
+  const detail::Backend& backend = detail::backend_of(to_device.is_cuda() ? to_device : from_device);
+  backend.copy(to, from, size, stream);
+  backend.synchronize(stream);
+}
+
+void synchronize(Device device, Stream stream) {
+  detail::backend_of(device).synchronize(stream);
+}
+
+std::vector<Component> components() {
+  std::vector<Component> result{{"CPU back end", true, Device::cpu().description()}};
+#if GARFISH_WITH_CUDA
+  for (Component& component : detail::gpu::components()) result.push_back(std::move(component));
+#else
+  for (const char* name : {"CUDA back end", "CUDA driver", "GPU", "cuBLASLt", "NCCL"}) {
+    result.push_back({name, false, std::string(built_without_cuda)});
+  }
+#endif
+  return result;
+}
+
+const char* version() {
+  return GARFISH_VERSION;
+}
+
+}  // namespace garfish

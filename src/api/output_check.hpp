@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+
+#include "garfish/diagnostics.hpp"
+#include "weights/reference.hpp"
+
+namespace garfish::detail {
+
+/// The reference result for one input, kept on its device to judge any number of outputs.
+class OutputCheck {
+ public:
+  /// `weights` and `x` are on one device. Outputs are sampled if all would take over `max_products` products.
+  OutputCheck(const Weights& weights, const ConstMatrix& x, float alpha, std::int64_t max_products);
+
+  /// Waits for the default stream. The test of noise assumes that x has random signs.
+  [[nodiscard]] Verification operator()(const ConstMatrix& y) const;
+
+ private:
+  OutputSample sample_;
+  Buffer expectations_;
+};
+
+/// Seeded random input for a layer, room for its output, and the reference to judge that output by.
+class Trial {
+ public:
+  Trial(const Weights& weights, DType activation_dtype, Device device, std::int64_t tokens);
+
+  /// Makes every output NaN, so that one left unwritten fails.
+  void poison() const;
+  [[nodiscard]] Verification judge() const { return check_(y()); }
+
+  [[nodiscard]] const Matrix& x() const { return x_; }
+  [[nodiscard]] const Matrix& y() const { return y_; }
+
+ private:
+  Buffer x_memory_;
+  Buffer y_memory_;
+  Matrix x_;
+  Matrix y_;
+  OutputCheck check_;
+};
+
+}  // namespace garfish::detail

@@ -1,0 +1,1 @@
+garfish_objects(core errors.cpp matrix_checks.cpp parallel.cpp values.cpp)

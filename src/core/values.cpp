@@ -1,0 +1,68 @@
+// Names, parsing and checks for the public value types.
+
+#include <charconv>
+
+#include "core/errors.hpp"
+#include "core/sizes.hpp"
+#include "garfish/device.hpp"
+#include "garfish/matrix.hpp"
+#include "garfish/scheme.hpp"
+
+namespace garfish {
+
+std::string_view name(DType dtype) {
+  switch (dtype) {
+    case DType::f32: return "f32";
+    case DType::f16: return "f16";
+    case DType::bf16: return "bf16";
+    case DType::uint8: return "uint8";
+    case DType::int8: return "int8";
+    case DType::uint4: return "uint4";
+    case DType::int4: return "int4";
+  }
+  return "an unknown type";
+}
+
+std::int64_t detail::count_rows(std::span<const std::int64_t> shape) {
+  require(!shape.empty(), "a shape needs at least one dimension");
+  for (const std::int64_t size : shape) require(size >= 0, "a shape has the negative dimension ", size);
+  std::int64_t rows = 1;
+  for (const std::int64_t size : shape.first(shape.size() - 1)) rows = checked_product(rows, size);
+  return rows;
+}
+
+Device Device::cuda(int index) {
+  detail::require(index >= 0, "the GPU index ", index, " is negative");
+  Device device;
+  device.cuda_index_ = index;
+  return device;
+}
+
+Device Device::parse(std::string_view name) {
+  constexpr std::string_view prefix = "cuda:";
+  if (name == "cpu") return cpu();
+  if (name == "cuda") return cuda();
+  if (name.starts_with(prefix)) {
+    int index = 0;
+    const auto [end, error] = std::from_chars(name.begin() + prefix.size(), name.end(), index);
+    if (error == std::errc{} && end == name.end()) return cuda(index);
+  }
+  detail::fail(ErrorCode::invalid_argument, "unknown device ", detail::quoted(name),
+               "; use cpu, cuda or cuda:INDEX");
+}
+
+std::string Device::name() const {
+  return is_cuda() ? detail::concat("cuda:", cuda_index_) : "cpu";
+}
+
+Scheme Scheme::parse(std::string_view name) {
+  if (name == "w4a16") return {.weight_type = WeightType::int4};
+  if (name == "w8a16") return {.weight_type = WeightType::int8};
+  detail::fail(ErrorCode::invalid_argument, "unknown scheme ", detail::quoted(name), "; use w4a16 or w8a16");
+}
+
+std::string Scheme::name() const {
+  return detail::concat("w", weight_bits(), "a16");
+}
+
+}  // namespace garfish

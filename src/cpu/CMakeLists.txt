@@ -1,0 +1,1 @@
+garfish_objects(cpu backend.cpp)

@@ -1,0 +1,77 @@
+#include "cpu/backend.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+
+#include "core/errors.hpp"
+#include "core/parallel.hpp"
+#include "core/sizes.hpp"
+
+namespace garfish::detail::cpu {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  [[nodiscard]] std::string description() const override { return "CPU"; }
+
+  [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size) const override {
+    void* memory = nullptr;
+    if (posix_memalign(&memory, 256, size) != 0) {
+      fail(ErrorCode::out_of_memory, "cannot allocate ", size, " bytes on the host");
+    }
+    return {static_cast<std::byte*>(memory), std::free};
+  }
+
+  void copy(void* to, const void* from, std::size_t size, Stream /*stream*/) const override {
+    std::memcpy(to, from, size);
+  }
+
+  void fill(void* to, std::uint8_t byte, std::size_t size, Stream /*stream*/) const override {
+    std::memset(to, byte, size);
+  }
+
+  void synchronize(Stream /*stream*/) const override {}
+
+  void run(const Job& any_job, Stream /*stream*/) const override {
+    std::visit(
+        [](const auto& job) {
+          parallel_for(job.count(), 256, [&job](std::int64_t begin, std::int64_t end) {
+            // A local copy cannot alias what the job writes, so its fields stay in registers.
+            const auto local = job;
+            for (std::int64_t index = begin; index < end; ++index) local(index);
+          });
+        },
+        any_job);
+  }
+
+  [[nodiscard]] Executors executors(const PackedLayout& /*layout*/,
+                                    const LinearOptions& /*options*/) const override {
+    fail(ErrorCode::unsupported, "the CPU back end has no kernel for this layer");
+  }
+
+  [[nodiscard]] double time_us(const TimedCall& call, std::int64_t period) const override {
+    using Clock = std::chrono::steady_clock;
+    constexpr std::chrono::milliseconds budget(200);
+    constexpr std::size_t fewest_calls = 3;
+    call(period - 1, nullptr);
+    std::vector<double> times;
+    for (const auto start = Clock::now(); times.size() < fewest_calls || Clock::now() - start < budget;) {
+      const auto before = Clock::now();
+      call(std::ssize(times), nullptr);
+      times.push_back(std::chrono::duration<double, std::micro>(Clock::now() - before).count());
+    }
+    std::ranges::sort(times);
+    return times[times.size() / 2];
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+}  // namespace garfish::detail::cpu

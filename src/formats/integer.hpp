@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/elements.hpp"
+#include "core/host_device.hpp"
+#include "formats/tile.hpp"
+#include "garfish/scheme.hpp"
+
+namespace garfish::detail {
+
+/// Unsigned integer codes. A register's two codes sit 16 bits apart in a word, so one mask extracts both.
+template <int Bits>
+struct IntegerFormat {
+  static constexpr int bits = Bits;
+  static constexpr std::uint32_t max_code = (1U << Bits) - 1;
+  /// The zero point of schemes that store none.
+  static constexpr int middle_code = 1 << (Bits - 1);
+  static constexpr int word_registers = 16 / Bits;
+  static constexpr int step_words = step_registers / word_registers;
+  static constexpr int chunk_steps = chunk_words / step_words;
+  static constexpr int tile_words = tile_channels * tile_inputs * Bits / 32;
+  static constexpr int tile_code_bytes = tile_words * 4;
+
+  /// Builds word `word` of a tile from `code_at(TilePosition)`.
+  template <class CodeAt>
+  static GARFISH_HOST_DEVICE std::uint32_t pack_word(int word, const CodeAt& code_at) {
+    const int lane = word / chunk_words % warp_lanes;
+    const int lane_word = word / (warp_lanes * chunk_words) * chunk_words + word % chunk_words;
+    std::uint32_t packed = 0;
+    for (int field = 0; field < 2 * word_registers; ++field) {
+      const FragmentSlot slot{.lane = lane,
+                              .step = lane_word / step_words,
+                              .reg = lane_word % step_words * word_registers + field % word_registers,
+                              .half = field / word_registers};
+      packed |= static_cast<std::uint32_t>(code_at(position_of(slot))) << field * Bits;
+    }
+    return packed;
+  }
+
+  static GARFISH_HOST_DEVICE int code_at(const void* tile, TilePosition position) {
+    const FragmentSlot slot = slot_of(position);
+    const int lane_word = slot.step * step_words + slot.reg / word_registers;
+    const int word =
+        (lane_word / chunk_words * warp_lanes + slot.lane) * chunk_words + lane_word % chunk_words;
+    const int field = slot.half * word_registers + slot.reg % word_registers;
+    return static_cast<int>(load<std::uint32_t>(tile, word) >> field * Bits & max_code);
+  }
+};
+
+using Int4 = IntegerFormat<4>;
+using Int8 = IntegerFormat<8>;
+
+/// What converting `code - zero` to the activation type multiplies it by. For f16 that keeps the result below
+/// 1, so that no scale can make a weight overflow.
+constexpr float code_unit(int bits, DType activation_dtype) {
+  return activation_dtype == DType::f16 ? 1.0F / static_cast<float>(1 << bits) : 1.0F;
+}
+
+/// Calls `function` with a value of the format's type. This is the list of formats.
+template <class Function>
+GARFISH_HOST_DEVICE decltype(auto) with_format(WeightType type, const Function& function) {
+  if (type == WeightType::int4) return function(Int4{});
+  return function(Int8{});
+}
+
+}  // namespace garfish::detail

@@ -1,0 +1,1 @@
+garfish_objects(tuning tactic_table.cpp)

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "backend/executor.hpp"
+
+namespace garfish::detail {
+
+/// A layer's executors, and the cost model's choice among them for each range of token counts.
+class TacticTable {
+ public:
+  explicit TacticTable(std::vector<std::unique_ptr<const Executor>> executors);
+
+  [[nodiscard]] const Executor& choice(std::int64_t tokens) const;
+  /// All executors: the choice, then the others by their estimates.
+  [[nodiscard]] std::vector<const Executor*> ranked(std::int64_t tokens) const;
+  /// The most that the choice for any count up to `max_tokens` needs.
+  [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens) const;
+
+ private:
+  struct Range {
+    std::int64_t last_tokens;
+    const Executor* executor;
+  };
+
+  std::vector<std::unique_ptr<const Executor>> executors_;
+  std::vector<Range> ranges_;  ///< Ascending; the last has no end.
+};
+
+}  // namespace garfish::detail

@@ -1,0 +1,1 @@
+garfish_objects(weights layout.cpp view.cpp)
