@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(garfish VERSION 0.1.0 DESCRIPTION "Fast linear layers for language models" LANGUAGES C CXX)
 
+option(GARFISH_CLI "Build the garfish command" ${PROJECT_IS_TOP_LEVEL})
 option(GARFISH_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(GARFISH_WERROR "Fail on compiler warnings" OFF)
 
@@ -10,6 +11,7 @@ endif()
 
 include(cmake/Cuda.cmake)
 include(cmake/CompileOptions.cmake)
+include(cmake/Dependencies.cmake)
 
 add_subdirectory(src)
 

@@ -8,7 +8,7 @@ endif()
 add_executable(garfish_tests ${sources})
 garfish_compile_options(garfish_tests)
 target_include_directories(garfish_tests PRIVATE .)
-target_link_libraries(garfish_tests PRIVATE garfish_internal GTest::gmock GTest::gtest_main)
+target_link_libraries(garfish_tests PRIVATE garfish_internal garfish_nlohmann_json GTest::gmock GTest::gtest_main)
 # Tests spend their time in the library, and compile several times faster unoptimized.
 target_compile_options(garfish_tests PRIVATE -O0)
 
