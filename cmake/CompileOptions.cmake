@@ -11,6 +11,8 @@ function(garfish_compile_options target)
   if(GARFISH_WERROR)
     target_compile_options(${target} PRIVATE
       "$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>"
-      "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
+      "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xptxas=-v>")
+    set_property(TARGET ${target} PROPERTY CUDA_COMPILER_LAUNCHER
+      ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/check_ptxas.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
   endif()
 endfunction()

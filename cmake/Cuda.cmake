@@ -17,4 +17,8 @@ if(GARFISH_CUDA)
   endif()
   enable_language(CUDA)
   find_package(CUDAToolkit 13 REQUIRED)
+  # cuBLASLt is opened at run time, and the toolkit may be in no folder that the loader searches.
+  list(APPEND CMAKE_BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
+else()
+  message(STATUS "Garfish: building for the CPU only, since GARFISH_CUDA is off")
 endif()

@@ -1,4 +1,4 @@
-find_package(GTest REQUIRED)
+include(${PROJECT_SOURCE_DIR}/cmake/GoogleTestLibrary.cmake)
 
 # One program holds every C++ test, so that it is easy to take to a machine with a GPU.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
@@ -13,4 +13,12 @@ target_link_libraries(garfish_tests PRIVATE garfish_internal garfish_nlohmann_js
 target_compile_options(garfish_tests PRIVATE -O0)
 
 include(GoogleTest)
-gtest_discover_tests(garfish_tests DISCOVERY_MODE PRE_TEST)
+gtest_discover_tests(garfish_tests TEST_FILTER "-*Gpu*:*Long*" DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+function(garfish_gpu_test name)
+  add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/support/run_on_gpu.sh ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu)
+endfunction()
+
+# The GPU cases share one process, because starting CUDA takes a second.
+garfish_gpu_test(Gpu.Library $<TARGET_FILE:garfish_tests> --gtest_filter=*Gpu*-*Long* --gtest_brief=1)
