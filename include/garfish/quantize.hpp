@@ -24,4 +24,13 @@ enum class QuantizeMethod : std::int32_t {
 GARFISH_API Weights quantize(const ConstMatrix& dense, const Scheme& scheme, QuantizeMethod method,
                              Stream stream = nullptr);
 
+/// The wi4a16 operator: `absmax` to 4 bits in groups of 128, in that operator's own form. Waits for the
+/// result.
+///
+/// `dense` is [K,N] of f16 or bf16, with K a multiple of 128 and N even. `codes` is [N/2,K] of int8: byte
+/// [j,k] holds the signed codes of outputs 2j, in its low half, and 2j + 1. `scales` and `zeros` are
+/// [K/128,N] of the type of `dense`, and every zero is +0. All four are on one device, and must not overlap.
+GARFISH_API void quantize_wi4a16(const ConstMatrix& dense, const Matrix& codes, const Matrix& scales,
+                                 const Matrix& zeros, Stream stream = nullptr);
+
 }  // namespace garfish

@@ -4,6 +4,7 @@ garfish_objects(api
   linear.cpp
   output_check.cpp
   packing.cpp
+  quantize.cpp
   weights.cpp)
 set_source_files_properties(device.cpp PROPERTIES COMPILE_DEFINITIONS
   "GARFISH_VERSION=\"${PROJECT_VERSION}\";GARFISH_WITH_CUDA=$<BOOL:${GARFISH_CUDA}>")

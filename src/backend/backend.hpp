@@ -23,6 +23,8 @@ namespace garfish::detail {
 using Job = std::variant<PackEpilogues, PackRecords, PackCodes, UnpackCodes, UnpackGroups, Convert,
                          Dequantize, FillRandom, ExpectOutputs, SummarizeErrors>;
 
+struct Quantization;
+
 using Executors = std::vector<std::unique_ptr<const Executor>>;
 
 /// Enqueues call number `index` of a series to be timed.
@@ -56,6 +58,10 @@ class Backend {
 
   /// In stream order, and capturable.
   virtual void run(const Job& job, Stream stream) const = 0;
+  /// In stream order, and capturable.
+  virtual void quantize(const Quantization& /*job*/, Stream /*stream*/) const {
+    fail(ErrorCode::unsupported, "this device has no quantizer");
+  }
 
   /// Every way to run such a layer here, ready for use; at least one.
   [[nodiscard]] virtual Executors executors(const PackedLayout& layout,

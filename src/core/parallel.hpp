@@ -4,12 +4,20 @@
 
 namespace garfish::detail {
 
+/// Starts those of the `cpu_threads()` that are not running yet, as none is in a forked child. This may
+/// allocate and lock, which is why `parallel_for` does not do it.
+void start_cpu_threads();
+
+/// The threads that `parallel_for` can use now, the caller included.
+int running_cpu_threads();
+
 using RangeFunction = void (*)(const void* context, std::int64_t begin, std::int64_t end);
 
 void run_in_parallel(std::int64_t count, std::int64_t grain, RangeFunction function, const void* context);
 
-/// Calls `body(begin, end)` on the CPU's threads for ranges that cover [0, count), and waits. Every range
-/// starts at a multiple of `grain`. The body must not throw.
+/// Calls `body(begin, end)` on the running threads for ranges that cover [0, count), and waits. Every range
+/// starts at a multiple of `grain`. The body must not throw, and has the default floating-point environment.
+/// The threads serve one call at a time; a concurrent or nested call runs on its caller alone.
 template <class Body>
 void parallel_for(std::int64_t count, std::int64_t grain, const Body& body) {
   const RangeFunction call = [](const void* context, std::int64_t begin, std::int64_t end) {

@@ -1,1 +1,5 @@
-garfish_objects(cpu backend.cpp)
+garfish_objects(cpu avx2.cpp backend.cpp executor.cpp portable.cpp processor.cpp quantize.cpp)
+# Nothing reads the exception flags, and GCC only vectorizes a choice between floats once it knows that.
+target_compile_options(garfish_cpu PRIVATE -fno-trapping-math)
+# The pool's threads never end, so their code must not be unloaded.
+target_link_options(garfish PRIVATE LINKER:-z,nodelete)

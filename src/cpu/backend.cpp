@@ -8,13 +8,20 @@
 #include "core/errors.hpp"
 #include "core/parallel.hpp"
 #include "core/sizes.hpp"
+#include "cpu/executor.hpp"
+#include "cpu/processor.hpp"
+#include "cpu/quantize.hpp"
 
 namespace garfish::detail::cpu {
 namespace {
 
 class CpuBackend final : public Backend {
  public:
-  [[nodiscard]] std::string description() const override { return "CPU"; }
+  [[nodiscard]] std::string description() const override {
+    const int threads = cpu_threads();
+    return concat(processor_name(), ", ", threads, threads == 1 ? " thread, " : " threads, ",
+                  instruction_set(/*portable=*/false).name);
+  }
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size) const override {
     void* memory = nullptr;
@@ -35,6 +42,7 @@ class CpuBackend final : public Backend {
   void synchronize(Stream /*stream*/) const override {}
 
   void run(const Job& any_job, Stream /*stream*/) const override {
+    start_cpu_threads();
     std::visit(
         [](const auto& job) {
           parallel_for(job.count(), 256, [&job](std::int64_t begin, std::int64_t end) {
@@ -46,9 +54,18 @@ class CpuBackend final : public Backend {
         any_job);
   }
 
-  [[nodiscard]] Executors executors(const PackedLayout& /*layout*/,
-                                    const LinearOptions& /*options*/) const override {
-    fail(ErrorCode::unsupported, "the CPU back end has no kernel for this layer");
+  void quantize(const Quantization& job, Stream /*stream*/) const override {
+    start_cpu_threads();
+    cpu::quantize(job);
+  }
+
+  [[nodiscard]] Executors executors(const PackedLayout& layout, const LinearOptions& options) const override {
+    start_cpu_threads();
+    Executors result;
+    for (const Kernel& kernel : instruction_set(options.portable).kernels(layout)) {
+      result.push_back(make_executor(layout, kernel));
+    }
+    return result;
   }
 
   [[nodiscard]] double time_us(const TimedCall& call, std::int64_t period) const override {

@@ -1,0 +1,116 @@
+#include "garfish/quantize.hpp"
+
+#include "api/backends.hpp"
+#include "core/errors.hpp"
+#include "core/matrix_checks.hpp"
+#include "core/sizes.hpp"
+#include "weights/quantizer.hpp"
+
+namespace garfish {
+namespace {
+
+using detail::Quantization;
+using detail::require;
+
+constexpr std::string_view dense_role = "the dense matrix";
+
+void check_method(QuantizeMethod method, ZeroKind zero_kind) {
+  require(method >= QuantizeMethod::absmax && method <= QuantizeMethod::search,
+          "unknown quantization method ", static_cast<int>(method));
+  const bool symmetric = zero_kind == ZeroKind::symmetric;
+  require(method != QuantizeMethod::absmax || symmetric,
+          "the absmax method needs a symmetric scheme; use minmax or search");
+  require(method != QuantizeMethod::minmax || !symmetric,
+          "the minmax method needs a scheme with zero points or offsets; use absmax or search");
+}
+
+void check_output(std::string_view role, const Matrix& matrix, DType dtype, std::int64_t rows,
+                  std::int64_t columns, Device device) {
+  detail::check_matrix(role, matrix, rows, columns, device);
+  detail::check_dtype(role, matrix, dtype);
+  detail::check_distinct_elements(role, matrix);
+}
+
+void run_and_wait(Quantization job, Stream stream) {
+  const Device device = job.dense.device;
+  const detail::Backend& backend = detail::backend_of(device);
+  std::uint64_t fault = Quantization::no_fault;
+  const Buffer fault_on_device(sizeof fault, device);
+  job.first_fault = reinterpret_cast<std::uint64_t*>(fault_on_device.data());
+  backend.fill(job.first_fault, 0xFF, sizeof fault, stream);
+  backend.quantize(job, stream);
+  copy(&fault, Device::cpu(), job.first_fault, device, sizeof fault, stream);
+  const auto inputs = static_cast<std::uint64_t>(job.dense.columns);
+  require(fault == Quantization::no_fault, "the weight of output ", fault / inputs, ", input ",
+          fault % inputs, " is not finite");
+}
+
+}  // namespace
+
+Weights quantize(const ConstMatrix& dense, const Scheme& scheme, QuantizeMethod method, Stream stream) {
+  detail::check_layer(scheme, dense.rows, dense.columns);
+  detail::check_matrix(dense_role, dense, dense.rows, dense.columns, dense.device);
+  detail::check_float(dense_role, dense);
+  check_method(method, scheme.zero_kind);
+
+  Weights weights;
+  const auto allocate = [&](DType dtype, std::int64_t columns) {
+    const Buffer buffer(static_cast<std::size_t>(dense.rows * columns * bit_width(dtype) / 8), dense.device);
+    weights.owners.push_back(buffer.owner());
+    return Matrix(buffer.data(), dtype, {dense.rows, columns}, dense.device);
+  };
+  const int bits = scheme.weight_bits();
+  Matrix codes =
+      allocate(bits == 4 ? DType::uint4 : DType::uint8, detail::round_up(dense.columns, 32 / bits));
+  codes.columns = dense.columns;
+  const Matrix scales = allocate(dense.dtype, scheme.group_count(dense.columns));
+  Matrix zeros;
+  if (scheme.zero_kind != ZeroKind::symmetric) {
+    zeros = allocate(scheme.zero_kind == ZeroKind::point ? DType::uint8 : dense.dtype, scales.columns);
+  }
+
+  run_and_wait({.dense = dense,
+                .rule = {scheme, dense.dtype},
+                .searches = method == QuantizeMethod::search,
+                .form = detail::CodeForm::rows,
+                .codes = codes,
+                .scales = scales,
+                .zeros = zeros,
+                .first_fault = nullptr},
+               stream);
+  weights.scheme = scheme;
+  weights.codes = codes;
+  weights.scales = scales;
+  weights.zeros = zeros;
+  return weights;
+}
+
+void quantize_wi4a16(const ConstMatrix& dense, const Matrix& codes, const Matrix& scales, const Matrix& zeros,
+                     Stream stream) {
+  constexpr Scheme scheme{.weight_type = WeightType::int4, .group_size = 128};
+  const std::int64_t inputs = dense.rows;
+  const std::int64_t outputs = dense.columns;
+  detail::check_matrix(dense_role, dense, inputs, outputs, dense.device);
+  require(dense.dtype == DType::f16 || dense.dtype == DType::bf16, dense_role, " is ", name(dense.dtype),
+          " but wi4a16 takes f16 or bf16");
+  require(inputs % scheme.group_size == 0 && outputs % 2 == 0, dense_role, " is [", inputs, ", ", outputs,
+          "] but wi4a16 takes [K, N] with K a multiple of 128 and N even");
+  const std::int64_t groups = inputs / scheme.group_size;
+  check_output("the matrix of codes", codes, DType::int8, outputs / 2, inputs, dense.device);
+  check_output("the matrix of scales", scales, dense.dtype, groups, outputs, dense.device);
+  check_output("the matrix of zeros", zeros, dense.dtype, groups, outputs, dense.device);
+  if (inputs == 0 || outputs == 0) return;
+  detail::check_layer(scheme, outputs, inputs);
+
+  run_and_wait({.dense = dense.transposed(),
+                .rule = {scheme, dense.dtype},
+                .searches = false,
+                .form = detail::CodeForm::pairs,
+                .codes = codes,
+                .scales = scales.transposed(),
+                .zeros = zeros.transposed(),
+                .first_fault = nullptr},
+               stream);
+}
+
+}  // namespace garfish

@@ -1,0 +1,187 @@
+#include "cpu/executor.hpp"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "core/elements.hpp"
+#include "core/errors.hpp"
+#include "core/parallel.hpp"
+#include "core/sizes.hpp"
+#include "formats/integer.hpp"
+
+namespace garfish::detail::cpu {
+namespace {
+
+/// Less work than this is not worth handing to another thread.
+constexpr std::int64_t least_shared_cycles = 8192;
+
+/// The tokens that one pass over the weights serves.
+struct Slab {
+  std::int64_t first_token;
+  int tokens;
+  int panels;
+};
+
+/// Takes the tokens a slab at a time. It stages their activations in the workspace as f32, and then shares
+/// the channels among the threads. One thread makes the whole of an output, so no sum depends on how many
+/// there are.
+class TiledExecutor final : public Executor {
+ public:
+  TiledExecutor(const PackedLayout& layout, const Kernel& kernel) : layout_(layout), kernel_(kernel) {
+    with_format(layout.spec.scheme.weight_type, [&]<class Format>(Format) {
+      for (int position = 0; position < tile_inputs; ++position) {
+        const int strand = position % kernel.strands;
+        places_[input_at<Format>(position)] = (position - strand) * kernel.panel_tokens + strand;
+      }
+    });
+  }
+
+  [[nodiscard]] std::string name() const override {
+    return concat(kernel_.instruction_set, kernel_.strands == 1 ? " block " : " dot ", kernel_.panel_tokens);
+  }
+
+  [[nodiscard]] double estimated_us(std::int64_t tokens) const override {
+    constexpr double cycles_per_us = 3000;
+    const std::int64_t cycles = ceil_div(tokens, slab_tokens()) * kernel_.tile_cycles +
+                                ceil_div(tokens, kernel_.panel_tokens) * kernel_.panel_cycles;
+    return static_cast<double>(cycles) * static_cast<double>(layout_.tile_count()) / cycles_per_us;
+  }
+
+  [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override {
+    const std::int64_t staged_tokens = round_up(std::min(tokens, slab_tokens()), kernel_.panel_tokens);
+    return static_cast<std::size_t>(staged_tokens * layout_.padded_inputs()) * sizeof(float);
+  }
+
+  void run(const Call& call) const override {
+    if (layout_.spec.activation_dtype == DType::f16) return run_as<Half>(call);
+    run_as<BFloat16>(call);
+  }
+
+ private:
+  /// A thread's sums, on its stack. They stay in the first-level cache while the inputs go by.
+  using Sums = std::array<float, 6144>;
+
+  [[nodiscard]] std::int64_t slab_tokens() const {
+    return std::int64_t{kernel_.most_panels} * kernel_.panel_tokens;
+  }
+
+  [[nodiscard]] int sums_per_tile(const Slab& slab) const {
+    return slab.panels * tile_channels * kernel_.panel_tokens * kernel_.strands;
+  }
+
+  [[nodiscard]] float* staged(const Call& call, const Slab& slab, std::int64_t input_tile, int panel) const {
+    return reinterpret_cast<float*>(call.workspace) +
+           (input_tile * slab.panels + panel) * kernel_.panel_tokens * tile_inputs;
+  }
+
+  template <class Activation>
+  void run_as(const Call& call) const {
+    for (std::int64_t first = 0; first < call.x.rows; first += slab_tokens()) {
+      const auto tokens = static_cast<int>(std::min(slab_tokens(), call.x.rows - first));
+      const Slab slab{first, tokens, ceil_div(tokens, kernel_.panel_tokens)};
+      parallel_for(layout_.input_tiles, ceil_div(least_shared_cycles, tokens * tile_inputs),
+                   [&](std::int64_t begin, std::int64_t end) {
+                     for (std::int64_t tile = begin; tile < end; ++tile) stage<Activation>(call, slab, tile);
+                   });
+
+      const std::int64_t column_cycles =
+          std::int64_t{layout_.input_tiles} * (kernel_.tile_cycles + slab.panels * kernel_.panel_cycles);
+      parallel_for(
+          layout_.channel_tiles, ceil_div(least_shared_cycles, column_cycles),
+          [&](std::int64_t begin, std::int64_t end) { compute<Activation>(call, slab, begin, end); });
+    }
+  }
+
+  /// Pads with zeros, past the last input and past the last token.
+  template <class Activation>
+  void stage(const Call& call, const Slab& slab, std::int64_t input_tile) const {
+    const std::int64_t first_input = input_tile * tile_inputs;
+    const auto inputs = static_cast<int>(std::min<std::int64_t>(tile_inputs, call.x.columns - first_input));
+    const float* pre_scale = layout_.pre_scale(call.packed);
+    for (int token = 0; token < slab.panels * kernel_.panel_tokens; ++token) {
+      float* panel = staged(call, slab, input_tile, token / kernel_.panel_tokens);
+      float* to = panel + std::ptrdiff_t{token % kernel_.panel_tokens} * kernel_.strands;
+      const int given = token < slab.tokens ? inputs : 0;
+      for (int input = 0; input < given; ++input) {
+        const std::int64_t index = element_index(call.x, slab.first_token + token, first_input + input);
+        float value = load<Activation>(call.x.data, index).to_float();
+        if (pre_scale != nullptr) value = Activation::from(value * pre_scale[first_input + input]).to_float();
+        to[places_[input]] = value;
+      }
+      for (int input = given; input < tile_inputs; ++input) to[places_[input]] = 0;
+    }
+  }
+
+  /// Makes the outputs of these channel tiles, in runs whose sums fit together.
+  template <class Activation>
+  void compute(const Call& call, const Slab& slab, std::int64_t begin, std::int64_t end) const {
+    alignas(64) Sums sums;
+    const std::int64_t tile_sums = sums_per_tile(slab);
+    const std::int64_t runs = ceil_div(end - begin, std::ssize(sums) / tile_sums);
+    const std::int64_t run_length = ceil_div(end - begin, runs);
+    for (std::int64_t first = begin; first < end; first += run_length) {
+      const std::int64_t tiles = std::min(run_length, end - first);
+      std::fill_n(sums.begin(), tiles * tile_sums, 0.0F);
+      accumulate(call, slab, first, tiles, sums.data());
+      for (std::int64_t tile = 0; tile < tiles; ++tile) {
+        finish<Activation>(call, slab, first + tile, sums.data() + tile * tile_sums);
+      }
+    }
+  }
+
+  void accumulate(const Call& call, const Slab& slab, std::int64_t first, std::int64_t tiles,
+                  float* sums) const {
+    constexpr int prefetch_tiles = 4;
+    // The hardware would prefetch along a run, but cannot foresee the jump to the next depth.
+    std::int64_t upcoming_tile = prefetch_tiles % tiles;
+    std::int64_t upcoming_depth = prefetch_tiles / tiles;
+    for (std::int64_t depth = 0; depth < layout_.input_tiles; ++depth) {
+      for (std::int64_t tile = 0; tile < tiles; ++tile) {
+        const std::int64_t upcoming = layout_.tile_offset(
+            first + upcoming_tile, std::min<std::int64_t>(upcoming_depth, layout_.input_tiles - 1));
+        kernel_.accumulate({.layout = &layout_,
+                            .tile = call.packed + layout_.tile_offset(first + tile, depth),
+                            .upcoming_tile = call.packed + upcoming,
+                            .panels = slab.panels,
+                            .activations = staged(call, slab, depth, 0),
+                            .sums = sums + tile * sums_per_tile(slab)});
+        if (++upcoming_tile == tiles) {
+          upcoming_tile = 0;
+          ++upcoming_depth;
+        }
+      }
+    }
+  }
+
+  template <class Activation>
+  void finish(const Call& call, const Slab& slab, std::int64_t channel_tile, const float* sums) const {
+    const std::int64_t first_channel = channel_tile * tile_channels;
+    const std::int64_t channels = std::min<std::int64_t>(tile_channels, call.y.columns - first_channel);
+    const ChannelEpilogue* epilogues = layout_.epilogues(call.packed) + first_channel;
+    const std::ptrdiff_t panel_tokens = kernel_.panel_tokens;
+    const std::ptrdiff_t strands = kernel_.strands;
+    for (int token = 0; token < slab.tokens; ++token) {
+      const float* parts =
+          sums + (token / panel_tokens * tile_channels * panel_tokens + token % panel_tokens) * strands;
+      const std::int64_t row = (slab.first_token + token) * call.y.row_stride + first_channel;
+      for (std::int64_t channel = 0; channel < channels; ++channel, parts += panel_tokens * strands) {
+        const float sum = std::accumulate(parts + 1, parts + strands, parts[0]);
+        const float output = sum * epilogues[channel].factor * call.alpha + epilogues[channel].bias;
+        store(call.y.data, row + channel, Activation::from(output));
+      }
+    }
+  }
+
+  PackedLayout layout_;
+  Kernel kernel_;
+  std::array<int, tile_inputs> places_{};  ///< Of each input of a tile, in a panel's first token.
+};
+
+}  // namespace
+
+std::unique_ptr<const Executor> make_executor(const PackedLayout& layout, const Kernel& kernel) {
+  return std::make_unique<TiledExecutor>(layout, kernel);
+}
+
+}  // namespace garfish::detail::cpu

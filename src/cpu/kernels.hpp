@@ -1,0 +1,164 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "cpu/kernel.hpp"
+#include "cpu/tile_reader.hpp"
+
+// The two main loops. Like the tile reader, they are compiled once for each instruction set.
+
+namespace garfish::detail::cpu {
+
+/// For few tokens. Vectors run along the inputs, and weights go from their codes to the sums in registers.
+template <class Isa, class Reader, int Tokens>
+class DotKernel {
+ public:
+  static constexpr Kernel describe() {
+    constexpr int vectors = tile_channels * tile_inputs / Isa::lanes;
+    return {.instruction_set = Isa::name,
+            .panel_tokens = Tokens,
+            .strands = Isa::lanes,
+            .most_panels = 1,
+            .tile_cycles = vectors * 3 / 4,
+            .panel_cycles = vectors * Tokens / 2,
+            .accumulate = accumulate};
+  }
+
+  [[gnu::always_inline]] void operator()(int parity, int turn, int position, typename Isa::Floats weights) {
+#pragma GCC unroll 4
+    for (int token = 0; token < Tokens; ++token) {
+      Floats& sum = sums_[turn % chains][parity * Tokens + token];
+      const float* activations = activations_ + (position * Tokens + token * Isa::lanes);
+      sum = Isa::multiply_add(weights, load_vector<Floats>(activations), sum);
+    }
+  }
+
+ private:
+  using Floats = typename Isa::Floats;
+
+  /// One token alone would keep waiting for its last addition.
+  static constexpr int chains = Tokens == 1 ? 2 : 1;
+
+  explicit DotKernel(const float* activations) : activations_(activations) {}
+
+  static void accumulate(const TileProduct& product) {
+    const Reader reader(product);
+    float* totals = product.sums;
+    for (int pair = 0; pair < tile_channels / 2; ++pair) {
+      DotKernel kernel(product.activations);
+      reader.read_pair(pair, kernel);
+#pragma GCC unroll 8
+      for (int output = 0; output < 2 * Tokens; ++output, totals += Isa::lanes) {
+        auto total = load_vector<Floats>(totals);
+        for (int chain = 0; chain < chains; ++chain) total += kernel.sums_[chain][output];
+        store_vector(totals, total);
+      }
+    }
+  }
+
+  const float* activations_;
+  std::array<std::array<Floats, std::size_t{2} * Tokens>, chains> sums_{};
+};
+
+/// A tile's weights in f32, as [channel][position].
+template <class Isa>
+class DenseTile {
+ public:
+  template <class Reader>
+  [[gnu::noinline]] void read(const TileProduct& product) {
+    const Reader reader(product);
+    for (int pair = 0; pair < tile_channels / 2; ++pair) {
+      PairWriter writer{weights_.data() + pair * 2 * tile_inputs};
+      reader.read_pair(pair, writer);
+    }
+  }
+
+  /// Adds the product with one panel, whose tokens fill `Vectors` vectors.
+  template <int Vectors>
+  [[gnu::noinline]] void multiply(const float* activations, float* totals) const {
+    constexpr int channels = Vectors == 1 ? 8 : 4;  // As many sums as sixteen registers have room for.
+    for (int first = 0; first < tile_channels; first += channels) {
+      std::array<Floats, std::size_t{channels} * Vectors> sums{};
+      const float* weights = weights_.data() + first * tile_inputs;
+#pragma GCC unroll 2
+      for (std::ptrdiff_t position = 0; position < tile_inputs; ++position) {
+#pragma GCC unroll 16
+        for (int sum = 0; sum < channels * Vectors; ++sum) {
+          const auto tokens =
+              load_vector<Floats>(activations + (position * Vectors + sum % Vectors) * Isa::lanes);
+          const Floats weight = Isa::splat(weights[position + sum / Vectors * tile_inputs]);
+          sums[sum] = Isa::multiply_add(weight, tokens, sums[sum]);
+        }
+      }
+#pragma GCC unroll 16
+      for (int sum = 0; sum < channels * Vectors; ++sum, totals += Isa::lanes) {
+        store_vector(totals, load_vector<Floats>(totals) + sums[sum]);
+      }
+    }
+  }
+
+ private:
+  using Floats = typename Isa::Floats;
+
+  struct PairWriter {
+    float* pair;
+
+    [[gnu::always_inline]] void operator()(int parity, int /*turn*/, int position, Floats weights) const {
+      store_vector(pair + (parity * tile_inputs + position), weights);
+    }
+  };
+
+  alignas(Floats) std::array<float, std::size_t{tile_channels} * tile_inputs> weights_;
+};
+
+/// For many tokens. A tile is converted once for all panels, and vectors run along the tokens.
+template <class Isa, class Reader, int Vectors>
+class BlockKernel {
+ public:
+  static constexpr Kernel describe() {
+    constexpr int weights = tile_channels * tile_inputs;
+    constexpr int most_tokens = 96;
+    return {.instruction_set = Isa::name,
+            .panel_tokens = panel_tokens,
+            .strands = 1,
+            .most_panels = most_tokens / panel_tokens,
+            .tile_cycles = weights / Isa::lanes,
+            .panel_cycles = weights * Vectors / 2 + weights / 16,
+            .accumulate = accumulate};
+  }
+
+ private:
+  static constexpr int panel_tokens = Vectors * Isa::lanes;
+
+  static void accumulate(const TileProduct& product) {
+    DenseTile<Isa> tile;
+    tile.template read<Reader>(product);
+    for (std::ptrdiff_t panel = 0; panel < product.panels; ++panel) {
+      tile.template multiply<Vectors>(product.activations + panel * panel_tokens * tile_inputs,
+                                      product.sums + panel * panel_tokens * tile_channels);
+    }
+  }
+};
+
+template <class Isa, class Reader>
+std::vector<Kernel> kernels_with() {
+  return {DotKernel<Isa, Reader, 1>::describe(),   DotKernel<Isa, Reader, 2>::describe(),
+          DotKernel<Isa, Reader, 4>::describe(),   BlockKernel<Isa, Reader, 1>::describe(),
+          BlockKernel<Isa, Reader, 2>::describe(), BlockKernel<Isa, Reader, 3>::describe()};
+}
+
+template <class Isa>
+std::vector<Kernel> kernels_for(const PackedLayout& layout) {
+  return with_format(layout.spec.scheme.weight_type, [&layout]<class Format>(Format) {
+    const bool has_offsets = layout.spec.scheme.zero_kind == ZeroKind::offset;
+    if (layout.record_inputs() < Format::chunk_steps * step_inputs) {
+      return has_offsets ? kernels_with<Isa, TileReader<Isa, Format, true, true>>()
+                         : kernels_with<Isa, TileReader<Isa, Format, true, false>>();
+    }
+    return has_offsets ? kernels_with<Isa, TileReader<Isa, Format, false, true>>()
+                       : kernels_with<Isa, TileReader<Isa, Format, false, false>>();
+  });
+}
+
+}  // namespace garfish::detail::cpu
