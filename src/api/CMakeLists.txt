@@ -1,5 +1,6 @@
 garfish_objects(api
   benchmark.cpp
+  c_api.cpp
   device.cpp
   linear.cpp
   output_check.cpp

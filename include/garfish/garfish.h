@@ -1,0 +1,244 @@
+#pragma once
+
+// The C interface, for C99 and later. It mirrors the C++ one, whose headers state each rule in full.
+//
+// - A function that can fail returns a status, and garfish_last_error() then gives the cause.
+// - Results go through the last parameter. After a failure, a handle there is null.
+// - No pointer may be null unless its description says so. Destroying a null handle does nothing.
+// - Start every struct from zeros, as an initializer does. Later versions give meanings to the `reserved`
+//   members, in which zero keeps today's behaviour.
+
+// NOLINTBEGIN(modernize-*, readability-identifier-naming): this is C, even when C++ includes it.
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "garfish/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Status and messages
+
+typedef int32_t garfish_status;
+enum {
+  GARFISH_OK = 0,
+  GARFISH_ERROR_INVALID_ARGUMENT = 1,  ///< The call contradicts its documentation.
+  GARFISH_ERROR_UNSUPPORTED = 2,       ///< Valid input that this version cannot handle.
+  GARFISH_ERROR_UNAVAILABLE = 3,       ///< A device or library is missing from this machine or this build.
+  GARFISH_ERROR_OUT_OF_MEMORY = 4,
+  GARFISH_ERROR_IO = 5,            ///< A file could not be read or written.
+  GARFISH_ERROR_INVALID_FILE = 6,  ///< A file's contents are damaged or contradictory.
+  GARFISH_ERROR_DEVICE = 7,        ///< CUDA or cuBLASLt reported a failure.
+  GARFISH_ERROR_INTERNAL = 8,      ///< A defect in Garfish.
+};
+
+/// One line that names the cause of this thread's latest failure, or "". Its next failure overwrites it.
+GARFISH_API const char* garfish_last_error(void);
+
+typedef void (*garfish_warning_handler)(const char* message, void* context);
+/// Routes warnings to `handler`, which any thread may call. With a null one they are dropped.
+GARFISH_API garfish_status garfish_set_warning_handler(garfish_warning_handler handler, void* context);
+
+/// "MAJOR.MINOR.PATCH".
+GARFISH_API const char* garfish_version(void);
+
+// Devices and memory
+
+enum { GARFISH_DEVICE_CPU = 0, GARFISH_DEVICE_CUDA = 1 };
+typedef struct garfish_device {
+  int32_t type;
+  int32_t index;  ///< CUDA's number for the GPU; 0 for the CPU.
+} garfish_device;
+
+/// The same type as `cudaStream_t`, so null is the default stream. The CPU ignores it.
+typedef struct CUstream_st* garfish_stream;
+
+/// The first usable GPU, or else the CPU.
+GARFISH_API garfish_status garfish_preferred_device(garfish_device* device);
+/// Sets how many threads CPU work uses, the caller included. 0, the default, is one per available core.
+GARFISH_API garfish_status garfish_set_cpu_threads(int32_t count);
+/// Copies `size` bytes after the work already on `stream`, and waits for the copy.
+GARFISH_API garfish_status garfish_copy(void* to, garfish_device to_device, const void* from,
+                                        garfish_device from_device, size_t size, garfish_stream stream);
+/// Waits for the work on `stream`, and fails if any of it did.
+GARFISH_API garfish_status garfish_synchronize(garfish_device device, garfish_stream stream);
+
+/// Uninitialized memory on a device, aligned to 256 bytes. Memory from elsewhere serves just as well.
+typedef struct garfish_buffer garfish_buffer;
+GARFISH_API garfish_status garfish_buffer_create(size_t size, garfish_device device, garfish_buffer** buffer);
+/// Null for a null or empty buffer.
+GARFISH_API void* garfish_buffer_data(const garfish_buffer* buffer);
+GARFISH_API void garfish_buffer_destroy(garfish_buffer* buffer);
+
+// Matrices
+
+/// Two 4-bit elements share a byte, the one with the even index in the low half.
+typedef int32_t garfish_dtype;
+enum {
+  GARFISH_DTYPE_F32 = 0,
+  GARFISH_DTYPE_F16 = 1,
+  GARFISH_DTYPE_BF16 = 2,
+  GARFISH_DTYPE_UINT8 = 3,
+  GARFISH_DTYPE_INT8 = 4,
+  GARFISH_DTYPE_UINT4 = 5,
+  GARFISH_DTYPE_INT4 = 6,
+};
+
+/// A view of a matrix in someone else's memory. Strides count elements and are never negative.
+typedef struct garfish_matrix {
+  void* data;  ///< Written only where the matrix is a function's output.
+  garfish_dtype dtype;
+  garfish_device device;
+  int64_t rows;
+  int64_t columns;
+  int64_t row_stride;
+  int64_t column_stride;
+} garfish_matrix;
+
+/// Views a contiguous row-major matrix.
+GARFISH_API garfish_matrix garfish_matrix_of(const void* data, garfish_dtype dtype, int64_t rows,
+                                             int64_t columns, garfish_device device);
+/// Copies between matrices of f32, f16 or bf16 with one shape on one device, in stream order.
+GARFISH_API garfish_status garfish_convert(const garfish_matrix* from, const garfish_matrix* to,
+                                           garfish_stream stream);
+
+// Weights
+
+enum { GARFISH_WEIGHT_INT4 = 0, GARFISH_WEIGHT_INT8 = 1 };
+enum { GARFISH_ZERO_SYMMETRIC = 0, GARFISH_ZERO_POINT = 1, GARFISH_ZERO_OFFSET = 2 };
+enum { GARFISH_GROUP_WHOLE_ROW = 0 };
+
+/// What a layer's numbers mean.
+typedef struct garfish_scheme {
+  int32_t weight_type;
+  int32_t group_size;  ///< 16, 32, 64, 128, 256 or GARFISH_GROUP_WHOLE_ROW.
+  int32_t zero_kind;
+  int32_t reserved[13];
+} garfish_scheme;
+
+/// A layer with N outputs, K inputs and G groups a row. A part is absent when its `data` is null.
+typedef struct garfish_weights_parts {
+  garfish_scheme scheme;
+  garfish_matrix codes;      ///< [N,K]: integers of the scheme's width.
+  garfish_matrix scales;     ///< [N,G]: f32, f16 or bf16.
+  garfish_matrix zeros;      ///< [N,G], unless symmetric: 8-bit points, or offsets of the scales' type.
+  garfish_matrix pre_scale;  ///< [1,K], optional.
+  garfish_matrix bias;       ///< [1,N], optional.
+  int64_t reserved[64];
+} garfish_weights_parts;
+
+/// One quantized layer on one device.
+typedef struct garfish_weights garfish_weights;
+/// Checks the parts and views them. Their memory stays the caller's, and must outlive the handle.
+GARFISH_API garfish_status garfish_weights_create(const garfish_weights_parts* parts,
+                                                  garfish_weights** weights);
+/// Views of the parts, valid while the handle is.
+GARFISH_API garfish_status garfish_weights_get_parts(const garfish_weights* weights,
+                                                     garfish_weights_parts* parts);
+/// These weights on `device`: the same memory if they are there already, and otherwise a finished copy.
+GARFISH_API garfish_status garfish_weights_to(const garfish_weights* weights, garfish_device device,
+                                              garfish_stream stream, garfish_weights** result);
+GARFISH_API void garfish_weights_destroy(garfish_weights* weights);
+
+/// How the quantizer chooses each group's range.
+typedef int32_t garfish_method;
+enum {
+  GARFISH_METHOD_ABSMAX = 0,  ///< The largest magnitude. Symmetric schemes only.
+  GARFISH_METHOD_MINMAX = 1,  ///< The least and the greatest value. Schemes with zeros only.
+  GARFISH_METHOD_SEARCH = 2,  ///< The clipped range with the least squared error. Any scheme.
+};
+
+/// Quantizes `dense`, [N,K] of f32, f16 or bf16, on the device where it is, and waits for the result.
+GARFISH_API garfish_status garfish_quantize(const garfish_matrix* dense, const garfish_scheme* scheme,
+                                            garfish_method method, garfish_stream stream,
+                                            garfish_weights** weights);
+/// Writes the weights' values to `dense`, [N,K] of f32, f16 or bf16 on their device, in stream order.
+GARFISH_API garfish_status garfish_dequantize(const garfish_weights* weights, const garfish_matrix* dense,
+                                              garfish_stream stream);
+
+// Packing
+
+/// All that decides the size and arrangement of a layer's packed buffer.
+typedef struct garfish_layer_spec {
+  garfish_scheme scheme;
+  int64_t outputs;
+  int64_t inputs;
+  garfish_dtype activation_dtype;  ///< Of x and y: f16 or bf16.
+  garfish_dtype scale_dtype;
+  bool has_pre_scale;
+  bool has_bias;
+  uint8_t reserved[62];
+} garfish_layer_spec;
+
+GARFISH_API garfish_status garfish_layer_spec_of(const garfish_weights* weights,
+                                                 garfish_dtype activation_dtype, garfish_layer_spec* spec);
+GARFISH_API garfish_status garfish_packed_size(const garfish_layer_spec* spec, size_t* size);
+/// Packs `weights` into memory on `device` that is aligned to 16 bytes. If the weights are on that device
+/// too, this only enqueues work and can be captured in a graph; otherwise it copies them there and waits.
+GARFISH_API garfish_status garfish_pack(const garfish_weights* weights, garfish_dtype activation_dtype,
+                                        void* packed, size_t packed_size, garfish_device device,
+                                        garfish_stream stream);
+
+// Layers
+
+typedef struct garfish_linear_options {
+  bool no_dependent_launch;  ///< On Hopper, makes a call wait for the kernel before it to finish.
+  bool portable;             ///< Uses the code that serves any GPU or CPU.
+  uint8_t reserved[62];
+} garfish_linear_options;
+
+typedef struct garfish_forward_options {
+  float alpha;  ///< Multiplies the product, but not the bias. Always set it: zero means zero.
+  int32_t reserved[15];
+} garfish_forward_options;
+
+/// A layer packed for one device. Any number of threads may use a handle at once where it is const.
+typedef struct garfish_linear garfish_linear;
+
+/// Packs `weights`, from any device, into memory of its own, and waits for that. `options` may be null.
+GARFISH_API garfish_status garfish_linear_create(const garfish_weights* weights,
+                                                 garfish_dtype activation_dtype, garfish_device device,
+                                                 const garfish_linear_options* options,
+                                                 garfish_linear** layer);
+/// A layer over a buffer of the caller's, which garfish_pack fills before or after this call. The layer is
+/// not settled: it reads the buffer in stream order. `options` may be null.
+GARFISH_API garfish_status garfish_linear_create_over(const garfish_layer_spec* spec, const void* packed,
+                                                      size_t packed_size, garfish_device device,
+                                                      const garfish_linear_options* options,
+                                                      garfish_linear** layer);
+/// Another handle to the same packed buffer, which can be rebound, settled and destroyed by itself.
+GARFISH_API garfish_status garfish_linear_clone(const garfish_linear* layer, garfish_linear** clone);
+GARFISH_API void garfish_linear_destroy(garfish_linear* layer);
+
+/// Points the layer at another buffer packed for the same spec, and unsettles it. Allocates nothing. A layer
+/// with memory of its own lets go of it.
+GARFISH_API garfish_status garfish_linear_rebind(garfish_linear* layer, const void* packed,
+                                                 size_t packed_size);
+/// Promises that packing has finished and will not be repeated while the layer is in use. A settled layer
+/// loads weights while the kernel before it is still running. Allocates nothing.
+GARFISH_API garfish_status garfish_linear_settle(garfish_linear* layer);
+
+/// Bytes of workspace that are enough for every call with up to `max_tokens` rows.
+GARFISH_API garfish_status garfish_linear_workspace_size(const garfish_linear* layer, int64_t max_tokens,
+                                                         size_t* size);
+/// Computes y = alpha * (x * pre_scale) * transpose(W) + bias, in stream order, for x [M,K] and y [M,N].
+/// The workspace may hold anything, serves one stream at a time, and may be null where none is needed.
+/// With null `options`, alpha is 1. Nothing is allocated or waited for.
+GARFISH_API garfish_status garfish_linear_forward(const garfish_linear* layer, const garfish_matrix* x,
+                                                  const garfish_matrix* y, void* workspace,
+                                                  size_t workspace_size, garfish_stream stream,
+                                                  const garfish_forward_options* options);
+
+GARFISH_API garfish_status garfish_linear_get_spec(const garfish_linear* layer, garfish_layer_spec* spec);
+/// Unpacks the weights on the layer's device, without loss, and waits.
+GARFISH_API garfish_status garfish_linear_unpack(const garfish_linear* layer, garfish_stream stream,
+                                                 garfish_weights** weights);
+
+#ifdef __cplusplus
+}
+#endif
+
+// NOLINTEND(modernize-*, readability-identifier-naming)

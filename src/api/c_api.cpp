@@ -1,0 +1,254 @@
+// The C interface. Each function checks its pointers and makes one call to the C++ interface.
+
+#include <array>
+#include <cstdio>
+#include <exception>
+#include <new>
+
+#include "api/c_values.hpp"
+#include "garfish/garfish.h"
+#include "garfish/quantize.hpp"
+#include "weights/view.hpp"
+
+struct garfish_buffer {
+  garfish::Buffer value;
+};
+
+struct garfish_weights {
+  garfish::Weights value;
+};
+
+struct garfish_linear {
+  garfish::Linear value;
+};
+
+namespace {
+
+using garfish::DType;
+using garfish::detail::from_c;
+using garfish::detail::to_c;
+
+/// An array rather than a string, so that recording a failure cannot itself fail.
+thread_local std::array<char, 4096> last_error{};
+
+garfish_status record_failure(garfish_status status, const char* message) noexcept {
+  std::snprintf(last_error.data(), last_error.size(), "%s", message);
+  return status;
+}
+
+/// Runs `body`, and turns whatever it throws into a status.
+template <class Body>
+garfish_status guarded(const Body& body) noexcept {
+  try {
+    body();
+    return GARFISH_OK;
+  } catch (const garfish::Error& error) {
+    return record_failure(static_cast<garfish_status>(error.code()), error.what());
+  } catch (const std::bad_alloc&) {
+    return record_failure(GARFISH_ERROR_OUT_OF_MEMORY, "out of host memory");
+  } catch (const std::exception& error) {
+    return record_failure(GARFISH_ERROR_INTERNAL, error.what());
+  } catch (...) {
+    return record_failure(GARFISH_ERROR_INTERNAL, "an exception of unknown type");
+  }
+}
+
+template <class Value>
+Value& pointee(Value* pointer, const char* name) {
+  garfish::detail::require(pointer != nullptr, "the argument '", name, "' is null");
+  return *pointer;
+}
+
+#define GARFISH_ARGUMENT(pointer) pointee(pointer, #pointer)
+
+/// Wraps what `make` returns in a new handle.
+template <class Handle, class Make>
+garfish_status create(Handle** handle, const Make& make) noexcept {
+  return guarded([&] {
+    garfish::detail::require(handle != nullptr, "the place for the new handle is null");
+    *handle = nullptr;
+    *handle = new Handle{make()};
+  });
+}
+
+std::span<std::byte> bytes(void* data, size_t size) {
+  return {static_cast<std::byte*>(data), size};
+}
+
+std::span<const std::byte> bytes(const void* data, size_t size) {
+  return {static_cast<const std::byte*>(data), size};
+}
+
+}  // namespace
+
+const char* garfish_last_error() {
+  return last_error.data();
+}
+
+garfish_status garfish_set_warning_handler(garfish_warning_handler handler, void* context) {
+  return guarded([&] {
+    garfish::set_warning_handler([handler, context](std::string_view message) {
+      if (handler != nullptr) handler(std::string(message).c_str(), context);
+    });
+  });
+}
+
+const char* garfish_version() {
+  return garfish::version();
+}
+
+garfish_status garfish_preferred_device(garfish_device* device) {
+  return guarded([&] { GARFISH_ARGUMENT(device) = to_c(garfish::Device::preferred()); });
+}
+
+garfish_status garfish_set_cpu_threads(int32_t count) {
+  return guarded([&] { garfish::set_cpu_threads(count); });
+}
+
+garfish_status garfish_copy(void* to, garfish_device to_device, const void* from, garfish_device from_device,
+                            size_t size, garfish_stream stream) {
+  return guarded([&] { garfish::copy(to, from_c(to_device), from, from_c(from_device), size, stream); });
+}
+
+garfish_status garfish_synchronize(garfish_device device, garfish_stream stream) {
+  return guarded([&] { garfish::synchronize(from_c(device), stream); });
+}
+
+garfish_status garfish_buffer_create(size_t size, garfish_device device, garfish_buffer** buffer) {
+  return create(buffer, [&] { return garfish::Buffer(size, from_c(device)); });
+}
+
+void* garfish_buffer_data(const garfish_buffer* buffer) {
+  return buffer != nullptr ? buffer->value.data() : nullptr;
+}
+
+void garfish_buffer_destroy(garfish_buffer* buffer) {
+  delete buffer;
+}
+
+garfish_matrix garfish_matrix_of(const void* data, garfish_dtype dtype, int64_t rows, int64_t columns,
+                                 garfish_device device) {
+  return {const_cast<void*>(data), dtype, device, rows, columns, columns, 1};
+}
+
+garfish_status garfish_convert(const garfish_matrix* from, const garfish_matrix* to, garfish_stream stream) {
+  return guarded(
+      [&] { garfish::convert(from_c(GARFISH_ARGUMENT(from)), from_c(GARFISH_ARGUMENT(to)), stream); });
+}
+
+garfish_status garfish_weights_create(const garfish_weights_parts* parts, garfish_weights** weights) {
+  return create(weights, [&] {
+    garfish::Weights views = from_c(GARFISH_ARGUMENT(parts));
+    const garfish::detail::WeightsView checked(views);
+    return views;
+  });
+}
+
+garfish_status garfish_weights_get_parts(const garfish_weights* weights, garfish_weights_parts* parts) {
+  return guarded([&] { GARFISH_ARGUMENT(parts) = to_c(GARFISH_ARGUMENT(weights).value); });
+}
+
+garfish_status garfish_weights_to(const garfish_weights* weights, garfish_device device,
+                                  garfish_stream stream, garfish_weights** result) {
+  return create(result, [&] { return GARFISH_ARGUMENT(weights).value.to(from_c(device), stream); });
+}
+
+void garfish_weights_destroy(garfish_weights* weights) {
+  delete weights;
+}
+
+garfish_status garfish_quantize(const garfish_matrix* dense, const garfish_scheme* scheme,
+                                garfish_method method, garfish_stream stream, garfish_weights** weights) {
+  return create(weights, [&] {
+    return garfish::quantize(from_c(GARFISH_ARGUMENT(dense)), from_c(GARFISH_ARGUMENT(scheme)),
+                             garfish::QuantizeMethod{method}, stream);
+  });
+}
+
+garfish_status garfish_dequantize(const garfish_weights* weights, const garfish_matrix* dense,
+                                  garfish_stream stream) {
+  return guarded(
+      [&] { garfish::dequantize(GARFISH_ARGUMENT(weights).value, from_c(GARFISH_ARGUMENT(dense)), stream); });
+}
+
+garfish_status garfish_layer_spec_of(const garfish_weights* weights, garfish_dtype activation_dtype,
+                                     garfish_layer_spec* spec) {
+  return guarded([&] {
+    GARFISH_ARGUMENT(spec) =
+        to_c(garfish::LayerSpec::of(GARFISH_ARGUMENT(weights).value, DType{activation_dtype}));
+  });
+}
+
+garfish_status garfish_packed_size(const garfish_layer_spec* spec, size_t* size) {
+  return guarded([&] { GARFISH_ARGUMENT(size) = from_c(GARFISH_ARGUMENT(spec)).packed_size(); });
+}
+
+garfish_status garfish_pack(const garfish_weights* weights, garfish_dtype activation_dtype, void* packed,
+                            size_t packed_size, garfish_device device, garfish_stream stream) {
+  return guarded([&] {
+    garfish::pack(GARFISH_ARGUMENT(weights).value, DType{activation_dtype}, bytes(packed, packed_size),
+                  from_c(device), stream);
+  });
+}
+
+garfish_status garfish_linear_create(const garfish_weights* weights, garfish_dtype activation_dtype,
+                                     garfish_device device, const garfish_linear_options* options,
+                                     garfish_linear** layer) {
+  return create(layer, [&] {
+    return garfish::Linear(GARFISH_ARGUMENT(weights).value, DType{activation_dtype}, from_c(device),
+                           from_c(options));
+  });
+}
+
+garfish_status garfish_linear_create_over(const garfish_layer_spec* spec, const void* packed,
+                                          size_t packed_size, garfish_device device,
+                                          const garfish_linear_options* options, garfish_linear** layer) {
+  return create(layer, [&] {
+    return garfish::Linear(from_c(GARFISH_ARGUMENT(spec)), bytes(packed, packed_size), from_c(device),
+                           from_c(options));
+  });
+}
+
+garfish_status garfish_linear_clone(const garfish_linear* layer, garfish_linear** clone) {
+  return create(clone, [&] { return GARFISH_ARGUMENT(layer).value; });
+}
+
+void garfish_linear_destroy(garfish_linear* layer) {
+  delete layer;
+}
+
+garfish_status garfish_linear_rebind(garfish_linear* layer, const void* packed, size_t packed_size) {
+  return guarded([&] {
+    garfish::Linear& linear = GARFISH_ARGUMENT(layer).value;
+    linear = linear.with_buffer(bytes(packed, packed_size));
+  });
+}
+
+garfish_status garfish_linear_settle(garfish_linear* layer) {
+  return guarded([&] {
+    garfish::Linear& linear = GARFISH_ARGUMENT(layer).value;
+    linear = linear.settled();
+  });
+}
+
+garfish_status garfish_linear_workspace_size(const garfish_linear* layer, int64_t max_tokens, size_t* size) {
+  return guarded([&] { GARFISH_ARGUMENT(size) = GARFISH_ARGUMENT(layer).value.workspace_size(max_tokens); });
+}
+
+garfish_status garfish_linear_forward(const garfish_linear* layer, const garfish_matrix* x,
+                                      const garfish_matrix* y, void* workspace, size_t workspace_size,
+                                      garfish_stream stream, const garfish_forward_options* options) {
+  return guarded([&] {
+    GARFISH_ARGUMENT(layer).value.forward(from_c(GARFISH_ARGUMENT(x)), from_c(GARFISH_ARGUMENT(y)),
+                                          bytes(workspace, workspace_size), stream, from_c(options));
+  });
+}
+
+garfish_status garfish_linear_get_spec(const garfish_linear* layer, garfish_layer_spec* spec) {
+  return guarded([&] { GARFISH_ARGUMENT(spec) = to_c(GARFISH_ARGUMENT(layer).value.spec()); });
+}
+
+garfish_status garfish_linear_unpack(const garfish_linear* layer, garfish_stream stream,
+                                     garfish_weights** weights) {
+  return create(weights, [&] { return GARFISH_ARGUMENT(layer).value.weights(stream); });
+}

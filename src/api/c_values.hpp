@@ -1,0 +1,126 @@
+#pragma once
+
+// The C interface's plain values, to and from their C++ counterparts. Enumerators have the same numbers in
+// both languages, and the C++ interface refuses those it does not know.
+
+#include <algorithm>
+#include <string_view>
+
+#include "core/errors.hpp"
+#include "garfish/garfish.h"
+#include "garfish/linear.hpp"
+
+namespace garfish::detail {
+
+/// A program written for a later version must not have its request silently ignored.
+template <class Struct>
+void check_reserved(std::string_view type_name, const Struct& value) {
+  if (std::ranges::any_of(value.reserved, [](auto word) { return word != 0; })) {
+    fail(ErrorCode::unsupported, type_name, "::reserved is not zero; start the struct from zeros, or use a ",
+         "later Garfish than ", version());
+  }
+}
+
+inline Device from_c(garfish_device device) {
+  if (device.type == GARFISH_DEVICE_CUDA) return Device::cuda(device.index);
+  require(device.type == GARFISH_DEVICE_CPU, "unknown device type ", device.type);
+  return Device::cpu();
+}
+
+inline garfish_device to_c(Device device) {
+  if (device.is_cuda()) return {.type = GARFISH_DEVICE_CUDA, .index = device.index()};
+  return {.type = GARFISH_DEVICE_CPU, .index = 0};
+}
+
+inline Matrix from_c(const garfish_matrix& matrix) {
+  Matrix view;
+  view.data = matrix.data;
+  view.dtype = DType{matrix.dtype};
+  view.device = from_c(matrix.device);
+  view.rows = matrix.rows;
+  view.columns = matrix.columns;
+  view.row_stride = matrix.row_stride;
+  view.column_stride = matrix.column_stride;
+  return view;
+}
+
+inline garfish_matrix to_c(const ConstMatrix& matrix) {
+  return {.data = const_cast<void*>(matrix.data),
+          .dtype = static_cast<garfish_dtype>(matrix.dtype),
+          .device = to_c(matrix.device),
+          .rows = matrix.rows,
+          .columns = matrix.columns,
+          .row_stride = matrix.row_stride,
+          .column_stride = matrix.column_stride};
+}
+
+inline Scheme from_c(const garfish_scheme& scheme) {
+  check_reserved("garfish_scheme", scheme);
+  return {.weight_type = WeightType{scheme.weight_type},
+          .group_size = scheme.group_size,
+          .zero_kind = ZeroKind{scheme.zero_kind}};
+}
+
+inline garfish_scheme to_c(const Scheme& scheme) {
+  return {.weight_type = static_cast<std::int32_t>(scheme.weight_type),
+          .group_size = scheme.group_size,
+          .zero_kind = static_cast<std::int32_t>(scheme.zero_kind),
+          .reserved = {}};
+}
+
+inline Weights from_c(const garfish_weights_parts& parts) {
+  check_reserved("garfish_weights_parts", parts);
+  return {.scheme = from_c(parts.scheme),
+          .codes = from_c(parts.codes),
+          .scales = from_c(parts.scales),
+          .zeros = from_c(parts.zeros),
+          .pre_scale = from_c(parts.pre_scale),
+          .bias = from_c(parts.bias),
+          .owners = {}};
+}
+
+inline garfish_weights_parts to_c(const Weights& weights) {
+  return {.scheme = to_c(weights.scheme),
+          .codes = to_c(weights.codes),
+          .scales = to_c(weights.scales),
+          .zeros = to_c(weights.zeros),
+          .pre_scale = to_c(weights.pre_scale),
+          .bias = to_c(weights.bias),
+          .reserved = {}};
+}
+
+inline LayerSpec from_c(const garfish_layer_spec& spec) {
+  check_reserved("garfish_layer_spec", spec);
+  return {.scheme = from_c(spec.scheme),
+          .outputs = spec.outputs,
+          .inputs = spec.inputs,
+          .activation_dtype = DType{spec.activation_dtype},
+          .scale_dtype = DType{spec.scale_dtype},
+          .has_pre_scale = spec.has_pre_scale,
+          .has_bias = spec.has_bias};
+}
+
+inline garfish_layer_spec to_c(const LayerSpec& spec) {
+  return {.scheme = to_c(spec.scheme),
+          .outputs = spec.outputs,
+          .inputs = spec.inputs,
+          .activation_dtype = static_cast<garfish_dtype>(spec.activation_dtype),
+          .scale_dtype = static_cast<garfish_dtype>(spec.scale_dtype),
+          .has_pre_scale = spec.has_pre_scale,
+          .has_bias = spec.has_bias,
+          .reserved = {}};
+}
+
+inline LinearOptions from_c(const garfish_linear_options* options) {
+  if (options == nullptr) return {};
+  check_reserved("garfish_linear_options", *options);
+  return {.dependent_launch = !options->no_dependent_launch, .portable = options->portable};
+}
+
+inline ForwardOptions from_c(const garfish_forward_options* options) {
+  if (options == nullptr) return {};
+  check_reserved("garfish_forward_options", *options);
+  return {.alpha = options->alpha};
+}
+
+}  // namespace garfish::detail

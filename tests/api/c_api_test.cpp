@@ -1,0 +1,285 @@
+#include <gmock/gmock.h>
+
+#include <cstddef>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "api/c_values.hpp"
+#include "garfish/garfish.h"
+#include "garfish/quantize.hpp"
+#include "support/allocations.hpp"
+#include "support/environment.hpp"
+
+namespace garfish::testing {
+namespace {
+
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+template <class Enum>
+constexpr bool same(Enum value, std::int32_t number) {
+  return static_cast<std::int32_t>(value) == number;
+}
+
+static_assert(same(ErrorCode::invalid_argument, GARFISH_ERROR_INVALID_ARGUMENT) &&
+              same(ErrorCode::unsupported, GARFISH_ERROR_UNSUPPORTED) &&
+              same(ErrorCode::unavailable, GARFISH_ERROR_UNAVAILABLE) &&
+              same(ErrorCode::out_of_memory, GARFISH_ERROR_OUT_OF_MEMORY) &&
+              same(ErrorCode::io, GARFISH_ERROR_IO) &&
+              same(ErrorCode::invalid_file, GARFISH_ERROR_INVALID_FILE) &&
+              same(ErrorCode::device, GARFISH_ERROR_DEVICE) &&
+              same(ErrorCode::internal, GARFISH_ERROR_INTERNAL));
+static_assert(same(DType::f32, GARFISH_DTYPE_F32) && same(DType::f16, GARFISH_DTYPE_F16) &&
+              same(DType::bf16, GARFISH_DTYPE_BF16) && same(DType::uint8, GARFISH_DTYPE_UINT8) &&
+              same(DType::int8, GARFISH_DTYPE_INT8) && same(DType::uint4, GARFISH_DTYPE_UINT4) &&
+              same(DType::int4, GARFISH_DTYPE_INT4));
+static_assert(same(WeightType::int4, GARFISH_WEIGHT_INT4) && same(WeightType::int8, GARFISH_WEIGHT_INT8));
+static_assert(same(ZeroKind::symmetric, GARFISH_ZERO_SYMMETRIC) &&
+              same(ZeroKind::point, GARFISH_ZERO_POINT) && same(ZeroKind::offset, GARFISH_ZERO_OFFSET) &&
+              same(Scheme::whole_row, GARFISH_GROUP_WHOLE_ROW));
+static_assert(same(QuantizeMethod::absmax, GARFISH_METHOD_ABSMAX) &&
+              same(QuantizeMethod::minmax, GARFISH_METHOD_MINMAX) &&
+              same(QuantizeMethod::search, GARFISH_METHOD_SEARCH));
+
+// Compiled programs depend on these sizes. A new member takes its bytes from `reserved`.
+static_assert(sizeof(garfish_device) == 8 && sizeof(garfish_matrix) == 56 && sizeof(garfish_scheme) == 64 &&
+              sizeof(garfish_weights_parts) == 856 && sizeof(garfish_layer_spec) == 152 &&
+              sizeof(garfish_linear_options) == 64 && sizeof(garfish_forward_options) == 64);
+
+constexpr garfish_device host{};
+constexpr std::int64_t outputs = 3;
+constexpr std::int64_t inputs = 32;
+
+void succeeds(garfish_status status) {
+  if (status != GARFISH_OK) throw std::runtime_error(garfish_last_error());
+}
+
+/// Calls a function whose last parameter takes a new handle, and owns that.
+template <class Handle, class Create, class... Arguments>
+std::shared_ptr<Handle> own(void (*destroy)(Handle*), Create create, Arguments... arguments) {
+  Handle* handle = nullptr;
+  succeeds(create(arguments..., &handle));
+  return {handle, destroy};
+}
+
+/// Works on small integers, so that every result is exact.
+class CApi : public DeviceTest {
+ protected:
+  static garfish_device here() { return detail::to_c(device()); }
+
+  /// Memory on the device that lasts as long as the test.
+  void* allocate(std::size_t size) {
+    buffers_.push_back(own(garfish_buffer_destroy, garfish_buffer_create, size, here()));
+    return garfish_buffer_data(buffers_.back().get());
+  }
+
+  garfish_matrix blank(garfish_dtype dtype, std::int64_t rows, std::int64_t columns) {
+    return garfish_matrix_of(allocate(sizeof(float) * rows * columns), dtype, rows, columns, here());
+  }
+
+  garfish_matrix upload(const std::vector<float>& values, garfish_dtype dtype, std::int64_t rows) {
+    const garfish_matrix wide = blank(GARFISH_DTYPE_F32, rows, std::ssize(values) / rows);
+    const garfish_matrix result = blank(dtype, rows, wide.columns);
+    succeeds(garfish_copy(wide.data, here(), values.data(), host, values.size() * sizeof(float), nullptr));
+    succeeds(garfish_convert(&wide, &result, nullptr));
+    return result;
+  }
+
+  std::vector<float> download(const garfish_matrix& matrix) {
+    const garfish_matrix wide = blank(GARFISH_DTYPE_F32, matrix.rows, matrix.columns);
+    std::vector<float> values(matrix.rows * matrix.columns);
+    succeeds(garfish_convert(&matrix, &wide, nullptr));
+    succeeds(garfish_copy(values.data(), host, wide.data, here(), values.size() * sizeof(float), nullptr));
+    return values;
+  }
+
+  std::vector<float> values_of(const garfish_weights* weights) {
+    const garfish_matrix dense = blank(GARFISH_DTYPE_F32, outputs, inputs);
+    succeeds(garfish_dequantize(weights, &dense, nullptr));
+    return download(dense);
+  }
+
+  /// Every weight is (5 - 3) * scale, every pre-scale is 0.5, and the bias is 1, 2, 3.
+  std::shared_ptr<garfish_weights> weights_with_scale(float scale) {
+    const std::vector<std::uint8_t> codes(outputs * inputs, 5);
+    const std::vector<std::uint8_t> zeros(outputs * 2, 3);
+    const std::vector<float> scales(outputs * 2, scale);
+    const std::vector<float> pre_scale(inputs, 0.5F);
+    const std::vector<float> bias{1, 2, 3};
+    const auto part = [this](const auto& values, garfish_dtype dtype, std::int64_t rows) {
+      const std::size_t size = std::span(values).size_bytes();
+      void* data = allocate(size);
+      succeeds(garfish_copy(data, here(), values.data(), host, size, nullptr));
+      return garfish_matrix_of(data, dtype, rows, std::ssize(values) / rows, here());
+    };
+    const garfish_weights_parts parts{{GARFISH_WEIGHT_INT8, 16, GARFISH_ZERO_POINT, {}},
+                                      part(codes, GARFISH_DTYPE_UINT8, outputs),
+                                      part(scales, GARFISH_DTYPE_F32, outputs),
+                                      part(zeros, GARFISH_DTYPE_UINT8, outputs),
+                                      part(pre_scale, GARFISH_DTYPE_F32, 1),
+                                      part(bias, GARFISH_DTYPE_F32, 1),
+                                      {}};
+    return own(garfish_weights_destroy, garfish_weights_create, &parts);
+  }
+
+  static std::shared_ptr<garfish_linear> layer_of(const garfish_weights* weights,
+                                                  const garfish_linear_options* options = nullptr) {
+    return own(garfish_linear_destroy, garfish_linear_create, weights, GARFISH_DTYPE_F16, here(), options);
+  }
+
+  /// The outputs for one row of ones. Checks that the call allocates nothing.
+  std::vector<float> forward(const garfish_linear* layer, const garfish_forward_options* options = nullptr) {
+    const garfish_matrix x = upload(std::vector<float>(inputs, 1), GARFISH_DTYPE_F16, 1);
+    const garfish_matrix y = blank(GARFISH_DTYPE_F16, 1, outputs);
+    std::size_t size = 0;
+    succeeds(garfish_linear_workspace_size(layer, 1, &size));
+    void* workspace = allocate(size);
+    const std::int64_t allocations = allocation_count();
+    succeeds(garfish_linear_forward(layer, &x, &y, workspace, size, nullptr, options));
+    EXPECT_EQ(allocation_count(), allocations);
+    succeeds(garfish_synchronize(here(), nullptr));
+    return download(y);
+  }
+
+ private:
+  std::vector<std::shared_ptr<garfish_buffer>> buffers_;
+};
+
+GARFISH_ON_EACH_DEVICE(CApi);
+
+TEST_P(CApi, RunsALayerWithEveryPart) {
+  const garfish_linear_options options{.no_dependent_launch = true, .portable = true, .reserved = {}};
+  const garfish_forward_options doubled{.alpha = 2, .reserved = {}};
+  const auto weights = weights_with_scale(1);
+  EXPECT_THAT(forward(layer_of(weights.get()).get()), ElementsAre(33, 34, 35));
+  EXPECT_THAT(forward(layer_of(weights.get(), &options).get(), &doubled), ElementsAre(65, 66, 67));
+}
+
+TEST_P(CApi, RebindsACloneWithoutAllocating) {
+  const auto first = weights_with_scale(1);
+  const auto second = weights_with_scale(-1);
+  garfish_layer_spec spec{};
+  std::size_t size = 0;
+  succeeds(garfish_layer_spec_of(first.get(), GARFISH_DTYPE_F16, &spec));
+  succeeds(garfish_packed_size(&spec, &size));
+  void* one = allocate(size);
+  void* other = allocate(size);
+  const auto layer =
+      own(garfish_linear_destroy, garfish_linear_create_over, &spec, one, size, here(), nullptr);
+  const auto clone = own(garfish_linear_destroy, garfish_linear_clone, layer.get());
+  succeeds(garfish_pack(first.get(), GARFISH_DTYPE_F16, one, size, here(), nullptr));
+  succeeds(garfish_pack(second.get(), GARFISH_DTYPE_F16, other, size, here(), nullptr));
+  succeeds(garfish_synchronize(here(), nullptr));
+
+  const std::int64_t allocations = allocation_count();
+  succeeds(garfish_linear_rebind(clone.get(), other, size));
+  succeeds(garfish_linear_settle(clone.get()));
+  EXPECT_EQ(allocation_count(), allocations);
+
+  EXPECT_EQ(garfish_linear_rebind(layer.get(), other, size - 1), GARFISH_ERROR_INVALID_ARGUMENT);
+  EXPECT_THAT(forward(layer.get()), ElementsAre(33, 34, 35));
+  EXPECT_THAT(forward(clone.get()), ElementsAre(-31, -30, -29));
+}
+
+TEST_P(CApi, UnpacksWhatItPacked) {
+  const auto layer = layer_of(weights_with_scale(0.25F).get());
+  garfish_layer_spec spec{};
+  succeeds(garfish_linear_get_spec(layer.get(), &spec));
+  const Scheme scheme{WeightType::int8, 16, ZeroKind::point};
+  EXPECT_EQ(detail::from_c(spec), (LayerSpec{scheme, outputs, inputs, DType::f16, DType::f32, true, true}));
+
+  const auto unpacked = own(garfish_weights_destroy, garfish_linear_unpack, layer.get(), nullptr);
+  EXPECT_THAT(values_of(unpacked.get()), Each(0.5F));
+
+  const auto on_host = own(garfish_weights_destroy, garfish_weights_to, unpacked.get(), host, nullptr);
+  garfish_weights_parts parts{};
+  succeeds(garfish_weights_get_parts(on_host.get(), &parts));
+  ASSERT_EQ(parts.bias.device.type, GARFISH_DEVICE_CPU);
+  EXPECT_EQ(static_cast<const float*>(parts.bias.data)[2], 3);
+  EXPECT_EQ(static_cast<const std::uint8_t*>(parts.zeros.data)[0], 3);
+}
+
+TEST_P(CApi, QuantizesATransposedMatrix) {
+  // Output n holds the 16 multiples of 2^n from zero up, which four bits with an offset hold exactly.
+  std::vector<float> by_output(outputs * inputs);
+  std::vector<float> by_input(outputs * inputs);
+  for (std::int64_t n = 0; n < outputs; ++n) {
+    for (std::int64_t k = 0; k < inputs; ++k) {
+      by_output[n * inputs + k] = by_input[k * outputs + n] = static_cast<float>((k % 16) << n);
+    }
+  }
+  garfish_matrix dense = upload(by_input, GARFISH_DTYPE_BF16, inputs);
+  std::swap(dense.rows, dense.columns);
+  std::swap(dense.row_stride, dense.column_stride);
+  const garfish_scheme scheme{GARFISH_WEIGHT_INT4, 32, GARFISH_ZERO_OFFSET, {}};
+  const auto weights =
+      own(garfish_weights_destroy, garfish_quantize, &dense, &scheme, GARFISH_METHOD_MINMAX, nullptr);
+  EXPECT_EQ(values_of(weights.get()), by_output);
+}
+
+void expect_failure(garfish_status status, garfish_status expected, const char* words) {
+  EXPECT_EQ(status, expected);
+  EXPECT_THAT(garfish_last_error(), HasSubstr(words));
+}
+
+TEST(CApiErrors, NameTheCause) {
+  std::size_t size = 0;
+  garfish_layer_spec spec{};
+  expect_failure(garfish_packed_size(nullptr, &size), GARFISH_ERROR_INVALID_ARGUMENT, "'spec' is null");
+  expect_failure(garfish_buffer_create(1, host, nullptr), GARFISH_ERROR_INVALID_ARGUMENT, "handle is null");
+  expect_failure(garfish_synchronize({7, 0}, nullptr), GARFISH_ERROR_INVALID_ARGUMENT, "device type 7");
+  expect_failure(garfish_synchronize({GARFISH_DEVICE_CUDA, 999}, nullptr), GARFISH_ERROR_UNAVAILABLE, "999");
+  spec.scheme.group_size = 48;
+  expect_failure(garfish_packed_size(&spec, &size), GARFISH_ERROR_UNSUPPORTED, "group size 48");
+  spec.scheme.weight_type = 99;
+  expect_failure(garfish_packed_size(&spec, &size), GARFISH_ERROR_INVALID_ARGUMENT, "weight type 99");
+  spec.scheme.reserved[12] = 1;
+  expect_failure(garfish_packed_size(&spec, &size), GARFISH_ERROR_UNSUPPORTED, "garfish_scheme::reserved");
+
+  const garfish_weights_parts empty{};
+  garfish_weights* weights = nullptr;
+  expect_failure(garfish_weights_create(&empty, &weights), GARFISH_ERROR_INVALID_ARGUMENT, "0 outputs");
+}
+
+TEST(CApiErrors, LeaveANullHandle) {
+  const auto earlier = own(garfish_buffer_destroy, garfish_buffer_create, 1, host);
+  garfish_buffer* buffer = earlier.get();
+  EXPECT_EQ(garfish_buffer_create(std::size_t{1} << 62, host, &buffer), GARFISH_ERROR_OUT_OF_MEMORY);
+  EXPECT_EQ(buffer, nullptr);
+  EXPECT_EQ(garfish_buffer_data(buffer), nullptr);
+  garfish_buffer_destroy(buffer);
+}
+
+TEST(CApiErrors, BelongToTheirThread) {
+  garfish_linear_settle(nullptr);
+  std::thread([] {
+    EXPECT_STREQ(garfish_last_error(), "");
+    expect_failure(garfish_preferred_device(nullptr), GARFISH_ERROR_INVALID_ARGUMENT, "'device'");
+  }).join();
+  EXPECT_THAT(garfish_last_error(), HasSubstr("'layer'"));
+}
+
+TEST(CApiSettings, RouteWarnings) {
+  std::string heard;
+  const auto listen = [](const char* message, void* text) { *static_cast<std::string*>(text) += message; };
+  succeeds(garfish_set_warning_handler(listen, &heard));
+  detail::warn(std::string_view("first, and no more").substr(0, 5));
+  succeeds(garfish_set_warning_handler(nullptr, nullptr));
+  detail::warn("second");
+  EXPECT_EQ(heard, "first");
+}
+
+TEST(CApiSettings, MatchTheLibrary) {
+  EXPECT_STREQ(garfish_version(), version());
+  garfish_device preferred{-1, -1};
+  succeeds(garfish_preferred_device(&preferred));
+  EXPECT_EQ(detail::from_c(preferred), Device::preferred());
+  succeeds(garfish_set_cpu_threads(3));
+  EXPECT_EQ(cpu_threads(), 3);
+  succeeds(garfish_set_cpu_threads(0));
+}
+
+}  // namespace
+}  // namespace garfish::testing
