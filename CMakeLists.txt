@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(garfish VERSION 0.1.0 DESCRIPTION "Fast linear layers for language models" LANGUAGES C CXX)
 
-option(GARFISH_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(GARFISH_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(GARFISH_INSTALL "Install Garfish and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(GARFISH_WERROR "Fail on compiler warnings, register spills and serialized wgmma" OFF)
 set(GARFISH_FORMATS "int4;int8" CACHE STRING "The weight formats whose GPU kernels are built")
@@ -11,6 +11,7 @@ if(PROJECT_IS_TOP_LEVEL)
 endif()
 include(cmake/Cuda.cmake)
 include(cmake/CompileOptions.cmake)
+include(cmake/Dependencies.cmake)
 
 # Programs find the library by a relative path, so that a build folder can be moved.
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
@@ -19,6 +20,7 @@ add_subdirectory(src)
 
 if(GARFISH_TESTS)
   enable_testing()
+  add_subdirectory(examples)
   add_subdirectory(tests)
 endif()
 if(GARFISH_INSTALL)

@@ -13,6 +13,19 @@ export LD_LIBRARY_PATH=$unpacked/usr/lib/$HOSTTYPE-linux-gnu${LD_LIBRARY_PATH:+:
 
 say() { printf '\n== %s\n' "$*"; }
 die() { printf 'error: %s\n' "$*" >&2 && exit 1; }
+usage() { sed -n '2,/^set /s/^# //p' "$0" >&2 && exit 2; }
+
+# stage COMMAND...: runs one check. A failure does not stop the next; `conclude` reports them all.
+failed_stages=()
+stage() {
+  say "$(cut -c -100 <<<"$*")"
+  "$@" || failed_stages+=("$*")
+}
+
+conclude() {
+  ((${#failed_stages[@]} == 0)) || die "these failed:$(printf '\n  %.100s' "${failed_stages[@]}")"
+  say "Passed in $SECONDS s"
+}
 
 has_program() { command -v "$1" >/dev/null; }
 has_header() { [[ -e /usr/include/$1 || -e /usr/local/include/$1 || -e $unpacked/usr/include/$1 ]]; }
@@ -61,6 +74,12 @@ pip_install() {
   say "Installing $* into $deps/venv"
   "$deps/venv/bin/pip" install --quiet --disable-pip-version-check "$@"
   hash -r
+}
+
+# cuda_install PART,...: from NVIDIA's own wheels.
+cuda_install() {
+  pip_install "cuda-toolkit[$1]==13.0.*"
+  ln -sfn "$deps"/venv/lib/python3*/site-packages/nvidia/cu13 "$deps/cuda"
 }
 
 # need_programs NAME...: for programs whose Debian package has the same name.
@@ -117,9 +136,8 @@ need_nvcc() {
       return
     fi
   done
-  pip_install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart,cublas]==13.0.*'
+  cuda_install nvcc,nvvm,crt,cccl,cudart,cublas
   # The wheels lack two links that nvcc and CMake look for.
-  ln -sfn "$deps"/venv/lib/python3*/site-packages/nvidia/cu13 "$deps/cuda"
   ln -sfn lib "$deps/cuda/lib64"
   ln -sfn libcudart.so.13 "$deps/cuda/lib/libcudart.so"
   export CUDACXX=$deps/cuda/bin/nvcc
@@ -151,8 +169,8 @@ configure() {
   CMAKE_GENERATOR=Ninja cmake -S "$checkout" -B "$build" --log-level=WARNING -DGARFISH_CUDA="$GARFISH_CUDA" "$@"
 }
 
-# compile [TARGET]
+# compile TARGET
 compile() {
-  say "Building ${1:-everything}"
-  cmake --build "$build" --target "${1:-all}" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
+  say "Building $1"
+  cmake --build "$build" --target "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
 }

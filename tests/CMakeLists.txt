@@ -16,9 +16,11 @@ include(GoogleTest)
 gtest_discover_tests(garfish_tests TEST_FILTER "-*Gpu*:*Long*" DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 
 function(garfish_gpu_test name)
-  add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/support/run_on_gpu.sh ${ARGN})
+  add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/support/run_on_gpu.sh ${ARGN})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu)
 endfunction()
 
 # The GPU cases share one process, because starting CUDA takes a second.
 garfish_gpu_test(Gpu.Library $<TARGET_FILE:garfish_tests> --gtest_filter=*Gpu*-*Long* --gtest_brief=1)
+
+add_subdirectory(package)

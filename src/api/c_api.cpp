@@ -63,7 +63,7 @@ Value& pointee(Value* pointer, const char* name) {
 
 /// Wraps what `make` returns in a new handle.
 template <class Handle, class Make>
-garfish_status create(Handle** handle, const Make& make) noexcept {
+garfish_status create(Handle** handle, const Make& make) {
   return guarded([&] {
     garfish::detail::require(handle != nullptr, "the place for the new handle is null");
     *handle = nullptr;
