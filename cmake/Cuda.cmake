@@ -16,6 +16,10 @@ if(GARFISH_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES 80) # Only for CMake's test of the compiler: each target names its own.
   endif()
   enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
+    message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} is version ${CMAKE_CUDA_COMPILER_VERSION}, but Garfish needs "
+      "nvcc 13. Name one in CMAKE_CUDA_COMPILER, or pass -DGARFISH_CUDA=OFF to build for the CPU only.")
+  endif()
   find_package(CUDAToolkit 13 REQUIRED)
   # cuBLASLt is opened at run time, and the toolkit may be in no folder that the loader searches.
   list(APPEND CMAKE_BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})

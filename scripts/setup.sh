@@ -76,12 +76,6 @@ pip_install() {
   hash -r
 }
 
-# cuda_install PART,...: from NVIDIA's own wheels.
-cuda_install() {
-  pip_install "cuda-toolkit[$1]==13.0.*"
-  ln -sfn "$deps"/venv/lib/python3*/site-packages/nvidia/cu13 "$deps/cuda"
-}
-
 # need_programs NAME...: for programs whose Debian package has the same name.
 need_programs() {
   local name missing=()
@@ -136,7 +130,8 @@ need_nvcc() {
       return
     fi
   done
-  cuda_install nvcc,nvvm,crt,cccl,cudart,cublas
+  pip_install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart,cublas]==13.0.*'
+  ln -sfn "$deps"/venv/lib/python3*/site-packages/nvidia/cu13 "$deps/cuda"
   # The wheels lack two links that nvcc and CMake look for.
   ln -sfn lib "$deps/cuda/lib64"
   ln -sfn libcudart.so.13 "$deps/cuda/lib/libcudart.so"

@@ -41,7 +41,8 @@ garfish_link(Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(garfish PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_include_directories(garfish_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(garfish_internal INTERFACE GARFISH_WITH_CUDA=$<BOOL:${GARFISH_CUDA}>)
-target_compile_features(garfish INTERFACE cxx_std_20)
+# CMake cannot ask for a C++ standard in a project that has only enabled C.
+target_compile_features(garfish INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
 set_target_properties(garfish PROPERTIES
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}

@@ -33,3 +33,4 @@ garfish_script_test(Package.AddSubdirectory use_from_outside.sh add_subdirectory
   ${same_tools} -DGARFISH_CUDA=OFF -DGARFISH_WERROR=${GARFISH_WERROR})
 garfish_script_test(Package.ExportsOnlyThePublicInterface check_exports.sh $<TARGET_FILE:garfish>)
 garfish_script_test(Build.FailsOnSpillsAndSerializedWgmma check_ptxas_test.sh)
+garfish_script_test(Build.NeverFallsBackToTheCpuUnasked choose_device_test.sh)
