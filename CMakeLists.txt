@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(garfish VERSION 0.1.0 DESCRIPTION "Fast linear layers for language models" LANGUAGES C CXX)
 
 option(GARFISH_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(GARFISH_CLI "Build the garfish command" ${PROJECT_IS_TOP_LEVEL})
 option(GARFISH_INSTALL "Install Garfish and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(GARFISH_WERROR "Fail on compiler warnings, register spills and serialized wgmma" OFF)
 set(GARFISH_FORMATS "int4;int8" CACHE STRING "The weight formats whose GPU kernels are built")
@@ -17,6 +18,9 @@ include(cmake/Dependencies.cmake)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
 add_subdirectory(src)
+if(GARFISH_CLI)
+  add_subdirectory(cli)
+endif()
 
 if(GARFISH_TESTS)
   enable_testing()

@@ -30,6 +30,7 @@ endfunction()
 
 add_subdirectory(core)
 add_subdirectory(weights)
+add_subdirectory(checkpoint)
 add_subdirectory(tuning)
 add_subdirectory(cpu)
 if(GARFISH_CUDA)

@@ -2,11 +2,14 @@
 
 // The whole C++ interface. The C one is garfish.h.
 
+#include "garfish/checkpoint.hpp"
 #include "garfish/device.hpp"
 #include "garfish/diagnostics.hpp"
 #include "garfish/error.hpp"
 #include "garfish/linear.hpp"
 #include "garfish/matrix.hpp"
+#include "garfish/model.hpp"
 #include "garfish/quantize.hpp"
 #include "garfish/scheme.hpp"
+#include "garfish/tensor_file.hpp"
 #include "garfish/weights.hpp"

@@ -1,11 +1,16 @@
 garfish_objects(api
   benchmark.cpp
   c_api.cpp
+  checkpoint.cpp
   device.cpp
   linear.cpp
   output_check.cpp
   packing.cpp
   quantize.cpp
+  quantize_model.cpp
+  sample_model.cpp
+  tensor_file.cpp
   weights.cpp)
+target_link_libraries(garfish_api PRIVATE garfish_nlohmann_json)
 set_source_files_properties(device.cpp PROPERTIES COMPILE_DEFINITIONS
   "GARFISH_VERSION=\"${PROJECT_VERSION}\";GARFISH_WITH_CUDA=$<BOOL:${GARFISH_CUDA}>")

@@ -1,0 +1,188 @@
+#include "arguments.hpp"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <memory>
+
+#include "terminal.hpp"
+
+namespace garfish::cli {
+namespace {
+
+template <class Value>
+using Choices = std::vector<std::pair<std::string, Value>>;
+
+/// An option whose value is one of the words of `choices`.
+template <class Target, class Value>
+void add_choice(CLI::App& app, const std::string& name, Target& target, const Choices<Value>& choices,
+                const std::string& help) {
+  std::string words;
+  for (const auto& [word, value] : choices) words += (words.empty() ? "" : "|") + word;
+  const auto choose = [=, &target](const std::string& word) {
+    const auto choice = std::ranges::find(choices, word, &Choices<Value>::value_type::first);
+    if (choice == choices.end()) throw UsageError(name + " is '" + word + "' but must be one of " + words);
+    target = choice->second;
+  };
+  app.add_option_function<std::string>(name, choose, help)->type_name(words);
+}
+
+template <class Target>
+void add_dtype(CLI::App& app, Target& target, std::initializer_list<DType> dtypes, const std::string& help) {
+  Choices<DType> choices;
+  for (const DType dtype : dtypes) choices.emplace_back(name(dtype), dtype);
+  add_choice(app, "--dtype", target, choices, help);
+}
+
+void add_output(CLI::App& app, Output& output, const std::string& kind, const std::string& help) {
+  app.add_option("-o,--output", output.path, help)->required()->type_name(kind);
+  app.add_flag("-f,--force", output.force, "Replace the output if it exists");
+}
+
+void add_checkpoint(CLI::App& app, std::string& checkpoint) {
+  app.add_option("CKPT", checkpoint, "The folder of a quantized checkpoint")->required()->type_name("");
+}
+
+void add_scheme(CLI::App& app, SchemeChoice& scheme) {
+  app.add_option("--scheme", scheme.name, "4-bit (the default) or 8-bit weights")->type_name("w4a16|w8a16");
+  // Other quantizers spell a whole row as -1.
+  const Choices<std::int32_t> sizes{{"16", 16},
+                                    {"32", 32},
+                                    {"64", 64},
+                                    {"128", 128},
+                                    {"256", 256},
+                                    {"row", Scheme::whole_row},
+                                    {"-1", Scheme::whole_row}};
+  add_choice(app, "--group-size", scheme.group_size, sizes, "Inputs that share a scale (default 128)");
+}
+
+void add_tokens(CLI::App& app, std::vector<std::int64_t>& tokens) {
+  app.add_option("--m", tokens, "Numbers of tokens, such as 1,16,128")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(CLI::Range(1, 1 << 20).description(""))
+      ->type_name("LIST");
+}
+
+void add_repeatable(CLI::App& app, const std::string& name, std::vector<std::string>& values,
+                    const std::string& kind, const std::string& help) {
+  app.add_option(name, values, help + "; may be repeated")->allow_extra_args(false)->type_name(kind);
+}
+
+void add_portable(CLI::App& app, bool& portable) {
+  app.add_flag("--portable", portable, "Use the code that serves any GPU or CPU");
+}
+
+void describe(CLI::App& app, QuantizeCommand& command) {
+  app.add_option("MODEL_DIR", command.model, "The folder of a Hugging Face safetensors model")
+      ->required()
+      ->type_name("");
+  add_output(app, command.output, "OUT_DIR", "The checkpoint's folder");
+  add_scheme(app, command.scheme);
+  const Choices<QuantizeMethod> methods{{"absmax", QuantizeMethod::absmax},
+                                        {"minmax", QuantizeMethod::minmax},
+                                        {"search", QuantizeMethod::search}};
+  add_choice(app, "--method", command.method, methods, "How each group's range is chosen (default search)");
+  app.add_flag("--symmetric", command.symmetric, "Search without zero points");
+  add_repeatable(app, "--skip", command.skip, "PATTERN",
+                 "Layers to leave dense, such as down_proj or layers.0");
+  add_repeatable(app, "--include", command.include, "PATTERN",
+                 "Linear layers that are not recognized, such as '*_proj'");
+}
+
+void describe(CLI::App& app, RunCommand& command) {
+  add_checkpoint(app, command.checkpoint);
+  app.add_option("--input", command.input, "A safetensors file with a tensor L.x for each layer L to run")
+      ->required()
+      ->type_name("FILE");
+  add_output(app, command.output, "FILE", "The safetensors file for the tensors L.y");
+  add_dtype(app, command.dtype, {DType::f16, DType::bf16},
+            "Of x and y (default: that of x, or bf16 if x is F32)");
+}
+
+void describe(CLI::App& app, DequantizeCommand& command) {
+  add_checkpoint(app, command.checkpoint);
+  add_output(app, command.output, "FILE", "The safetensors file for the tensors L.weight");
+  add_dtype(app, command.dtype, {DType::f32, DType::f16, DType::bf16}, "Of the weights (default f32)");
+}
+
+void describe(CLI::App& /*app*/, InfoCommand& /*command*/) {}
+
+void describe(CLI::App& app, VerifyCommand& command) {
+  add_checkpoint(app, command.checkpoint);
+  add_tokens(app, command.tokens);
+  add_dtype(app, command.dtype, {DType::f16, DType::bf16},
+            "Of activations (default: f16 beside f16 scales, or bf16)");
+  add_portable(app, command.portable);
+  app.add_flag("--all-tactics", command.all_tactics,
+               "Check every tactic, not only the one that would be chosen");
+}
+
+void describe(CLI::App& app, BenchCommand& command) {
+  app.add_option("--model", command.model, "The layers to time (default llama3-8b)")
+      ->type_name("llama3-8b|llama3-70b|CKPT");
+  add_repeatable(app, "--shape", command.shapes, "NxK", "A layer with N outputs and K inputs");
+  add_tokens(app, command.tokens);
+  add_scheme(app, command.scheme);
+  add_dtype(app, command.dtype, {DType::f16, DType::bf16}, "Of activations (default bf16)");
+  app.add_option("--tactics", command.tactics,
+                 "Report the fastest of the N most promising tactics; 0 is all (default 1)")
+      ->check(CLI::Range(0, 1 << 20).description(""))
+      ->type_name("N");
+  add_portable(app, command.portable);
+  app.add_flag("--json", command.json, "Print JSON instead of a table");
+}
+
+void describe(CLI::App& app, SampleModelCommand& command) {
+  add_output(app, command.output, "DIR", "The model's folder");
+  app.add_option("--hidden-size", command.options.hidden_size, "A multiple of 64")->capture_default_str();
+  app.add_option("--blocks", command.options.blocks, "Decoder blocks")->capture_default_str();
+}
+
+template <class Specific>
+void add_command(CLI::App& program, Arguments& arguments, const std::string& name, const std::string& help) {
+  CLI::App& app = *program.add_subcommand(name, help);
+  const auto command = std::make_shared<Specific>();
+  describe(app, *command);
+  app.fallthrough();
+  app.footer("Every command also takes --device cpu|cuda[:i] and --threads N.");
+  app.callback([&arguments, command] { arguments.command = *command; });
+}
+
+}  // namespace
+
+std::optional<Arguments> parse_arguments(int count, const char* const* values) {
+  Arguments arguments;
+  CLI::App program("Quantizes and runs the linear layers of language models.", "garfish");
+  program.set_version_flag("--version", std::string("garfish ") + version());
+  program.add_option("--device", arguments.device, "Where to work (default: the GPU if there is one)")
+      ->type_name("cpu|cuda[:i]");
+  program.add_option("--threads", arguments.threads, "CPU threads (default: one for each core)")
+      ->check(CLI::Range(1, 1024).description(""))
+      ->type_name("N");
+  program.require_subcommand(0, 1);
+  add_command<QuantizeCommand>(program, arguments, "quantize",
+                               "Write a model as a compressed-tensors checkpoint");
+  add_command<RunCommand>(program, arguments, "run", "Apply a checkpoint's layers to inputs from a file");
+  add_command<DequantizeCommand>(program, arguments, "dequantize",
+                                 "Write a checkpoint's linear layers as dense weights");
+  add_command<InfoCommand>(program, arguments, "info",
+                           "List the back ends, GPUs and libraries that were found");
+  add_command<VerifyCommand>(program, arguments, "verify",
+                             "Check a checkpoint's layers against the float64 reference");
+  add_command<BenchCommand>(program, arguments, "bench",
+                            "Time layers beside cuBLASLt and the hardware's floor");
+  add_command<SampleModelCommand>(program, arguments, "sample-model",
+                                  "Write a small Llama model with random weights");
+  try {
+    program.parse(count, values);
+  } catch (const CLI::Success& request) {
+    program.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+  if (program.get_subcommands().empty()) throw UsageError("a command is required");
+  return arguments;
+}
+
+}  // namespace garfish::cli

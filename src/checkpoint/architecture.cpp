@@ -1,0 +1,118 @@
+#include "checkpoint/architecture.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "checkpoint/names.hpp"
+
+namespace garfish::detail {
+namespace {
+
+template <class... Texts>
+constexpr auto list(Texts... texts) {
+  return std::array{std::string_view(texts)...};
+}
+
+constexpr auto llama_layers = list("layers.*.self_attn.[qkvo]_proj", "layers.*.mlp.gate_proj",
+                                   "layers.*.mlp.up_proj", "layers.*.mlp.down_proj");
+constexpr auto phi_layers =
+    list("layers.*.self_attn.[qkv]_proj", "layers.*.self_attn.dense", "layers.*.mlp.fc[12]");
+constexpr auto phi3_layers = list("layers.*.self_attn.qkv_proj", "layers.*.self_attn.o_proj",
+                                  "layers.*.mlp.gate_up_proj", "layers.*.mlp.down_proj");
+constexpr auto bert_layers = list("encoder.layer.*attention.self.query", "encoder.layer.*attention.self.key",
+                                  "encoder.layer.*attention.self.value", "encoder.layer.*.dense");
+constexpr auto t5_layers = list("*coder.block.*Attention.[qkvo]", "*coder.block.*.DenseReluDense.w[io]",
+                                "*coder.block.*.DenseReluDense.wi_[01]");
+
+struct KnownType {
+  std::string_view model_type;
+  std::string_view base_name;
+  std::span<const std::string_view> block_layers;
+};
+
+constexpr auto known_types = std::to_array<KnownType>({
+    {"llama", "model", llama_layers},
+    {"mistral", "model", llama_layers},
+    {"qwen2", "model", llama_layers},
+    {"qwen3", "model", llama_layers},
+    {"gemma", "model", llama_layers},
+    {"gemma2", "model", llama_layers},
+    {"gemma3_text", "model", llama_layers},
+    {"phi", "model", phi_layers},
+    {"phi3", "model", phi3_layers},
+    {"bert", "bert", bert_layers},
+    {"roberta", "roberta", bert_layers},
+    {"xlm-roberta", "roberta", bert_layers},
+    {"t5", "transformer", t5_layers},
+    {"mt5", "transformer", t5_layers},
+});
+
+bool is_among(std::string_view text, std::span<const std::string_view> texts) {
+  return std::ranges::find(texts, text) != texts.end();
+}
+
+bool uses_conv1d(const Json& config) {
+  return is_among(config["model_type"].choice_or(""),
+                  list("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"));
+}
+
+bool has_experts(const Json& config) {
+  return std::ranges::any_of(
+      list("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
+      [&](std::string_view key) { return config[key].is_integer() && config[key].integer() > 1; });
+}
+
+bool has_experts(const TensorMap& tensors) {
+  return std::ranges::any_of(tensors.entries(), [](const auto& entry) {
+    return entry.first.find(".experts.") != std::string::npos;
+  });
+}
+
+}  // namespace
+
+void check_supported_architecture(const Json& config, const TensorMap& tensors) {
+  const std::string model_type = detail::quoted(config["model_type"].choice_or(""));
+  if (uses_conv1d(config) || uses_conv1d(config["text_config"])) {
+    fail(ErrorCode::unsupported, "the model type ", model_type,
+         " is built on Conv1D layers, which store their weights transposed and are not supported");
+  }
+  if (has_experts(config) || has_experts(config["text_config"]) || has_experts(tensors)) {
+    fail(ErrorCode::unsupported, "this ", model_type,
+         " model is a mixture-of-experts model, and those are not supported");
+  }
+}
+
+Architecture::Architecture(const Json& config) : model_type_(config["model_type"].choice_or("")) {
+  const auto* known = std::ranges::find(known_types, model_type_, &KnownType::model_type);
+  if (known == known_types.end()) return;
+  base_name_ = known->base_name;
+  block_layers_ = known->block_layers;
+}
+
+std::string Architecture::name_in_base(const std::string& layer) const {
+  const bool has_base = !base_name_.empty() && layer.starts_with(concat(base_name_, "."));
+  return has_base ? layer.substr(base_name_.size() + 1) : layer;
+}
+
+bool Architecture::is_block_layer(const std::string& layer) const {
+  const std::string name = name_in_base(layer);
+  return std::ranges::any_of(block_layers_,
+                             [&](std::string_view glob) { return matches_glob(std::string(glob), name); });
+}
+
+bool is_weight_matrix(const TensorHeader& tensor) {
+  return tensor.shape.size() == 2 && tensor.name.ends_with(".weight");
+}
+
+bool is_embedding(std::string_view layer) {
+  const std::string_view part = last_part(layer);
+  return !is_head(layer) && (part.find("embed") != std::string_view::npos || part.ends_with("emb") ||
+                             is_among(part, list("wte", "wpe", "shared", "relative_attention_bias")));
+}
+
+bool is_head(std::string_view layer) {
+  return is_among(last_part(layer), list(usual_head_name, "embed_out", "proj_out", "vocab_projector")) ||
+         layer.ends_with("predictions.decoder") || layer.ends_with("lm_head.decoder");
+}
+
+}  // namespace garfish::detail

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/json.hpp"
+#include "checkpoint/safetensors.hpp"
+
+// A file does not say which of its matrices belong to linear layers, so that is known from their names.
+
+namespace garfish::detail {
+
+/// The usual name of a language model's head. A head that is tied to the embedding has no tensor.
+inline constexpr const char* usual_head_name = "lm_head";
+
+/// Refuses models built on Conv1D, and mixtures of experts.
+void check_supported_architecture(const Json& config, const TensorMap& tensors);
+
+class Architecture {
+ public:
+  explicit Architecture(const Json& config);
+
+  [[nodiscard]] const std::string& model_type() const { return model_type_; }
+  [[nodiscard]] bool is_recognized() const { return !block_layers_.empty(); }
+  /// The part, such as "model", that starts a layer's name only in a model with a head. Empty if unknown.
+  [[nodiscard]] std::string_view base_name() const { return base_name_; }
+  /// The layer's name without that part.
+  [[nodiscard]] std::string name_in_base(const std::string& layer) const;
+
+  /// Whether this is a linear layer of one of the transformer's blocks.
+  [[nodiscard]] bool is_block_layer(const std::string& layer) const;
+
+ private:
+  std::string model_type_;
+  std::string_view base_name_;
+  std::span<const std::string_view> block_layers_;
+};
+
+/// Whether this is a 2-D tensor named "LAYER.weight".
+bool is_weight_matrix(const TensorHeader& tensor);
+bool is_embedding(std::string_view layer);
+bool is_head(std::string_view layer);
+
+}  // namespace garfish::detail

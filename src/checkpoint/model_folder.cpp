@@ -1,0 +1,96 @@
+#include "checkpoint/model_folder.hpp"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+namespace garfish::detail {
+namespace {
+
+constexpr const char* index_file_name = "model.safetensors.index.json";
+
+/// The kind of file that this is or is the index of, such as ".bin".
+std::string extension_of(std::string name) {
+  constexpr std::string_view index_suffix = ".index.json";
+  if (name.ends_with(index_suffix)) name.resize(name.size() - index_suffix.size());
+  return Path(name).extension();
+}
+
+bool is_safetensors(const std::string& name) {
+  return extension_of(name) == ".safetensors";
+}
+
+bool is_other_weights(const std::string& name) {
+  constexpr auto extensions = std::to_array<std::string_view>(
+      {".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".pt", ".pth", ".tflite"});
+  return std::ranges::count(extensions, extension_of(name)) > 0;
+}
+
+[[noreturn]] void fail_without_weights(const Path& folder) {
+  const std::vector<std::string> names = list_folder(folder);
+  const auto other = std::ranges::find_if(names, is_other_weights);
+  if (other != names.end() && std::ranges::none_of(names, is_safetensors)) {
+    fail(ErrorCode::unsupported, shown(folder / *other),
+         " is not in the safetensors format; convert it first");
+  }
+  fail(ErrorCode::io, shown(folder), " has neither ", weights_file_name, " nor ", index_file_name);
+}
+
+TensorMap read_shard(const Path& folder, const Json& entry) {
+  const std::string name = entry.string();
+  if (name.find_first_of(std::string_view("/\0", 2)) != std::string::npos || name == "..") {
+    entry.reject(ErrorCode::invalid_file,
+                 concat("names ", detail::quoted(name), ", not a file of its folder"));
+  }
+  std::error_code error;
+  if (!exists(folder / name, error) && !error) {
+    fail(ErrorCode::io, "the shard ", shown(folder / name), " is missing; download or copy it again");
+  }
+  return TensorMap::read(folder / name);
+}
+
+TensorMap read_shards(const Path& folder) {
+  const Json weight_map = Json::read(folder / index_file_name)["weight_map"];
+  std::map<std::string, TensorMap> shards;
+  TensorMap::Entries entries;
+  for (const auto& [name, entry] : weight_map.members()) {
+    auto shard = shards.find(entry.string());
+    if (shard == shards.end()) shard = shards.emplace(entry.string(), read_shard(folder, entry)).first;
+    entries.emplace(name, shard->second.at(name));
+  }
+  if (entries.empty()) weight_map.reject(ErrorCode::invalid_file, "lists no tensors");
+  for (const auto& [file, shard] : shards) {
+    for (const auto& [name, tensor] : shard.entries()) {
+      if (!entries.contains(name))
+        tensor.reject(ErrorCode::invalid_file, concat("is not in ", index_file_name));
+    }
+  }
+  return {folder, std::move(entries)};
+}
+
+}  // namespace
+
+Json read_model_config(const Path& folder) {
+  if (!is_folder(folder)) {
+    fail(ErrorCode::io, shown(folder), is_present(folder) ? " is not a folder" : " does not exist",
+         "; name the local folder that holds the model's ", config_file_name);
+  }
+  return Json::read(folder / config_file_name);
+}
+
+TensorMap read_model_tensors(const Path& folder) {
+  if (is_present(folder / weights_file_name)) return TensorMap::read(folder / weights_file_name);
+  if (is_present(folder / index_file_name)) return read_shards(folder);
+  fail_without_weights(folder);
+}
+
+OtherFiles list_other_files(const Path& folder) {
+  OtherFiles files;
+  for (const std::string& name : list_folder(folder)) {
+    if (name.starts_with('.') || name == config_file_name || is_safetensors(name)) continue;
+    (is_folder(folder / name) || is_other_weights(name) ? files.omitted : files.companions).push_back(name);
+  }
+  return files;
+}
+
+}  // namespace garfish::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/file.hpp"
+#include "checkpoint/safetensors.hpp"
+
+namespace garfish::detail {
+
+/// Lays out a safetensors file, and then takes its tensors in any order. The file must outlive it.
+class SafetensorsWriter {
+ public:
+  SafetensorsWriter(const File& file, std::vector<TensorHeader> tensors);
+
+  void write(std::string_view name, std::span<const std::byte> bytes);
+  /// From a contiguous matrix of the tensor's type, on the host.
+  void write(std::string_view name, const ConstMatrix& values);
+  /// Stores a tensor of another file under the same name.
+  void copy(const StoredTensor& tensor);
+
+  /// Throws if a tensor has not been written.
+  void check_complete() const;
+
+ private:
+  struct Slot {
+    std::string type;
+    std::int64_t offset = 0;
+    std::int64_t size = 0;
+    bool written = false;
+  };
+
+  /// Throws unless the tensor was declared with this size.
+  Slot& slot(std::string_view name, std::int64_t size);
+
+  const File* file_;
+  std::int64_t data_start_ = 0;
+  std::map<std::string, Slot, std::less<>> slots_;
+};
+
+}  // namespace garfish::detail
