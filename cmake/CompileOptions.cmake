@@ -1,7 +1,8 @@
 # garfish_compile_options(TARGET): the language level and the warnings of everything we compile.
 function(garfish_compile_options target)
   set(warnings -Wall -Wextra -Wshadow)
-  set_target_properties(${target} PROPERTIES CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF)
+  set_target_properties(${target} PROPERTIES CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
+    CUDA_STANDARD_REQUIRED OFF)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:C,CXX>:${warnings};-Wpedantic;-Wconversion;-Wno-sign-conversion>"
     # Fusing a multiply with an add behind our back would make results differ between machines.

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
+#include "core/host_device.hpp"
 #include "formats/tile.hpp"
 #include "garfish/linear.hpp"
 
@@ -12,6 +14,11 @@ namespace garfish::detail {
 struct ChannelEpilogue {
   float factor;  ///< A power of two that undoes the rebasing of the scales and the unit of the codes.
   float bias;
+
+  /// The factor is applied alone, being exact: its product with alpha could leave the range of a float.
+  GARFISH_HOST_DEVICE float operator()(float sum, float alpha) const {
+    return std::fma(sum * factor, alpha, bias);
+  }
 };
 
 /// Where things are in a packed buffer. Its sections are:

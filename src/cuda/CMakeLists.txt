@@ -1,0 +1,45 @@
+# sm_80 code and compute_80 PTX serve every GPU from Ampere on; sm_90a code serves Hopper alone.
+set(portable_architectures 80)
+set(hopper_architectures 90a-real)
+
+# garfish_cuda_objects(NAME ARCHITECTURES SOURCES...)
+function(garfish_cuda_objects name architectures)
+  garfish_objects(${name} ${ARGN})
+  set_target_properties(garfish_${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_include_directories(garfish_${name} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+endfunction()
+
+garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
+  backend.cpp
+  components.cpp
+  cublas_lt.cpp
+  input_stage.cu
+  jobs.cu
+  launch.cpp
+  runtime.cpp
+  shared_library.cpp
+  tactics/cost_model.cpp
+  tactics/executors.cpp
+  tactics/expanding_executor.cu
+  tactics/geometry.cpp
+  tactics/kernel_executor.cpp
+  tactics/kernel_loader.cpp
+  tensor_map.cpp
+  timing.cpp)
+
+# Each format's kernels are translation units of their own. The portable ones have no Hopper code, so an H100
+# runs them from their PTX, as later GPUs do.
+set(type_of_int4 Int4)
+set(type_of_int8 Int8)
+foreach(format IN LISTS GARFISH_FORMATS)
+  foreach(target IN ITEMS hopper portable)
+    garfish_cuda_objects(${target}_${format} "${${target}_architectures}" kernels/${target}.cu)
+    target_compile_definitions(garfish_${target}_${format} PRIVATE GARFISH_FORMAT=${type_of_${format}})
+  endforeach()
+  list(APPEND built_types ${type_of_${format}})
+endforeach()
+list(JOIN built_types "," built_types)
+set_source_files_properties(tactics/kernel_loader.cpp PROPERTIES COMPILE_DEFINITIONS
+  "GARFISH_BUILT_FORMATS=${built_types}")
+
+garfish_link(CUDA::cudart_static)

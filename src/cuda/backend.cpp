@@ -1,0 +1,117 @@
+#include "cuda/backend.hpp"
+
+#include <map>
+#include <mutex>
+
+#include "core/errors.hpp"
+#include "cuda/cublas_lt.hpp"
+#include "cuda/jobs.hpp"
+#include "cuda/runtime.hpp"
+#include "cuda/tactics/executors.hpp"
+#include "cuda/timing.hpp"
+
+namespace garfish::detail::gpu {
+namespace {
+
+// Measured on an H100 SXM: cuBLAS does about 800 TFLOP/s in bf16, and plain reads reach 3.15 of 3.35 TB/s.
+constexpr double hopper_operations_per_us_per_multiprocessor = 800e6 / 132;
+constexpr double reachable_share_of_peak_bandwidth = 0.94;
+
+class GpuBackend final : public Backend {
+ public:
+  explicit GpuBackend(int index) : gpu_(GpuProperties::of(index)) {}
+
+  [[nodiscard]] std::string description() const override { return gpu_.name; }
+
+  [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size) const override {
+    const DeviceScope scope(gpu_.index);
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, size), concat("allocate ", size, " bytes on cuda:", gpu_.index));
+    return {static_cast<std::byte*>(memory), cudaFree};
+  }
+
+  void copy(void* to, const void* from, std::size_t size, Stream stream) const override {
+    const DeviceScope scope(gpu_.index);
+    check(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream), "copy memory");
+  }
+
+  void fill(void* to, std::uint8_t byte, std::size_t size, Stream stream) const override {
+    const DeviceScope scope(gpu_.index);
+    check(cudaMemsetAsync(to, byte, size, stream), "fill memory");
+  }
+
+  void synchronize(Stream stream) const override {
+    const DeviceScope scope(gpu_.index);
+    check(cudaStreamSynchronize(stream), "finish the work on the GPU");
+  }
+
+  void run(const Job& job, Stream stream) const override {
+    const DeviceScope scope(gpu_.index);
+    launch_job(job, stream);
+  }
+
+  [[nodiscard]] Executors executors(const PackedLayout& layout, const LinearOptions& options) const override {
+    const DeviceScope scope(gpu_.index);
+    if (gpu_.capability == 90 && !options.portable) return hopper_executors(gpu_, layout);
+    return portable_executors(gpu_, layout, cublas());
+  }
+
+  [[nodiscard]] double time_us(const TimedCall& call, std::int64_t period) const override {
+    const DeviceScope scope(gpu_.index);
+    return time_in_graph(call, period);
+  }
+
+  [[nodiscard]] std::optional<DeviceRates> rates() const override {
+    if (gpu_.capability != 90) return std::nullopt;
+    return DeviceRates{
+        .bytes_per_us = gpu_.peak_bytes_per_us * reachable_share_of_peak_bandwidth,
+        .operations_per_us = gpu_.multiprocessors * hopper_operations_per_us_per_multiprocessor};
+  }
+
+  [[nodiscard]] DenseProduct vendor_product(const ConstMatrix& x, const Matrix& y) const override {
+    constexpr std::size_t workspace_size = std::size_t{32} << 20;  // What NVIDIA recommends for Hopper.
+    const DeviceScope scope(gpu_.index);
+    const CublasLt* library = cublas();
+    if (library == nullptr) return {};
+    const DenseShape shape{x.dtype, y.dtype, x.rows, y.columns, x.columns, x.columns, x.columns, y.columns};
+    return [=, index = gpu_.index, algorithm = library->choose(shape, workspace_size),
+            workspace = allocate(workspace_size)](const void* weights, Stream stream) {
+      const DeviceScope call_scope(index);
+      library->multiply(shape, algorithm, {x.data, weights, y.data, workspace.get()}, workspace_size, stream);
+    };
+  }
+
+ private:
+  /// Null, after one warning, if the library is missing.
+  [[nodiscard]] const CublasLt* cublas() const {
+    std::call_once(cublas_tried_, [this] {
+      try {
+        cublas_.emplace();
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::unavailable) throw;
+        warn(concat("going on without cuBLASLt: ", error.what()));
+      }
+    });
+    return cublas_ ? &*cublas_ : nullptr;
+  }
+
+  GpuProperties gpu_;
+  mutable std::once_flag cublas_tried_;
+  mutable std::optional<CublasLt> cublas_;
+};
+
+}  // namespace
+
+const Backend& backend(int index) {
+  static std::mutex mutex;
+  // Never destroyed: at exit the driver may be gone before a destructor that needs it.
+  static auto& backends = *new std::map<int, GpuBackend>;
+  const std::scoped_lock lock(mutex);
+  try {
+    return backends.try_emplace(index, index).first->second;
+  } catch (const Error& error) {
+    fail(error.code(), "cannot use cuda:", index, ": ", error.what());
+  }
+}
+
+}  // namespace garfish::detail::gpu

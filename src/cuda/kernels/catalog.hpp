@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "garfish/matrix.hpp"
+
+namespace garfish::detail::gpu {
+
+enum class Family { decode, batch, expand };
+
+/// One compiled kernel, as the host sees it.
+struct Kernel {
+  const void* function;
+  Family family;
+  DType activation_dtype;
+  int record_steps = 0;
+  int threads = 0;
+  int tokens = 0;
+  int consumer_warps = 0;
+  int warp_tiles = 0;  ///< The most channel tiles that a consumer warp can take.
+  int blocks_per_multiprocessor = 1;
+  int knob = 0;
+};
+
+// Each is compiled once for each format, in a translation unit of its own.
+template <class Format>
+std::vector<Kernel> hopper_kernels();
+template <class Format>
+std::vector<Kernel> portable_kernels();
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cuda/ptx>
+
+#include "cuda/kernels/params.hpp"
+#include "cuda/ptx/control.cuh"
+
+namespace garfish::detail::gpu {
+
+__device__ __forceinline__ int cluster_rank() {
+  if constexpr (on_hopper) return static_cast<int>(::cuda::ptx::get_sreg_cluster_ctarank());
+  return 0;
+}
+
+__device__ __forceinline__ int cluster_index() {
+  if constexpr (on_hopper) return static_cast<int>(::cuda::ptx::get_sreg_clusterid_x());
+  return static_cast<int>(blockIdx.x);
+}
+
+/// What one block computes at a time: the sums over some input tiles, for some channel tiles and tokens.
+struct Patch {
+  Range channel_tiles;
+  Range input_tiles;
+  Range tokens;
+
+  /// Patches run through a band of tokens before they move along the channels, so that those in progress at
+  /// one time share both weights and activations in L2.
+  template <int BlockTokens>
+  static __device__ __forceinline__ Patch at(const ProductParams& params, int index) {
+    constexpr int band_blocks = 1024 / BlockTokens;
+    const Schedule& schedule = params.schedule;
+    int channel_block = index;
+    int token_block = 0;
+    if (schedule.token_blocks > 1) {
+      const int band_start = index / (band_blocks * schedule.channel_blocks) * band_blocks;
+      const int band_height = std::min(int{band_blocks}, schedule.token_blocks - band_start);
+      const int within_band = index - band_start * schedule.channel_blocks;
+      channel_block = within_band / band_height;
+      token_block = band_start + within_band % band_height;
+    }
+    const int first_token = token_block * BlockTokens;
+    return {.channel_tiles = schedule.channel_tiles[channel_block],
+            .input_tiles = schedule.input_tiles[cluster_rank()],
+            .tokens = {first_token, std::min(int{BlockTokens}, params.x.tokens - first_token)}};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ const std::byte* first_tile(const PackedWeights& weights) const {
+    return weights.tiles + input_tiles.begin * weights.input_tile_stride +
+           std::int64_t{channel_tiles.begin} * weights.tile_bytes;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int octets() const {
+    return (tokens.count + octet_tokens - 1) / octet_tokens;
+  }
+};
+
+}  // namespace garfish::detail::gpu

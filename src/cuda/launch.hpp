@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+namespace garfish::detail::gpu {
+
+struct Launch {
+  dim3 grid;
+  int threads = 0;
+  int shared_bytes = 0;
+  int cluster_size = 1;
+  /// Only for sm_90a kernels that call `wait_for_previous_kernel` on every path.
+  bool dependent = false;
+  cudaStream_t stream = nullptr;
+};
+
+void launch_kernel(const void* function, const Launch& launch, void** arguments);
+
+/// Enqueues a kernel on the current GPU. Arguments past those that it takes are ignored.
+template <class... Arguments>
+void launch_kernel(const void* function, const Launch& launch, Arguments&... arguments) {
+  void* addresses[] = {&arguments...};
+  launch_kernel(function, launch, static_cast<void**>(addresses));
+}
+
+/// Loads a kernel onto the current GPU now, which its first launch would otherwise stop to do, and lets it
+/// have this much dynamic shared memory.
+void load_kernel(const void* function, int shared_bytes = 0);
+
+/// How many clusters of this launch the current GPU holds at once.
+int resident_clusters(const void* function, const Launch& launch);
+
+}  // namespace garfish::detail::gpu

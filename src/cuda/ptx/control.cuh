@@ -1,0 +1,50 @@
+#pragma once
+
+// Instructions that order grids and warps, and that CCCL does not wrap.
+
+namespace garfish::detail::gpu {
+
+/// True in code compiled for sm_90a.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool on_hopper = true;
+#else
+inline constexpr bool on_hopper = false;
+#endif
+
+/// Blocks until the kernel before this one has finished and its writes are visible. It returns at once in a
+/// kernel that was not launched as a dependent, which portable code never is.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  if constexpr (on_hopper) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+/// Lets the next kernel start once every block of this one has said so. It still waits before reading.
+__device__ __forceinline__ void release_next_kernel() {
+  if constexpr (on_hopper) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+/// A block-wide barrier for the first `Threads` threads alone.
+template <int Threads>
+__device__ __forceinline__ void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
+template <int Registers>
+__device__ __forceinline__ void shrink_warpgroup_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+__device__ __forceinline__ void grow_warpgroup_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+__device__ __forceinline__ int lane_index() {
+  return static_cast<int>(threadIdx.x % 32);
+}
+
+/// The shuffle tells the compiler that lanes agree, so what follows from this stays in uniform registers.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
+}
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+// Asynchronous copies into shared memory, in the forms that CCCL does not wrap.
+
+namespace garfish::detail::gpu {
+
+__device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// Copies the first `bytes` of 16, and writes zeros for the rest.
+__device__ __forceinline__ void copy_16_async(void* to, const void* from, int bytes = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+/// Arrives once this thread's `copy_16_async` calls so far have landed.
+__device__ __forceinline__ void arrive_after_copies(std::uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+/// Data that is read once should be the first to leave L2.
+__device__ __forceinline__ std::uint64_t l2_policy(bool read_once) {
+  std::uint64_t policy = 0;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+/// Addresses and size are multiples of 16. The barrier counts the bytes as they land.
+__device__ __forceinline__ void copy_bulk(void* to, const void* from, int bytes, std::uint64_t* barrier,
+                                          std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+/// Writes to `to` in another block of the cluster, whose `barrier` counts the bytes. Both are given as this
+/// block's own addresses.
+__device__ __forceinline__ void send_to_block(int rank, float4* to, const float4& values,
+                                              std::uint64_t* barrier) {
+  asm volatile(
+      "{ .reg .b32 to, signal;\n"
+      "  mapa.shared::cluster.u32 to, %0, %2;\n"
+      "  mapa.shared::cluster.u32 signal, %1, %2;\n"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [signal]; "
+      "}" ::"r"(shared_address(to)),
+      "r"(shared_address(barrier)), "r"(rank), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+}  // namespace garfish::detail::gpu

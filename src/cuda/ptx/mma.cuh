@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/pairs.cuh"
+
+namespace garfish::detail::gpu {
+
+/// A lane's share of 16 channels by 16 inputs. Registers 0 and 2 are its even channel, 1 and 3 its odd one.
+struct WeightFragment {
+  std::uint32_t pairs[4];
+};
+
+/// A lane's share of 16 inputs by 8 tokens.
+struct ActivationFragment {
+  std::uint32_t pairs[2];
+};
+
+/// A lane's share of the sums of 16 channels by 8 tokens, an octet: x and y are two tokens of its even
+/// channel, z and w the same tokens of its odd one.
+using SumFragment = float4;
+
+template <class Element>
+__device__ __forceinline__ void mma(SumFragment& sums, const WeightFragment& weights,
+                                    const ActivationFragment& activations) {
+#define GARFISH_MMA(type)                                                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                        \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                        \
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                                      \
+      : "r"(weights.pairs[0]), "r"(weights.pairs[1]), "r"(weights.pairs[2]), "r"(weights.pairs[3]), \
+        "r"(activations.pairs[0]), "r"(activations.pairs[1]))
+  if constexpr (is_half<Element>) {
+    GARFISH_MMA("f16");
+  } else {
+    GARFISH_MMA("bf16");
+  }
+#undef GARFISH_MMA
+}
+
+/// Loads two consecutive steps of 8 tokens. Lane l points at token l % 8, from input l / 8 * 8 on.
+__device__ __forceinline__ void load_two_steps(ActivationFragment& first, ActivationFragment& second,
+                                               const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(first.pairs[0]), "=r"(first.pairs[1]), "=r"(second.pairs[0]), "=r"(second.pairs[1])
+               : "r"(shared_address(row)));
+}
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,114 @@
+#include "cuda/tactics/expanding_executor.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/elements.hpp"
+#include "core/sizes.hpp"
+#include "cuda/launch.hpp"
+#include "cuda/tactics/cost_model.hpp"
+#include "cuda/tactics/geometry.hpp"
+
+namespace garfish::detail::gpu {
+namespace {
+
+constexpr std::size_t cublas_workspace_size = std::size_t{4} << 20;
+constexpr std::int64_t most_dense_bytes = std::int64_t{32} << 20;
+constexpr std::int64_t most_chunk_tiles = 256;
+constexpr int finish_threads = 256;
+
+/// A block has part of one token's sums.
+__global__ void __launch_bounds__(finish_threads)
+    finish_kernel(const float* sums, std::int64_t stride, const ChannelEpilogue* epilogues, float alpha,
+                  Matrix y) {
+  const std::int64_t channel = std::int64_t{blockIdx.x} * finish_threads + threadIdx.x;
+  if (channel >= y.columns) return;
+  store_float(y, blockIdx.y, channel, epilogues[channel](sums[blockIdx.y * stride + channel], alpha));
+}
+
+/// Chunks of nearly equal size, so that the algorithms chosen for the first suit the last.
+int count_chunk_tiles(const PackedLayout& layout) {
+  const std::int64_t tile_row_bytes = std::int64_t{layout.padded_inputs()} * tile_channels * 2;
+  const std::int64_t most = std::clamp<std::int64_t>(most_dense_bytes / tile_row_bytes, 1, most_chunk_tiles);
+  return ceil_div(layout.channel_tiles, ceil_div(layout.channel_tiles, most));
+}
+
+}  // namespace
+
+ExpandingExecutor::ExpandingExecutor(const GpuProperties& gpu, const PackedLayout& layout,
+                                     const Kernel& expand, const CublasLt& cublas)
+    : gpu_(gpu),
+      cublas_(cublas),
+      layout_(layout),
+      expand_(expand.function),
+      input_stage_(layout),
+      chunk_tiles_(count_chunk_tiles(layout)) {
+  load_kernel(reinterpret_cast<const void*>(&finish_kernel));
+  // An odd multiple of 8 is the least aligned stride that the input stage lets through.
+  const std::int64_t x_stride = round_up(layout.spec.inputs, 16) + 8;
+  for (std::size_t index = 0; index < algorithms_.size(); ++index) {
+    algorithms_[index] = cublas.choose(
+        shape(std::int64_t{1} << index, chunk_tiles_ * tile_channels, x_stride), cublas_workspace_size);
+  }
+}
+
+DenseShape ExpandingExecutor::shape(std::int64_t tokens, std::int64_t channels, std::int64_t x_stride) const {
+  return {.input_dtype = layout_.spec.activation_dtype,
+          .output_dtype = DType::f32,
+          .tokens = tokens,
+          .outputs = channels,
+          .inputs = layout_.spec.inputs,
+          .x_stride = x_stride,
+          .weights_stride = layout_.padded_inputs(),
+          .y_stride = chunk_tiles_ * tile_channels};
+}
+
+std::size_t ExpandingExecutor::dense_bytes() const {
+  return std::size_t{2} * chunk_tiles_ * tile_channels * layout_.padded_inputs();
+}
+
+double ExpandingExecutor::estimated_us(std::int64_t tokens) const {
+  return estimate_expanded_us(layout_, gpu_, tokens);
+}
+
+std::size_t ExpandingExecutor::workspace_size(std::int64_t tokens) const {
+  const std::size_t sum_bytes = sizeof(float) * std::min(tokens, chunk_tokens) * chunk_tiles_ * tile_channels;
+  return input_stage_.workspace_size(tokens) + cublas_workspace_size + dense_bytes() + sum_bytes;
+}
+
+void ExpandingExecutor::run(const Call& call) const {
+  const DeviceScope scope(gpu_.index);
+  Call plain = call;
+  plain.dependent_launch = false;
+  const Activations x = input_stage_.prepare(plain);
+  std::byte* cublas_workspace = call.workspace + input_stage_.workspace_size(x.tokens);
+  auto* dense = reinterpret_cast<std::uint16_t*>(cublas_workspace + cublas_workspace_size);
+  auto* sums = reinterpret_cast<float*>(cublas_workspace + cublas_workspace_size + dense_bytes());
+
+  for (int tile = 0; tile < layout_.channel_tiles; tile += chunk_tiles_) {
+    const int tiles = std::min(chunk_tiles_, layout_.channel_tiles - tile);
+    ExpandParams params{kernel_view(layout_, call.packed, call.settled), dense, tile, layout_.input_tiles};
+    const dim3 expand_grid(ceil_div(layout_.input_tiles, expand_warps), tiles);
+    launch_kernel(expand_, {.grid = expand_grid, .threads = expand_warps * warp_lanes, .stream = call.stream},
+                  params);
+
+    const int channel = tile * tile_channels;
+    for (std::int64_t token = 0; token < x.tokens; token += chunk_tokens) {
+      const std::int64_t tokens = std::min(chunk_tokens, x.tokens - token);
+      const DenseShape product = shape(tokens, tiles * tile_channels, x.stride);
+      cublas_.multiply(product, algorithms_[std::bit_width(static_cast<std::uint64_t>(tokens - 1))],
+                       {x.data + token * x.stride, dense, sums, cublas_workspace}, cublas_workspace_size,
+                       call.stream);
+
+      Matrix y = call.y;
+      y.data = static_cast<std::uint16_t*>(y.data) + token * y.row_stride + channel;
+      y.columns = std::min(product.outputs, y.columns - channel);
+      const dim3 grid(ceil_div(y.columns, finish_threads), tokens);
+      finish_kernel<<<grid, finish_threads, 0, call.stream>>>(
+          sums, product.y_stride, params.weights.epilogues + channel, call.alpha, y);
+      check(cudaGetLastError(), "launch a kernel");
+    }
+  }
+}
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "backend/executor.hpp"
+#include "cuda/cublas_lt.hpp"
+#include "cuda/input_stage.hpp"
+#include "cuda/tactics/kernel_loader.hpp"
+
+namespace garfish::detail::gpu {
+
+/// The portable way for many tokens. A chunk of channels at a time is dequantized into the workspace,
+/// cuBLASLt multiplies it into f32 sums, and a last kernel finishes those as every other tactic does.
+class ExpandingExecutor final : public Executor {
+ public:
+  /// `gpu` and `cublas` outlive the executor.
+  ExpandingExecutor(const GpuProperties& gpu, const PackedLayout& layout, const Kernel& expand,
+                    const CublasLt& cublas);
+
+  [[nodiscard]] std::string name() const override { return "portable dequantize + cuBLASLt"; }
+  [[nodiscard]] double estimated_us(std::int64_t tokens) const override;
+  [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override;
+  void run(const Call& call) const override;
+
+ private:
+  static constexpr int token_doublings = 11;
+  static constexpr std::int64_t chunk_tokens = 1 << token_doublings;
+
+  [[nodiscard]] DenseShape shape(std::int64_t tokens, std::int64_t channels, std::int64_t x_stride) const;
+  [[nodiscard]] std::size_t dense_bytes() const;
+
+  const GpuProperties& gpu_;
+  const CublasLt& cublas_;
+  PackedLayout layout_;
+  const void* expand_;
+  InputStage input_stage_;
+  int chunk_tiles_;
+  /// Number i serves up to 2^i tokens.
+  std::array<cublasLtMatmulAlgo_t, token_doublings + 1> algorithms_{};
+};
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,73 @@
+#include "cuda/tactics/kernel_executor.hpp"
+
+#include <limits>
+
+#include "core/errors.hpp"
+#include "core/sizes.hpp"
+#include "cuda/launch.hpp"
+#include "cuda/tactics/cost_model.hpp"
+
+namespace garfish::detail::gpu {
+namespace {
+
+Destination destination_of(const Call& call) {
+  const Matrix& y = call.y;
+  return {.data = static_cast<std::uint16_t*>(y.data),
+          .stride = y.row_stride,
+          .tokens = static_cast<int>(y.rows),
+          .channels = static_cast<int>(y.columns),
+          .alpha = call.alpha,
+          .takes_pairs = is_aligned(y.data, 4) && y.row_stride % 2 == 0 && y.columns % 2 == 0};
+}
+
+}  // namespace
+
+KernelExecutor::KernelExecutor(const GpuProperties& gpu, const PackedLayout& layout,
+                               const KernelTactic& tactic, Target target)
+    : gpu_(gpu), layout_(layout), tactic_(tactic), target_(target), input_stage_(layout) {
+  if (tactic.kernel.family == Family::batch) encode_.emplace();
+}
+
+std::string KernelExecutor::name() const {
+  const LoadedKernel& kernel = tactic_.kernel;
+  return concat(
+      target_ == Target::portable ? "portable " : "", kernel.family == Family::decode ? "decode " : "batch ",
+      tactic_.tile_capacity() * tile_channels, "x", kernel.tokens, ", ", kernel.consumer_warps,
+      " warps, split ", tactic_.split, " r", kernel.record_steps, " b", kernel.blocks_per_multiprocessor,
+      " u", kernel.knob, " knob", tactic_.knob, " ring", tactic_.ring_limit / 1024, " w", tactic_.waves);
+}
+
+double KernelExecutor::estimated_us(std::int64_t tokens) const {
+  return estimate_us(tactic_, layout_, gpu_, tokens);
+}
+
+std::size_t KernelExecutor::workspace_size(std::int64_t tokens) const {
+  return input_stage_.workspace_size(tokens);
+}
+
+void KernelExecutor::run(const Call& call) const {
+  const DeviceScope scope(gpu_.index);
+  const Geometry geometry = plan_geometry(tactic_, layout_, call.x.rows);
+  require(geometry.patches * tactic_.split <= std::numeric_limits<int>::max() / 2, "cannot run ", call.x.rows,
+          " rows of this layer in one call");
+  Call allowed = call;
+  allowed.dependent_launch = call.dependent_launch && target_ == Target::hopper;
+
+  ProductParams params{.weights = kernel_view(layout_, call.packed, call.settled),
+                       .x = input_stage_.prepare(allowed),
+                       .y = destination_of(call),
+                       .schedule = geometry.schedule,
+                       .shared = geometry.shared,
+                       .knob = tactic_.knob};
+  CUtensorMap activations = encode_ ? (*encode_)(params.x, tactic_.kernel.tokens) : CUtensorMap{};
+  launch_kernel(tactic_.kernel.function,
+                {.grid = dim3(static_cast<unsigned>(geometry.clusters * tactic_.split)),
+                 .threads = tactic_.kernel.threads,
+                 .shared_bytes = geometry.shared_bytes,
+                 .cluster_size = tactic_.split,
+                 .dependent = allowed.dependent_launch,
+                 .stream = call.stream},
+                params, activations);
+}
+
+}  // namespace garfish::detail::gpu

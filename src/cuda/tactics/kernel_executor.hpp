@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+
+#include "backend/executor.hpp"
+#include "cuda/input_stage.hpp"
+#include "cuda/tactics/geometry.hpp"
+#include "cuda/tensor_map.hpp"
+
+namespace garfish::detail::gpu {
+
+/// Runs a layer with one launch of a decode or batch kernel, after the input stage if that has work.
+class KernelExecutor final : public Executor {
+ public:
+  /// `gpu` outlives the executor.
+  KernelExecutor(const GpuProperties& gpu, const PackedLayout& layout, const KernelTactic& tactic,
+                 Target target);
+
+  [[nodiscard]] std::string name() const override;
+  [[nodiscard]] double estimated_us(std::int64_t tokens) const override;
+  [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override;
+  void run(const Call& call) const override;
+
+ private:
+  const GpuProperties& gpu_;
+  PackedLayout layout_;
+  KernelTactic tactic_;
+  Target target_;
+  InputStage input_stage_;
+  std::optional<TensorMapEncoder> encode_;  ///< For the batch kernel.
+};
+
+}  // namespace garfish::detail::gpu

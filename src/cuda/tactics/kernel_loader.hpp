@@ -1,0 +1,27 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "cuda/kernels/catalog.hpp"
+#include "cuda/kernels/params.hpp"
+#include "cuda/runtime.hpp"
+#include "weights/layout.hpp"
+
+namespace garfish::detail::gpu {
+
+enum class Target { hopper, portable };
+
+/// A kernel that is ready to launch on one GPU.
+struct LoadedKernel : Kernel {
+  /// Dynamic shared memory that a block may take, if `blocks_per_multiprocessor` are to fit.
+  int shared_budget = 0;
+  /// By cluster size: how many fit the GPU with a multiprocessor for each block. 0 where there are no
+  /// clusters.
+  std::array<int, max_split + 1> clusters_at_once{};
+};
+
+/// The kernels that can run this layer, loaded onto the current GPU. Throws if its format was not built.
+std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLayout& layout, Target target);
+
+}  // namespace garfish::detail::gpu

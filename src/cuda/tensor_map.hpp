@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/kernels/params.hpp"
+
+namespace garfish::detail::gpu {
+
+/// Describes activations to TMA.
+class TensorMapEncoder {
+ public:
+  /// Finds the driver's function, so that the library need not link the driver.
+  TensorMapEncoder();
+
+  /// Boxes are `box_inputs` by `box_tokens`, in the 128-byte swizzle.
+  [[nodiscard]] CUtensorMap operator()(const Activations& x, int box_tokens) const;
+
+ private:
+  decltype(&cuTensorMapEncodeTiled) encode_ = nullptr;
+};
+
+}  // namespace garfish::detail::gpu
