@@ -1,7 +1,7 @@
 include(${PROJECT_SOURCE_DIR}/cmake/GoogleTestLibrary.cmake)
 
 # One program holds every C++ test, so that it is easy to take to a machine with a GPU.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 if(NOT GARFISH_CUDA)
   list(FILTER sources EXCLUDE REGEX "/tests/cuda/")
 endif()

@@ -1,0 +1,61 @@
+// Problems that only a GPU has the time for.
+
+#include "api/output_check.hpp"
+#include "garfish/error.hpp"
+#include "support/environment.hpp"
+#include "support/layers.hpp"
+
+namespace garfish::testing {
+namespace {
+
+const Device gpu = Device::cuda();
+
+class GpuLarge : public GpuTest {};
+
+TEST_F(GpuLarge, EveryTacticIsRightWithFullPatchesAndSeveralWaves) {
+  for (const LayerSpec& spec : {LayerSpec{{}, 70000, 1024},
+                                LayerSpec{{WeightType::int8, 32, ZeroKind::point}, 9000, 1024, DType::f16}}) {
+    expect_all_tactics_right(random_weights(spec), spec.activation_dtype, gpu, {1, 16, 130});
+  }
+}
+
+TEST_F(GpuLarge, EveryTacticIsRightAcrossBandsAndChunksOfTokens) {
+  const LayerSpec spec{.scheme = {}, .outputs = 4400, .inputs = 520, .has_bias = true};
+  expect_all_tactics_right(random_weights(spec), DType::bf16, gpu, {2348});
+}
+
+TEST_F(GpuLarge, OffsetsPass32Bits) {
+  const Weights weights = random_weights({{}, 65536, 128}).to(gpu);
+  const detail::Trial trial(weights, DType::bf16, gpu, 32776);
+  const Linear tuned(weights, DType::bf16, gpu);
+  for (const Linear& layer :
+       {tuned, tuned.with_tactic(tuned.tactic(1)), Linear(weights, DType::bf16, gpu, {.portable = true})}) {
+    trial.poison();
+    run(layer, trial.x(), trial.y());
+    EXPECT_TRUE(passed(trial.judge())) << layer.tactic(32776).name();
+  }
+}
+
+TEST_F(GpuLarge, RunningOutOfMemoryIsAnErrorThatPasses) {
+  try {
+    const Buffer too_large(std::size_t{1} << 50, gpu);
+    FAIL();
+  } catch (const Error& error) {
+    EXPECT_EQ(error.code(), ErrorCode::out_of_memory);
+  }
+  const Weights weights = random_weights({{}, 16, 128});
+  EXPECT_TRUE(passed(verify({weights, DType::bf16, gpu}, weights, 1)));
+}
+
+/// Small enough to run under compute-sanitizer, with every edge ragged.
+TEST_F(GpuLarge, EveryTacticForTheSanitizer) {
+  for (const LayerSpec& spec : {LayerSpec{{}, 601, 1099, DType::bf16, DType::f32, true, true},
+                                LayerSpec{{WeightType::int4, 16, ZeroKind::point}, 40, 1096, DType::f16},
+                                LayerSpec{{WeightType::int8, 64, ZeroKind::offset}, 40, 1096, DType::f16},
+                                LayerSpec{{WeightType::int8, 32}, 33, 1096}}) {
+    expect_all_tactics_right(random_weights(spec), spec.activation_dtype, gpu, {19});
+  }
+}
+
+}  // namespace
+}  // namespace garfish::testing

@@ -1,0 +1,158 @@
+// Calls keep stream order and their bits, in graphs, in chains and beside other work.
+
+#include <utility>
+
+#include "api/output_check.hpp"
+#include "streams.hpp"
+#include "support/environment.hpp"
+#include "support/layers.hpp"
+
+namespace garfish::testing {
+namespace {
+
+using detail::gpu::make_stream;
+using detail::gpu::OwnedStream;
+
+const Device gpu = Device::cuda();
+
+class GpuOrdering : public GpuTest {};
+
+/// Runs a layer many times over beside other traffic, each time into an output of its own.
+void expect_equal_replays(const Linear& layer, const Tensor& x, const detail::OutputCheck& check, int replays,
+                          const MemoryLoad& load) {
+  const std::int64_t tokens = x.view().rows;
+  const OwnedStream stream = make_stream();
+  const Tensor outputs(x.view().dtype, replays * tokens, layer.spec().outputs, gpu);
+  const Buffer workspace = poisoned_buffer(layer.workspace_size(tokens), gpu);
+  for (int replay = 0; replay < replays; ++replay) {
+    if (replay % 25 == 0) load.add();
+    layer.forward(x.view(), row_block(outputs, replay, tokens), workspace.bytes(), stream.get());
+  }
+  synchronize(gpu, stream.get());
+  EXPECT_TRUE(passed(check(row_block(outputs, 0, tokens))))
+      << describe(layer.spec()) << ", " << layer.tactic(tokens).name();
+  EXPECT_TRUE(repeats(outputs.buffer(), replays))
+      << describe(layer.spec()) << ", " << layer.tactic(tokens).name();
+}
+
+TEST_F(GpuOrdering, AThousandCallsBesideABusyStreamGiveTheSameBits) {
+  const Weights weights = random_weights({{}, 256, 8192}).to(gpu);
+  const MemoryLoad load;
+  for (const std::int64_t tokens : {1, 16}) {
+    const Tensor x = Tensor::random(DType::bf16, tokens, 8192, gpu);
+    for (const bool portable : {false, true}) {
+      expect_equal_replays({weights, DType::bf16, gpu, {.portable = portable}}, x,
+                           {weights, x.view(), 1, every_output}, 1000, load);
+    }
+  }
+}
+
+/// The layer is deep enough for every ring to wrap many times.
+TEST_F(GpuOrdering, LongReplaysOfEveryTacticGiveTheSameBits) {
+  const MemoryLoad load;
+  for (const LayerSpec& spec : {LayerSpec{{}, 2304, 16384},
+                                LayerSpec{{WeightType::int4, 32, ZeroKind::offset}, 2304, 16384, DType::f16},
+                                LayerSpec{{WeightType::int8, 64, ZeroKind::point}, 2304, 16384, DType::f16},
+                                LayerSpec{{WeightType::int8, 16}, 2304, 16384}}) {
+    const Weights weights = random_weights(spec).to(gpu);
+    const Tensor x = Tensor::random(spec.activation_dtype, 13, spec.inputs, gpu);
+    const detail::OutputCheck check(weights, x.view(), 1, every_output);
+    for (const Linear& layer : all_tactics(weights, spec.activation_dtype, gpu)) {
+      expect_equal_replays(layer, x, check, 200, load);
+    }
+  }
+}
+
+TEST_F(GpuOrdering, TheFirstCallOfALayerCanBeCaptured) {
+  const LayerSpec spec{.scheme = {}, .outputs = 512, .inputs = 1024, .has_pre_scale = true};
+  const Weights weights = random_weights(spec).to(gpu);
+  for (const bool portable : {false, true}) {
+    for (const std::int64_t tokens : {0, 3, 300}) {
+      const Buffer packed = poisoned_buffer(spec.packed_size(), gpu);
+      const Linear layer(spec, packed.bytes(), gpu, {.portable = portable});
+      const Tensor x(DType::bf16, tokens, 1024, gpu);
+      const Tensor y(DType::bf16, tokens, 512, gpu);
+      const Tensor eager(DType::bf16, tokens, 512, gpu);
+      const Buffer workspace(layer.workspace_size(tokens), gpu);
+      const Graph graph([&](Stream stream) {
+        pack(weights, DType::bf16, packed.bytes(), gpu, stream);
+        layer.forward(x.view(), y.view(), workspace.bytes(), stream);
+      });
+      for (int replay = 0; replay < 100; ++replay) {
+        fill_random(x.view(), 1, replay);
+        graph.launch(nullptr);
+        layer.forward(x.view(), eager.view(), workspace.bytes());
+        ASSERT_TRUE(bytes_of(y.buffer()) == bytes_of(eager.buffer())) << tokens << " rows, replay " << replay;
+      }
+      EXPECT_TRUE(passed(detail::OutputCheck(weights, x.view(), 1, every_output)(y.view())));
+    }
+  }
+}
+
+/// Each round packs other weights into one buffer, and runs it between two settled layers. All three share a
+/// workspace, and each one's output is the next one's input.
+std::vector<float> run_chain(std::int64_t tokens, bool dependent_launch) {
+  constexpr int rounds = 1000;
+  const LayerSpec spec{{}, 1024, 1024};
+  const std::array alternatives{random_weights(spec, 1).to(gpu), random_weights(spec, 2).to(gpu)};
+  const Linear plain(alternatives[0], DType::bf16, gpu, {.dependent_launch = dependent_launch});
+  const Linear staged(
+      random_weights(
+          {.scheme = {}, .outputs = 1024, .inputs = 1024, .has_pre_scale = true, .has_bias = true}),
+      DType::bf16, gpu, {.dependent_launch = dependent_launch});
+  const Buffer packed(spec.packed_size(), gpu);
+  const Linear repacked = plain.with_buffer(packed.bytes());
+  const Buffer workspace(staged.workspace_size(tokens), gpu);
+  Tensor x = Tensor::random(DType::bf16, tokens, 1024, gpu);
+  Tensor y(DType::bf16, tokens, 1024, gpu);
+
+  const OwnedStream stream = make_stream();
+  const Graph two_rounds([&](Stream captured) {
+    for (const Weights& weights : alternatives) {
+      pack(weights, DType::bf16, packed.bytes(), gpu, captured);
+      for (const Linear* layer : {&repacked, &plain, &staged}) {
+        // Each layer multiplies the norm by about 1.9; this alpha keeps it steady.
+        layer->forward(x.view(), y.view(), workspace.bytes(), captured, {.alpha = 0.5F});
+        std::swap(x, y);
+      }
+    }
+  });
+  for (int round = 0; round < rounds; round += 2) two_rounds.launch(stream.get());
+  synchronize(gpu, stream.get());
+  return values_of(x.view());
+}
+
+TEST_F(GpuOrdering, DependentLaunchChangesNoBitOfAChainOnFreshWeights) {
+  for (const std::int64_t tokens : {1, 16, 100}) EXPECT_EQ(run_chain(tokens, true), run_chain(tokens, false));
+}
+
+void expect_two_streams_to_share_a_layer(Stream first, Stream second) {
+  const Weights weights = random_weights({{}, 1024, 2048}).to(gpu);
+  const Linear layer(weights, DType::bf16, gpu);
+  const detail::Trial few(weights, DType::bf16, gpu, 1);
+  const detail::Trial many(weights, DType::bf16, gpu, 4096);
+  const Buffer few_workspace(layer.workspace_size(1), gpu);
+  const Buffer many_workspace(layer.workspace_size(4096), gpu);
+  few.poison();
+  many.poison();
+  for (int round = 0; round < 1000; ++round) {
+    layer.forward(few.x(), few.y(), few_workspace.bytes(), first);
+    layer.forward(many.x(), many.y(), many_workspace.bytes(), second);
+  }
+  synchronize(gpu, first);
+  synchronize(gpu, second);
+  EXPECT_TRUE(passed(few.judge()));
+  EXPECT_TRUE(passed(many.judge()));
+}
+
+TEST_F(GpuOrdering, TwoStreamsShareALayer) {
+  expect_two_streams_to_share_a_layer(make_stream().get(), make_stream().get());
+}
+
+TEST_F(GpuOrdering, TwoStreamsShareALayerOnSixteenMultiprocessors) {
+  const Partition partition(16);
+  expect_two_streams_to_share_a_layer(partition.make_stream().get(), partition.make_stream().get());
+}
+
+}  // namespace
+}  // namespace garfish::testing

@@ -1,0 +1,140 @@
+#include "support/layers.hpp"
+
+#include <algorithm>
+#include <sstream>
+
+#include "api/output_check.hpp"
+#include "core/random.hpp"
+
+namespace garfish::testing {
+namespace {
+
+/// Every byte is random, which is much quicker than choosing each code.
+Tensor random_codes(const LayerSpec& spec, std::uint64_t seed) {
+  Tensor codes(spec.scheme.weight_bits() == 4 ? DType::uint4 : DType::uint8, spec.outputs, spec.inputs);
+  const Buffer& buffer = codes.buffer();
+  for (std::size_t byte = 0; byte < buffer.size(); byte += 8) {
+    const std::uint64_t bits = detail::random_bits(seed, static_cast<std::int64_t>(byte));
+    std::memcpy(buffer.data() + byte, &bits, std::min(sizeof bits, buffer.size() - byte));
+  }
+  return codes;
+}
+
+ValueAt normal(float mean, float deviation, std::uint64_t seed) {
+  return [=](std::int64_t row, std::int64_t column) {
+    return mean + deviation * detail::random_normal(seed, row << 24 | column);
+  };
+}
+
+}  // namespace
+
+void set_part(Weights& weights, ConstMatrix Weights::* part, const Tensor& tensor) {
+  weights.*part = tensor.view();
+  weights.owners.push_back(tensor.buffer().owner());
+}
+
+Weights random_weights(const LayerSpec& spec, std::uint64_t seed) {
+  const std::int64_t groups = spec.scheme.group_count(spec.inputs);
+  const int code_count = 1 << spec.scheme.weight_bits();
+  const ValueAt any_code = [=](std::int64_t row, std::int64_t column) {
+    return static_cast<float>(detail::random_bits(seed + 100, row << 24 | column) % code_count);
+  };
+  Weights weights;
+  weights.scheme = spec.scheme;
+  set_part(weights, &Weights::codes, random_codes(spec, seed));
+  set_part(
+      weights, &Weights::scales,
+      {spec.scale_dtype, spec.outputs, groups, normal(0, 0.2F / static_cast<float>(code_count), seed + 200)});
+  if (spec.scheme.zero_kind == ZeroKind::point) {
+    set_part(weights, &Weights::zeros, {DType::uint8, spec.outputs, groups, any_code});
+  } else if (spec.scheme.zero_kind == ZeroKind::offset) {
+    set_part(weights, &Weights::zeros,
+             {spec.scale_dtype, spec.outputs, groups, normal(0, 0.05F, seed + 300)});
+  }
+  if (spec.has_pre_scale) {
+    set_part(weights, &Weights::pre_scale,
+             {spec.activation_dtype, 1, spec.inputs, normal(1, 0.3F, seed + 400)});
+  }
+  if (spec.has_bias) {
+    set_part(weights, &Weights::bias, {spec.activation_dtype, 1, spec.outputs, normal(0, 1, seed + 500)});
+  }
+  return weights;
+}
+
+Weights weights_of(const Scheme& scheme, std::int64_t outputs, std::int64_t inputs, const ValueAt& level_at,
+                   const ValueAt& scale_at) {
+  Weights weights;
+  weights.scheme = scheme;
+  set_part(weights, &Weights::codes,
+           {scheme.weight_bits() == 4 ? DType::int4 : DType::int8, outputs, inputs, level_at});
+  set_part(weights, &Weights::scales, {DType::f32, outputs, scheme.group_count(inputs), scale_at});
+  return weights;
+}
+
+std::vector<LayerSpec> all_schemes(std::int64_t outputs, std::int64_t inputs,
+                                   const std::vector<int>& group_sizes) {
+  std::vector<LayerSpec> specs;
+  for (const WeightType type : {WeightType::int4, WeightType::int8}) {
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      for (const ZeroKind zero : {ZeroKind::symmetric, ZeroKind::point, ZeroKind::offset}) {
+        for (const int group_size : group_sizes)
+          specs.push_back({{type, group_size, zero}, outputs, inputs, dtype, dtype});
+      }
+    }
+  }
+  return specs;
+}
+
+std::string describe(const LayerSpec& spec) {
+  std::ostringstream text;
+  text << spec.scheme.name() << " " << spec.outputs << "x" << spec.inputs << ", group "
+       << spec.scheme.group_size << ", zero kind " << static_cast<int>(spec.scheme.zero_kind) << ", "
+       << name(spec.activation_dtype) << " with " << name(spec.scale_dtype) << " scales";
+  return text.str();
+}
+
+std::vector<Linear> all_tactics(const Weights& weights, DType activation_dtype, Device device) {
+  std::vector<Linear> layers;
+  for (const bool portable : {false, true}) {
+    const Linear layer(weights, activation_dtype, device, {.portable = portable});
+    for (const Tactic& tactic : layer.tactics(1)) layers.push_back(layer.with_tactic(tactic));
+  }
+  return layers;
+}
+
+void run(const Linear& layer, const ConstMatrix& x, const Matrix& y, float alpha) {
+  const Buffer workspace = poisoned_buffer(layer.workspace_size(x.rows), layer.device());
+  layer.forward(x, y, workspace.bytes(), nullptr, {.alpha = alpha});
+  synchronize(layer.device());
+}
+
+std::vector<float> outputs_of(const Linear& layer, const ConstMatrix& x, float alpha) {
+  const Tensor y(x.dtype, x.rows, layer.spec().outputs, layer.device());
+  run(layer, x, y.view(), alpha);
+  return values_of(y.view());
+}
+
+::testing::AssertionResult passed(const Verification& verification) {
+  return ::testing::AssertionResult(verification.passed)
+         << "the worst error is " << verification.worst_error << " of its bound, and the relative error is "
+         << verification.relative_error;
+}
+
+void expect_all_tactics_right(const Weights& weights, DType activation_dtype, Device device,
+                              const std::vector<std::int64_t>& token_counts, float alpha) {
+  const Weights local = weights.to(device);
+  const std::vector<Linear> layers = all_tactics(local, activation_dtype, device);
+  for (const std::int64_t tokens : token_counts) {
+    const Tensor x = Tensor::random(activation_dtype, tokens, weights.inputs(), device);
+    const Tensor y(activation_dtype, tokens, weights.outputs(), device);
+    const detail::OutputCheck check(local, x.view(), alpha, every_output);
+    for (const Linear& layer : layers) {
+      poison(y.buffer());
+      run(layer, x.view(), y.view(), alpha);
+      ASSERT_TRUE(passed(check(y.view())))
+          << describe(layer.spec()) << ", " << tokens << " rows, " << layer.tactic(1).name();
+    }
+  }
+}
+
+}  // namespace garfish::testing

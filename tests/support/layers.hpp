@@ -1,0 +1,49 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "garfish/diagnostics.hpp"
+#include "garfish/linear.hpp"
+#include "support/tensor.hpp"
+
+namespace garfish::testing {
+
+/// Makes `tensor` one of the parts of `weights`, which then keep it alive.
+void set_part(Weights& weights, ConstMatrix Weights::* part, const Tensor& tensor);
+
+/// Host weights that use every code and zero point, with scales of both signs.
+Weights random_weights(const LayerSpec& spec, std::uint64_t seed = 1);
+
+/// Symmetric host weights with these levels (code less zero) and f32 scales.
+Weights weights_of(const Scheme& scheme, std::int64_t outputs, std::int64_t inputs, const ValueAt& level_at,
+                   const ValueAt& scale_at);
+
+/// Every weight type, kind of zero and activation type, at each of these group sizes.
+std::vector<LayerSpec> all_schemes(std::int64_t outputs, std::int64_t inputs,
+                                   const std::vector<int>& group_sizes);
+
+std::string describe(const LayerSpec& spec);
+
+/// The layer held to each of its tactics in turn, the portable ones included.
+std::vector<Linear> all_tactics(const Weights& weights, DType activation_dtype, Device device);
+
+/// Calls `forward` with a workspace full of NaN, and waits.
+void run(const Linear& layer, const ConstMatrix& x, const Matrix& y, float alpha = 1);
+
+/// The outputs for `x`, row by row.
+std::vector<float> outputs_of(const Linear& layer, const ConstMatrix& x, float alpha = 1);
+
+::testing::AssertionResult passed(const Verification& verification);
+
+/// Checks every output of every tactic against the reference, for random inputs of each number of rows.
+void expect_all_tactics_right(const Weights& weights, DType activation_dtype, Device device,
+                              const std::vector<std::int64_t>& token_counts, float alpha = 1);
+
+inline constexpr std::int64_t every_output = std::int64_t{1} << 62;
+
+}  // namespace garfish::testing
