@@ -13,7 +13,8 @@ target_link_libraries(garfish_tests PRIVATE garfish_internal garfish_nlohmann_js
 target_compile_options(garfish_tests PRIVATE -O0)
 
 include(GoogleTest)
-gtest_discover_tests(garfish_tests TEST_FILTER "-*Gpu*:*Long*" DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+gtest_discover_tests(garfish_tests TEST_FILTER "-*Gpu*:*Long*"
+  NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 
 function(garfish_gpu_test name)
   add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/support/run_on_gpu.sh ${ARGN})

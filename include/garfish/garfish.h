@@ -159,6 +159,23 @@ GARFISH_API garfish_status garfish_quantize(const garfish_matrix* dense, const g
 GARFISH_API garfish_status garfish_dequantize(const garfish_weights* weights, const garfish_matrix* dense,
                                               garfish_stream stream);
 
+// Checkpoints
+
+/// A quantized Hugging Face model on disk. Any number of threads may use one at once.
+typedef struct garfish_checkpoint garfish_checkpoint;
+/// Checks the config against every layer's tensors, and reads no weights.
+GARFISH_API garfish_status garfish_checkpoint_open(const char* folder, garfish_checkpoint** checkpoint);
+/// How many quantized layers it has.
+GARFISH_API garfish_status garfish_checkpoint_layer_count(const garfish_checkpoint* checkpoint,
+                                                          size_t* count);
+/// A name such as "model.layers.0.mlp.down_proj", valid while the handle is.
+GARFISH_API garfish_status garfish_checkpoint_layer_name(const garfish_checkpoint* checkpoint, size_t index,
+                                                         const char** name);
+/// One layer, on the host. The weights may outlive the checkpoint's handle.
+GARFISH_API garfish_status garfish_checkpoint_weights(const garfish_checkpoint* checkpoint, const char* name,
+                                                      garfish_weights** weights);
+GARFISH_API void garfish_checkpoint_destroy(garfish_checkpoint* checkpoint);
+
 // Packing
 
 /// All that decides the size and arrangement of a layer's packed buffer.

@@ -6,6 +6,7 @@
 #include <new>
 
 #include "api/c_values.hpp"
+#include "garfish/checkpoint.hpp"
 #include "garfish/garfish.h"
 #include "garfish/quantize.hpp"
 #include "weights/view.hpp"
@@ -16,6 +17,10 @@ struct garfish_buffer {
 
 struct garfish_weights {
   garfish::Weights value;
+};
+
+struct garfish_checkpoint {
+  garfish::Checkpoint value;
 };
 
 struct garfish_linear {
@@ -169,6 +174,33 @@ garfish_status garfish_dequantize(const garfish_weights* weights, const garfish_
                                   garfish_stream stream) {
   return guarded(
       [&] { garfish::dequantize(GARFISH_ARGUMENT(weights).value, from_c(GARFISH_ARGUMENT(dense)), stream); });
+}
+
+garfish_status garfish_checkpoint_open(const char* folder, garfish_checkpoint** checkpoint) {
+  return create(checkpoint, [&] { return garfish::Checkpoint::open(&GARFISH_ARGUMENT(folder)); });
+}
+
+garfish_status garfish_checkpoint_layer_count(const garfish_checkpoint* checkpoint, size_t* count) {
+  return guarded([&] { GARFISH_ARGUMENT(count) = GARFISH_ARGUMENT(checkpoint).value.layers().size(); });
+}
+
+garfish_status garfish_checkpoint_layer_name(const garfish_checkpoint* checkpoint, size_t index,
+                                             const char** name) {
+  return guarded([&] {
+    const std::vector<std::string>& layers = GARFISH_ARGUMENT(checkpoint).value.layers();
+    garfish::detail::require(index < layers.size(), "there is no layer ", index, " in a checkpoint with ",
+                             layers.size());
+    GARFISH_ARGUMENT(name) = layers[index].c_str();
+  });
+}
+
+garfish_status garfish_checkpoint_weights(const garfish_checkpoint* checkpoint, const char* name,
+                                          garfish_weights** weights) {
+  return create(weights, [&] { return GARFISH_ARGUMENT(checkpoint).value.weights(&GARFISH_ARGUMENT(name)); });
+}
+
+void garfish_checkpoint_destroy(garfish_checkpoint* checkpoint) {
+  delete checkpoint;
 }
 
 garfish_status garfish_layer_spec_of(const garfish_weights* weights, garfish_dtype activation_dtype,

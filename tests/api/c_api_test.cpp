@@ -1,4 +1,5 @@
 #include <gmock/gmock.h>
+#include <unistd.h>
 
 #include <cstddef>
 #include <memory>
@@ -7,7 +8,7 @@
 
 #include "api/c_values.hpp"
 #include "garfish/garfish.h"
-#include "garfish/quantize.hpp"
+#include "garfish/model.hpp"
 #include "support/allocations.hpp"
 #include "support/environment.hpp"
 
@@ -222,6 +223,34 @@ TEST_P(CApi, QuantizesATransposedMatrix) {
 void expect_failure(garfish_status status, garfish_status expected, const char* words) {
   EXPECT_EQ(status, expected);
   EXPECT_THAT(garfish_last_error(), HasSubstr(words));
+}
+
+TEST(CApiCheckpoint, GivesWeightsThatOutliveIt) {
+  const std::filesystem::path folder = ::testing::TempDir() + "garfish-c-" + std::to_string(getpid());
+  std::filesystem::create_directory(folder);
+  write_sample_model(folder / "dense", {.hidden_size = 64, .blocks = 1});
+  quantize_model(folder / "dense", folder / "quantized");
+  garfish_checkpoint* missing = nullptr;
+  expect_failure(garfish_checkpoint_open((folder / "absent").c_str(), &missing), GARFISH_ERROR_IO, "absent");
+
+  auto checkpoint = own(garfish_checkpoint_destroy, garfish_checkpoint_open, (folder / "quantized").c_str());
+  std::size_t count = 0;
+  const char* name = nullptr;
+  succeeds(garfish_checkpoint_layer_count(checkpoint.get(), &count));
+  EXPECT_EQ(count, 7);
+  expect_failure(garfish_checkpoint_layer_name(checkpoint.get(), count, &name),
+                 GARFISH_ERROR_INVALID_ARGUMENT, "no layer 7");
+  succeeds(garfish_checkpoint_layer_name(checkpoint.get(), 0, &name));
+  EXPECT_STREQ(name, "model.layers.0.mlp.down_proj");
+  const auto weights = own(garfish_weights_destroy, garfish_checkpoint_weights, checkpoint.get(), name);
+  checkpoint.reset();
+  std::filesystem::remove_all(folder);
+
+  const auto layer =
+      own(garfish_linear_destroy, garfish_linear_create, weights.get(), GARFISH_DTYPE_BF16, host, nullptr);
+  garfish_layer_spec spec{};
+  succeeds(garfish_linear_get_spec(layer.get(), &spec));
+  EXPECT_EQ(spec.outputs, 64);
 }
 
 TEST(CApiErrors, NameTheCause) {
