@@ -105,8 +105,7 @@ void write_tensors(const TensorMap& tensors, const QuantizeModelOptions& options
   writer.check_complete();
 }
 
-void check_request(const Path& model_folder, const Json& config, const Path& output_folder,
-                   const Scheme& scheme) {
+void check_request(const Path& model_folder, const Json& config, const Scheme& scheme) {
   check_layer(scheme, 1, 1);
   if (scheme.zero_kind == ZeroKind::offset) {
     fail(ErrorCode::unsupported, "a checkpoint cannot hold real offsets; use zero points");
@@ -115,9 +114,6 @@ void check_request(const Path& model_folder, const Json& config, const Path& out
     fail(ErrorCode::unsupported, shown(model_folder), " is already quantized, with ",
          detail::quoted(producer));
   }
-  std::error_code ignored;
-  require(!equivalent(model_folder, output_folder, ignored), "the output ", shown(output_folder),
-          " is the model itself; choose another folder");
 }
 
 }  // namespace
@@ -126,7 +122,7 @@ void check_request(const Path& model_folder, const Json& config, const Path& out
 ModelReport quantize_model(const std::filesystem::path& model_folder,
                            const std::filesystem::path& output_folder, const QuantizeModelOptions& options) {
   const detail::Json config = detail::read_model_config(model_folder);
-  detail::check_request(model_folder, config, output_folder, options.scheme);
+  detail::check_request(model_folder, config, options.scheme);
   const detail::TensorMap tensors = detail::read_model_tensors(model_folder);
   detail::check_supported_architecture(config, tensors);
   const detail::Architecture architecture(config);
@@ -136,6 +132,9 @@ ModelReport quantize_model(const std::filesystem::path& model_folder,
                      .omitted_files = other_files.omitted};
 
   detail::AtomicFolder output(output_folder, options.if_exists);
+  std::error_code ignored;
+  detail::require(!equivalent(model_folder, output.target(), ignored), "the output ",
+                  detail::shown(output_folder), " is the model itself; choose another folder");
   output.add(detail::config_file_name)
       .write(0, detail::compressed_tensors::config_text(config, architecture, report.layers));
   for (const std::string& name : report.copied_files) {

@@ -31,6 +31,8 @@ class AtomicFolder {
  public:
   AtomicFolder(const Path& target, IfExists if_exists);
 
+  /// Where the folder will be, with links followed.
+  [[nodiscard]] const Path& target() const { return target_; }
   const File& add(const std::string& name);
   void commit() const;
 

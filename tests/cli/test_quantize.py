@@ -1,0 +1,210 @@
+import json
+import re
+
+import numpy as np
+import pytest
+from model_files import DOWN, UP, decode, gaussian, load, quantized_layers, shard, small_llama, write_model
+
+
+def report_row(report, layer):
+    (row,) = [line for line in report.splitlines() if line.startswith(layer + " ")]
+    return row
+
+
+def relative_error(weights, original):
+    original = original.astype(np.float64)
+    return np.linalg.norm(weights - original) / np.linalg.norm(original)
+
+
+@pytest.mark.parametrize(("bits", "most_error"), [(4, 0.16), (8, 0.01)])
+@pytest.mark.parametrize("group", ["32", "128", "row"])
+@pytest.mark.parametrize(
+    ("method", "has_zeros"),
+    [("absmax", False), ("minmax", True), ("search", True), ("search --symmetric", False)],
+)
+def test_layers_decode_as_dequantize_and_the_report_say(
+    garfish, model, output, tmp_path, bits, most_error, group, method, has_zeros
+):
+    options = ["--scheme", f"w{bits}a16", "--group-size", group, "--method", *method.split()]
+    report = garfish("quantize", model, "-o", output, *options)
+    garfish("dequantize", output, "-o", tmp_path / "dense")
+    tensors, dense = load(output / "model.safetensors"), load(tmp_path / "dense")
+    assert (f"{UP}.weight_zero_point" in tensors) == has_zeros
+    assert tensors[f"{UP}.weight_scale"].shape == (37, 1 if group == "row" else 256 // int(group))
+    for layer in (UP, DOWN):
+        weights = decode(tensors, layer, bits)
+        np.testing.assert_array_equal(dense[f"{layer}.weight"], weights)
+        error = relative_error(weights, small_llama()[f"{layer}.weight"])
+        assert error < most_error
+        assert f" {error:.2%}" in report_row(report, layer)
+
+
+def test_gpu_writes_the_same_bytes(garfish, on_gpu, model, tmp_path):
+    garfish("quantize", model, "-o", tmp_path / "cpu")
+    assert "Device: cuda:0" in on_gpu("quantize", model, "-o", tmp_path / "gpu")
+    assert (tmp_path / "cpu/model.safetensors").read_bytes() == (
+        tmp_path / "gpu/model.safetensors"
+    ).read_bytes()
+
+
+def test_everything_else_is_kept(garfish, tmp_path, output):
+    extras = {"positions": np.arange(6).reshape(2, 3), "scalar": gaussian(), "empty": gaussian(0, 3)}
+    model = write_model(tmp_path / "model", small_llama() | extras, rope_theta=1e4, note="é")
+    (tmp_path / "blob").write_bytes(b"\0pieces")
+    (model / "tokenizer.model").symlink_to(tmp_path / "blob")
+    (model / "pytorch_model.bin").write_text("a second copy of the weights")
+    (model / "onnx").mkdir()
+    report = garfish("quantize", model, "-o", output)
+
+    tensors = load(output / "model.safetensors")
+    for name, values in (small_llama() | extras).items():
+        if name in (f"{UP}.weight", f"{DOWN}.weight"):
+            assert name not in tensors
+        else:
+            np.testing.assert_array_equal(tensors[name], values, strict=True)
+    config = json.loads((output / "config.json").read_text())
+    assert config.pop("quantization_config")["quant_method"] == "compressed-tensors"
+    assert config == {"model_type": "llama", "rope_theta": 1e4, "note": "é"}
+    assert {path.name for path in output.iterdir()} == {"config.json", "model.safetensors", "tokenizer.model"}
+    assert not (output / "tokenizer.model").is_symlink()
+    assert (output / "tokenizer.model").read_bytes() == b"\0pieces"
+    assert "Not copied: onnx, pytorch_model.bin" in report
+    for name, reason in [("lm_head", "head"), ("model.embed_tokens", "embedding"), ("positions", "weight")]:
+        assert re.search(f" dense .* {reason}$", report_row(report, name))
+
+
+def test_shards_give_the_same_checkpoint(garfish, model, tmp_path):
+    garfish("quantize", model, "-o", tmp_path / "whole")
+    shard(model)
+    (model / "consolidated.safetensors").write_text("a second copy, which the index does not name")
+    garfish("quantize", f"{model}/", "-o", f"{tmp_path}/é b/sharded/")
+    files = [
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()}
+        for name in ("whole", "é b/sharded")
+    ]
+    assert files[0] == files[1]
+
+
+def test_no_group_is_short(garfish, tmp_path, output):
+    inputs = {"q": 512, "k": 576, "v": 48, "o": 100}
+    layers = {name: f"model.layers.0.self_attn.{name}_proj" for name in inputs}
+    model = write_model(
+        tmp_path / "model", {f"{layers[name]}.weight": gaussian(8, inputs[name]) for name in inputs}
+    )
+    report = garfish("quantize", model, "-o", output, "--group-size", 256)
+    settings = json.loads((output / "config.json").read_text())["quantization_config"]
+    for name, size in {"q": 256, "k": 64, "v": 16}.items():
+        groups = settings["config_groups"].values()
+        (group,) = [
+            g for g in groups if any(re.match(t.removeprefix("re:"), layers[name]) for t in g["targets"])
+        ]
+        assert group["weights"]["group_size"] == size
+    assert "group 64, as 256 does not divide 576" in report_row(report, layers["k"])
+    assert "no group size divides 100" in report_row(report, layers["o"])
+    assert layers["o"] in settings["ignore"]
+
+
+QKV = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
+LLAMA = f"{QKV} self_attn.o_proj mlp.gate_proj mlp.up_proj mlp.down_proj"
+PHI = f"{QKV} self_attn.dense mlp.fc1 mlp.fc2"
+PHI3 = "self_attn.qkv_proj self_attn.o_proj mlp.gate_up_proj mlp.down_proj"
+BERT = (
+    "attention.self.query attention.self.key attention.self.value attention.output.dense intermediate.dense"
+)
+T5 = "0.SelfAttention.q 0.SelfAttention.o 1.EncDecAttention.k 2.DenseReluDense.wi_0 2.DenseReluDense.wo"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "block", "linear", "others"),
+    [
+        *[
+            (name, "model.layers.11", LLAMA, "model.embed_tokens lm_head")
+            for name in ("llama", "mistral", "qwen2", "gemma2")
+        ],
+        ("qwen3", "layers.0", LLAMA, "embed_tokens"),
+        ("phi", "model.layers.0", PHI, "model.embed_tokens lm_head"),
+        ("phi3", "model.layers.0", PHI3, "model.embed_tokens lm_head"),
+        (
+            "bert",
+            "bert.encoder.layer.0",
+            BERT,
+            "bert.pooler.dense cls.predictions.transform.dense classifier",
+        ),
+        ("bert", "encoder.layer.0", BERT, "embeddings.position_embeddings pooler.dense"),
+        (
+            "t5",
+            "decoder.block.0.layer",
+            T5,
+            "shared decoder.block.0.layer.0.SelfAttention.relative_attention_bias",
+        ),
+    ],
+)
+def test_architectures(garfish, tmp_path, output, model_type, block, linear, others):
+    layers = {f"{block}.{name}" for name in linear.split()}
+    tensors = {f"{name}.weight": gaussian(8, 128) for name in (*layers, *others.split())}
+    garfish("quantize", write_model(tmp_path / "model", tensors, model_type=model_type), "-o", output)
+    assert quantized_layers(output) == layers
+
+
+@pytest.mark.parametrize("pattern", ["down_proj", "mlp.down_proj", "*down*", DOWN, r"re:.*\.down"])
+def test_skip(garfish, model, output, pattern):
+    report = garfish("quantize", "--skip", pattern, model, "--skip", "lm_head", "-o", output)
+    assert quantized_layers(output) == {UP}
+    assert report_row(report, DOWN).endswith("skipped")
+
+
+def test_include_never_takes_embeddings_or_the_head(garfish, tmp_path, output):
+    names = ["net.0.fc(1)", "net.10.fc(1)", "mixer", "net.wte", "embed_out"]
+    model = write_model(
+        tmp_path / "model", {f"{name}.weight": gaussian(8, 128) for name in names}, model_type="new"
+    )
+    assert "'new' is not recognized" in garfish.error("quantize", model, "-o", output)
+    garfish("quantize", model, "-o", output, "--include", "*")
+    assert quantized_layers(output) == set(names[:3])
+    assert "Verified 3 layers" in garfish("verify", output)
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "cause"),
+    [
+        ({"model_type": "gpt2"}, {}, "Conv1D"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, {}, "'mixtral' model is a mixture-of-experts"),
+        ({"text_config": {"num_experts": 4}}, {}, "mixture-of-experts"),
+        ({}, {"model.layers.0.mlp.experts.down_proj": gaussian(2, 8, 128)}, "mixture-of-experts"),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "already quantized, with 'awq'"),
+        ({}, {f"{UP}.weight": gaussian(37, 256, dtype=np.float64)}, f"'{UP}.weight' is F64"),
+        ({}, {f"{UP}.weight": gaussian(0, 256)}, f"layer '{UP}': a layer has 0 outputs"),
+        ({}, {f"{UP}.weight": np.full((37, 256), np.nan, np.float16)}, f"layer '{UP}': "),
+    ],
+)
+def test_refused_models(garfish, tmp_path, output, config, tensors, cause):
+    model = write_model(tmp_path / "model", small_llama() | tensors, **config)
+    assert cause in garfish.error("quantize", model, "-o", output, "--include", "*_proj")
+    assert list(tmp_path.iterdir()) == [model]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--scheme w3a16", "unknown scheme 'w3a16'"),
+        ("--group-size 96", "--group-size is '96'"),
+        ("--method best", "absmax|minmax|search"),
+        ("--method minmax --symmetric", "excludes --symmetric"),
+        ("--skip down", "'down' matches no layer"),
+        ("--skip re:(", "cannot read the pattern"),
+        ("--skip mlp", "nothing to quantize"),
+        ("--frobnicate", "--frobnicate"),
+    ],
+)
+def test_refused_options(garfish, model, output, options, cause):
+    assert cause in garfish.error("quantize", model, "-o", output, *options.split())
+    assert not output.exists()
+
+
+def test_names_from_files_stay_text(garfish, tmp_path, output):
+    model = write_model(tmp_path / "model", {'a\x1b[2J\n"\x9b.weight': gaussian(8, 128)})
+    result = garfish.attempt("quantize", model, "-o", output, "--include", "*")
+    assert quantized_layers(output) == {'a\x1b[2J\n"\x9b'}
+    for text in (result.stdout, result.stderr, garfish("verify", output)):
+        assert r'a\x1b[2J\x0a"\u009b' in text
+        assert text.replace("\n", "").isprintable()

@@ -1,0 +1,188 @@
+"""A checkpoint is read exactly, or refused by name."""
+
+import json
+
+import numpy as np
+import pytest
+from model_files import DOWN, UP, assert_product, edit_json, edit_tensors, gaussian, load, outside_data, shard
+
+
+def test_golden_checkpoint(on_each_device, tmp_path):
+    folder = outside_data("checkpoints/ct-int4-g128")
+    expected = load(folder / "expected.safetensors")
+    on_each_device("dequantize", folder, "-o", tmp_path / "dense")
+    np.testing.assert_allclose(
+        load(tmp_path / "dense")[f"{DOWN}.weight"], expected[f"{DOWN}.weight"], rtol=1e-6
+    )
+    on_each_device("run", folder, "--input", folder / "expected.safetensors", "-o", tmp_path / "y")
+    y = load(tmp_path / "y")[f"{DOWN}.y"]
+    assert_product(y, expected[f"{DOWN}.x"], expected[f"{DOWN}.weight"], 0, "bf16")
+    assert np.linalg.norm(y - expected[f"{DOWN}.y"]) < 2**-7 * np.linalg.norm(y)
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("gptq-int4-g128", "'gptq'"),
+        ("gptq-v2-int4-g128-asym", "'gptq'"),
+        ("awq-int4-g128", "'awq'"),
+        ("fp8-block128", "'fp8'"),
+        ("modelopt-w4a16-awq", "'modelopt'"),
+        ("ct-fp8-channel", "'float-quantized'"),
+        ("ct-nvfp4", "'nvfp4-pack-quantized'"),
+        ("ct-mxfp4", "'mxfp4-pack-quantized'"),
+    ],
+)
+def test_other_golden_formats_are_refused(garfish, case, cause):
+    assert f"{cause}, which is not supported" in garfish.error("verify", outside_data(f"checkpoints/{case}"))
+
+
+def change_settings(checkpoint, place, changes):
+    def change(config):
+        settings = config["quantization_config"]
+        groups = settings["config_groups"].values()
+        for part in {"top": [settings], "group": groups, "weights": [g["weights"] for g in groups]}[place]:
+            part.update(changes)
+
+    edit_json(checkpoint / "config.json", change)
+
+
+@pytest.fixture
+def dequantized(garfish, checkpoint, output):
+    def read():
+        garfish("dequantize", checkpoint, "-o", output, "--force")
+        return output.read_bytes()
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("place", "changes"),
+    [
+        ("top", {"quant_method": "Compressed-Tensors", "novelty": [1], "ignore": None}),
+        ("top", {"sparsity_config": {"format": "dense"}, "transform_config": {}}),
+        ("group", {"format": None}),
+        ("weights", {"type": "INT", "strategy": None, "actorder": "weight", "dynamic": None}),
+    ],
+)
+def test_equivalent_settings(checkpoint, dequantized, place, changes):
+    expected = dequantized()
+    change_settings(checkpoint, place, changes)
+    assert dequantized() == expected
+
+
+def test_exact_names_come_before_patterns_and_classes(checkpoint, dequantized):
+    def retarget(config):
+        for group in config["quantization_config"]["config_groups"].values():
+            group["targets"] = [UP, "Linear"] if group["weights"]["group_size"] == 128 else ["re:.*_proj"]
+
+    expected = dequantized()
+    edit_json(checkpoint / "config.json", retarget)
+    assert dequantized() == expected
+
+
+def test_a_config_saved_on_windows(checkpoint, dequantized):
+    expected = dequantized()
+    config = checkpoint / "config.json"
+    config.write_bytes(config.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert dequantized() == expected
+
+
+def test_a_layer_split_over_shards(checkpoint, dequantized):
+    expected = dequantized()
+    edit_tensors(checkpoint, lambda tensors: tensors.update({f"{UP}.k_scale": gaussian(1)}))
+    shard(checkpoint)
+    assert dequantized() == expected
+
+
+@pytest.mark.parametrize(
+    ("place", "changes", "cause"),
+    [
+        ("top", {"quant_method": "bitsandbytes"}, "'bitsandbytes', which is not supported"),
+        ("top", {"transform_config": {"config_groups": {}}}, "transforms"),
+        ("top", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "'sparse-24-bitmask'"),
+        ("top", {"ignore": ["re:.*up_proj"]}, "leaves unquantized"),
+        ("top", {"ignore": "lm_head"}, "'quantization_config.ignore' must be a list"),
+        ("group", {"format": "marlin-24"}, "'marlin-24'"),
+        ("group", {"input_activations": {"num_bits": 8}}, "quantized activations"),
+        ("group", {"targets": ["re:(.*)*(.*)*(.*)*!"]}, "leaves unquantized"),
+        ("weights", {"actorder": "group"}, "act-order"),
+        ("weights", {"actorder": True}, "act-order"),
+        ("weights", {"num_bits": 3}, "3 bits"),
+        ("weights", {"num_bits": "4"}, "num_bits' must be an integer"),
+        ("weights", {"type": "float"}, "'float'"),
+        ("weights", {"strategy": "tensor"}, "per 'tensor'"),
+        ("weights", {"strategy": "channel"}, "does not fit the strategy"),
+        ("weights", {"group_size": 96}, "group size 96"),
+        ("weights", {"group_size": 32}, "weight_scale' is F16 [21, 9] but"),
+        ("weights", {"num_bits": 8}, "weight_packed' is I32 [21, 72] but"),
+        ("weights", {"symmetric": True}, "weight_zero_point' has no place"),
+    ],
+)
+def test_refused_settings(garfish, checkpoint, place, changes, cause):
+    change_settings(checkpoint, place, changes)
+    assert cause in garfish.error("verify", checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "values", "cause"),
+    [
+        *[
+            (part, None, f"lacks the tensor '{UP}.{part}'")
+            for part in ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point")
+        ],
+        ("weight_g_idx", np.zeros(256, np.int32), "act-order"),
+        ("lora_A.weight", gaussian(2, 256), "has no place"),
+        ("bias", gaussian(36), "bias' is F16 [36] but"),
+        ("weight_shape", np.array([37, 2**62]), "must be from 1 to"),
+        ("weight_scale", np.full((37, 2), np.inf, np.float16), "not finite"),
+    ],
+)
+def test_refused_tensors(garfish, checkpoint, suffix, values, cause):
+    name = f"{UP}.{suffix}"
+    edit_tensors(
+        checkpoint, lambda tensors: tensors.pop(name) if values is None else tensors.update({name: values})
+    )
+    assert cause in garfish.error("verify", checkpoint)
+
+
+def test_what_is_not_a_checkpoint(garfish, model, tmp_path):
+    assert "does not exist" in garfish.error("verify", tmp_path / "absent")
+    assert "is not a folder" in garfish.error("verify", model / "model.safetensors")
+    assert "config.json" in garfish.error("verify", tmp_path)
+    assert "is not quantized" in garfish.error("verify", model)
+    (model / "quantize_config.json").write_text('{"bits": 4}')
+    assert "'gptq', which is not supported" in garfish.error("verify", model)
+
+
+def test_damaged_downloads(garfish, model, output):
+    def error():
+        return garfish.error("quantize", model, "-o", output)
+
+    weights = model / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    assert "model.safetensors' is truncated" in error()
+    weights.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 269060552\n")
+    assert "model.safetensors' is a Git LFS pointer" in error()
+    weights.unlink()
+    assert "neither model.safetensors nor" in error()
+    (model / "pytorch_model.bin").touch()
+    assert "pytorch_model.bin' is not in the safetensors format" in error()
+    (model / "config.json").write_text('{\n"model_type": "llama",\n}')
+    assert "line 3" in error()
+
+
+def test_damaged_shards(garfish, model, output):
+    def error(weight_map):
+        index.write_text(json.dumps({"weight_map": weight_map}))
+        return garfish.error("quantize", model, "-o", output)
+
+    index = shard(model) / "model.safetensors.index.json"
+    good = json.loads(index.read_text())["weight_map"]
+    assert "part-9.safetensors' is missing" in error(good | {"x": "part-9.safetensors"})
+    assert "part-0.safetensors' lacks the tensor 'x'" in error(good | {"x": "part-0.safetensors"})
+    assert "not a file of its folder" in error(good | {"x": "../model/part-0.safetensors"})
+    assert "not a file of its folder" in error(good | {"x": str(model / "part-0.safetensors")})
+    assert "lists no tensors" in error({})
+    del good[f"{UP}.bias"]
+    assert f"'{UP}.bias' is not in model.safetensors.index.json" in error(good)

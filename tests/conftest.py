@@ -1,0 +1,58 @@
+"""What the tests of the garfish command share. GARFISH_CLI names the program."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+
+class Garfish:
+    def __init__(self, program, device="cpu"):
+        self.program = program
+        self.device = device
+
+    def command(self, *arguments):
+        device = ["--device", self.device] if self.device else []
+        return [str(part) for part in (self.program, *arguments, *device)]
+
+    def attempt(self, *arguments, **options):
+        return subprocess.run(self.command(*arguments), capture_output=True, text=True, **options)
+
+    def __call__(self, *arguments):
+        """Runs a command that must succeed, and returns its standard output."""
+        result = self.attempt(*arguments)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def error(self, *arguments, **options):
+        """Runs a command that must fail with one line besides its progress, and returns that line."""
+        result = self.attempt(*arguments, **options)
+        assert result.returncode in (1, 2), result.stderr
+        (line,) = [line for line in result.stderr.splitlines() if not line.startswith("[")]
+        assert line.startswith("garfish: ")
+        assert line.isprintable()
+        return line
+
+    def on(self, device):
+        return Garfish(self.program, device)
+
+
+@pytest.fixture(scope="session")
+def garfish():
+    program = Path(os.environ.get("GARFISH_CLI", Path(__file__).parents[1] / "build" / "garfish")).resolve()
+    assert program.is_file(), f"{program} does not exist; build it, or set GARFISH_CLI"
+    return Garfish(program)
+
+
+@pytest.fixture(scope="session")
+def on_gpu(garfish):
+    result = garfish.on("cuda").attempt("info")
+    if result.returncode != 0:
+        (pytest.fail if os.environ.get("GARFISH_REQUIRE_GPU") == "1" else pytest.skip)(result.stderr.strip())
+    return garfish.on("cuda")
+
+
+@pytest.fixture(params=["Cpu", "Gpu"])
+def on_each_device(request):
+    return request.getfixturevalue("on_gpu" if request.param == "Gpu" else "garfish")

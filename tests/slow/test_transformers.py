@@ -1,0 +1,127 @@
+"""Stock transformers loads what `garfish quantize` writes, and finds in it what `garfish dequantize` does."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("compressed_tensors")
+hub = pytest.importorskip("huggingface_hub")
+load_file = pytest.importorskip("safetensors.torch").load_file
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+METHODS = ["absmax", "minmax", "search", "search --symmetric"]
+
+# 128 does not divide the hidden size, so each checkpoint has two group sizes.
+DECODER = {
+    "hidden_size": 192,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 48,
+}
+# T5 loads only with dequantize=True, which takes a checkpoint to have one group size.
+T5 = {"d_model": 256, "d_ff": 384, "num_layers": 2, "num_heads": 4, "d_kv": 32}
+ARCHITECTURES = {
+    **dict.fromkeys(
+        ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3"],
+        (transformers.AutoModelForCausalLM, DECODER),
+    ),
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta"], (transformers.AutoModelForMaskedLM, DECODER)),
+    **dict.fromkeys(["t5", "mt5"], (transformers.AutoModelForSeq2SeqLM, T5)),
+}
+
+
+def save_random_model(folder, model_type, model_class=None, dtype=torch.float32, **settings):
+    usual_class, sizes = ARCHITECTURES[model_type]
+    tokens = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(model_type, **sizes, **tokens, **settings)
+    torch.manual_seed(1)
+    model = (model_class or usual_class).from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    model.to(dtype).save_pretrained(folder, max_shard_size="500KB")
+    return folder
+
+
+def outputs_of(model):
+    tokens = torch.arange(3, 27).view(2, 12)
+    extra = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model(tokens, **extra)[0]
+
+
+def check_round_trip(garfish, model_folder, work, model_class, *options, dtype="f32"):
+    def load(folder, **settings):
+        torch.manual_seed(1)  # For a head that the files lack.
+        torch_dtype = {"f32": torch.float32, "bf16": torch.bfloat16}[dtype]
+        return model_class.from_pretrained(folder, dtype=torch_dtype, output_loading_info=True, **settings)
+
+    garfish("quantize", model_folder, "-o", work / "checkpoint", *options)
+    garfish("verify", work / "checkpoint", "--m", 2)
+    garfish("dequantize", work / "checkpoint", "-o", work / "dense", "--dtype", dtype)
+    rebuilt, dense_loading = load(model_folder)
+    # The T5 classes use each layer's dense weight while they load, so they cannot keep it packed until later.
+    unpack = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}
+    quantized, loading = load(work / "checkpoint", **(unpack if rebuilt.config.is_encoder_decoder else {}))
+    assert loading == dense_loading
+
+    original = outputs_of(rebuilt)
+    prefix = f"{rebuilt.base_model_prefix}."
+    parameters = {name.removeprefix(prefix): values for name, values in rebuilt.state_dict().items()}
+    for name, values in load_file(work / "dense").items():
+        if name not in loading["unexpected_keys"]:
+            parameters[name.removeprefix(prefix)].copy_(values)
+    (work / "dense").unlink()
+    assert not torch.equal(outputs_of(rebuilt), original)
+    assert torch.equal(outputs_of(quantized), outputs_of(rebuilt))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_architectures(garfish, tmp_path, model_type, tied):
+    model = save_random_model(tmp_path / "model", model_type, tie_word_embeddings=tied)
+    check_round_trip(garfish, model, tmp_path, ARCHITECTURES[model_type][0])
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a16"])
+@pytest.mark.parametrize("group", ["16", "256", "row"])
+@pytest.mark.parametrize("method", ["absmax", "minmax"])
+def test_groups_in_bf16_with_a_skipped_block(garfish, tmp_path, scheme, group, method):
+    model = save_random_model(tmp_path / "model", "qwen2", dtype=torch.bfloat16)
+    options = ["--scheme", scheme, "--group-size", group, "--method", method, "--skip", "layers.0.mlp"]
+    check_round_trip(garfish, model, tmp_path, transformers.AutoModelForCausalLM, *options, dtype="bf16")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "saved_by", "loaded_by"),
+    [
+        ("llama", transformers.AutoModelForCausalLM, transformers.AutoModel),
+        ("bert", transformers.AutoModelForMaskedLM, transformers.AutoModel),
+        ("bert", transformers.AutoModel, transformers.AutoModelForSequenceClassification),
+    ],
+)
+def test_loading_with_another_head(garfish, tmp_path, model_type, saved_by, loaded_by):
+    check_round_trip(
+        garfish, save_random_model(tmp_path / "model", model_type, saved_by), tmp_path, loaded_by
+    )
+
+
+@pytest.fixture(scope="module")
+def real_model():
+    try:
+        return hub.snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"cannot get {REAL_MODEL}: {error}")
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a16"])
+@pytest.mark.parametrize("method", METHODS)
+def test_real_model(garfish, real_model, tmp_path, scheme, method):
+    options = ["--scheme", scheme, "--method", *method.split()]
+    check_round_trip(garfish, real_model, tmp_path, transformers.AutoModelForCausalLM, *options)
+    tokenizers = [
+        transformers.AutoTokenizer.from_pretrained(path) for path in (real_model, tmp_path / "checkpoint")
+    ]
+    assert tokenizers[0]("A garfish.") == tokenizers[1]("A garfish.")
