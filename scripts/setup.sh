@@ -6,10 +6,11 @@ checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$checkout/build
 deps=$checkout/.deps
 unpacked=$deps/root
+unpacked_libraries=$unpacked/usr/lib/$HOSTTYPE-linux-gnu
 
 export PATH=$deps/bin:$deps/cuda/bin:$deps/venv/bin:$unpacked/usr/bin:$PATH
-export CMAKE_PREFIX_PATH=$unpacked/usr${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
-export LD_LIBRARY_PATH=$unpacked/usr/lib/$HOSTTYPE-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+export CMAKE_PREFIX_PATH=$unpacked/usr:$unpacked_libraries/cmake${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
+export LD_LIBRARY_PATH=$unpacked_libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 
 say() { printf '\n== %s\n' "$*"; }
 die() { printf 'error: %s\n' "$*" >&2 && exit 1; }
