@@ -47,7 +47,10 @@ def main() -> int:
         if command is None:
             print(f"{source}: skipped, since {arguments.build} does not compile it", flush=True)
             return True
-        flags = ["--", *cuda_flags(command, stubs)] if source.suffix == ".cu" else [f"-p={arguments.build}"]
+        flags = [f"-p={arguments.build}"]
+        if source.suffix == ".cu":
+            # That check would have the outputs of inline assembly declared const.
+            flags = ["--checks=-misc-const-correctness", "--", *cuda_flags(command, stubs)]
         # Warnings are the real compiler's business, and clang's differ.
         tidy = ["clang-tidy-19", "--quiet", "--extra-arg=-w", str(source), *flags]
         result = subprocess.run(tidy, capture_output=True, text=True, check=False)
