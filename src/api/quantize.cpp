@@ -1,5 +1,8 @@
 #include "garfish/quantize.hpp"
 
+#include <algorithm>
+#include <array>
+
 #include "api/backends.hpp"
 #include "core/errors.hpp"
 #include "core/matrix_checks.hpp"
@@ -29,6 +32,16 @@ void check_output(std::string_view role, const Matrix& matrix, DType dtype, std:
   detail::check_matrix(role, matrix, rows, columns, device);
   detail::check_dtype(role, matrix, dtype);
   detail::check_distinct_elements(role, matrix);
+}
+
+void check_apart(std::array<ConstMatrix, 4> matrices) {
+  const auto start = [](const ConstMatrix& matrix) { return reinterpret_cast<std::uintptr_t>(matrix.data); };
+  std::ranges::sort(matrices, {}, start);
+  const auto runs_into = [&](const ConstMatrix& one, const ConstMatrix& next) {
+    return detail::extent_bytes(one) > start(next) - start(one);
+  };
+  require(std::ranges::adjacent_find(matrices, runs_into) == matrices.end(),
+          "two of wi4a16's matrices overlap");
 }
 
 void run_and_wait(Quantization job, Stream stream) {
@@ -101,6 +114,7 @@ void quantize_wi4a16(const ConstMatrix& dense, const Matrix& codes, const Matrix
   check_output("the matrix of zeros", zeros, dense.dtype, groups, outputs, dense.device);
   if (inputs == 0 || outputs == 0) return;
   detail::check_layer(scheme, outputs, inputs);
+  check_apart({dense, codes, scales, zeros});
 
   run_and_wait({.dense = dense.transposed(),
                 .rule = {scheme, dense.dtype},

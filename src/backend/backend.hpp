@@ -59,9 +59,7 @@ class Backend {
   /// In stream order, and capturable.
   virtual void run(const Job& job, Stream stream) const = 0;
   /// In stream order, and capturable.
-  virtual void quantize(const Quantization& /*job*/, Stream /*stream*/) const {
-    fail(ErrorCode::unsupported, "this device has no quantizer");
-  }
+  virtual void quantize(const Quantization& job, Stream stream) const = 0;
 
   /// Every way to run such a layer here, ready for use; at least one.
   [[nodiscard]] virtual Executors executors(const PackedLayout& layout,

@@ -3,3 +3,5 @@ garfish_objects(cpu avx2.cpp backend.cpp executor.cpp portable.cpp processor.cpp
 target_compile_options(garfish_cpu PRIVATE -fno-trapping-math)
 # The pool's threads never end, so their code must not be unloaded.
 target_link_options(garfish PRIVATE LINKER:-z,nodelete)
+# At -O3, GCC jams two turns of the clipping search into one and then vectorizes it at half the width.
+set_source_files_properties(quantize.cpp PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2;-ftree-vectorize>")

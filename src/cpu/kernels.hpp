@@ -37,6 +37,7 @@ class DotKernel {
  private:
   using Floats = typename Isa::Floats;
 
+  static constexpr int outputs = 2 * Tokens;
   /// One token alone would keep waiting for its last addition.
   static constexpr int chains = Tokens == 1 ? 2 : 1;
 
@@ -44,21 +45,25 @@ class DotKernel {
 
   static void accumulate(const TileProduct& product) {
     const Reader reader(product);
-    float* totals = product.sums;
     for (int pair = 0; pair < tile_channels / 2; ++pair) {
+      float* totals = product.sums + pair * outputs * Isa::lanes;
       DotKernel kernel(product.activations);
+#pragma GCC unroll 8
+      for (int output = 0; output < outputs; ++output) {
+        kernel.sums_[0][output] = load_vector<Floats>(totals + output * Isa::lanes);
+      }
       reader.read_pair(pair, kernel);
 #pragma GCC unroll 8
-      for (int output = 0; output < 2 * Tokens; ++output, totals += Isa::lanes) {
-        auto total = load_vector<Floats>(totals);
-        for (int chain = 0; chain < chains; ++chain) total += kernel.sums_[chain][output];
-        store_vector(totals, total);
+      for (int output = 0; output < outputs; ++output) {
+        Floats total = kernel.sums_[0][output];
+        if constexpr (chains == 2) total += kernel.sums_[1][output];
+        store_vector(totals + output * Isa::lanes, total);
       }
     }
   }
 
   const float* activations_;
-  std::array<std::array<Floats, std::size_t{2} * Tokens>, chains> sums_{};
+  std::array<std::array<Floats, outputs>, chains> sums_{};
 };
 
 /// A tile's weights in f32, as [channel][position].

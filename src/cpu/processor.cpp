@@ -17,16 +17,22 @@ std::string processor_name() {
   return "CPU";
 }
 
-InstructionSet instruction_set([[maybe_unused]] bool portable) {
 #ifdef __x86_64__
-  static const bool has_avx2 = [] {
+bool has_avx2() {
+  static const bool answer = [] {
     __builtin_cpu_init();  // A layer may be made before the runtime's own constructors have run.
     unsigned unused = 0;
     unsigned features = 0;
     __get_cpuid(1, &unused, &unused, &features, &unused);  // Older Clangs have no name for F16C.
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (features & bit_F16C) != 0;
   }();
-  if (has_avx2 && !portable) return avx2_instructions();
+  return answer;
+}
+#endif
+
+InstructionSet instruction_set([[maybe_unused]] bool portable) {
+#ifdef __x86_64__
+  if (has_avx2() && !portable) return avx2_instructions();
 #endif
   return portable_instructions();
 }

@@ -44,7 +44,11 @@ class TileReader {
       for (int channel = 0; channel < tile_channels; channel += Isa::lanes) {
         const std::ptrdiff_t place = channel * std::ptrdiff_t{sizeof(Half)};
         const Floats scales = Isa::widen(tile_ + start + place, dtype) * code_unit(Format::bits, dtype);
-        store_vector(&scales_[record][channel], scales);
+        for (int field = 0; field < fields; field += 2) {
+          const float even = 1 / place_value(field);
+          const float odd = 1 / place_value(field + 1);
+          store_vector(&scales_[field / 2][record][channel], scales * Isa::repeat(even, odd, even, odd));
+        }
         if constexpr (HasOffsets) {
           store_vector(&addends_[record][channel], Isa::widen(zeros + place, dtype));
         } else {
@@ -97,7 +101,7 @@ class TileReader {
     Factors factors;
 #pragma GCC unroll 4
     for (int field = 0; field < fields; ++field) {
-      factors.scales[field] = look_up(scales_, 2 * pair + field % 2, chunk) * (1 / place_value(field));
+      factors.scales[field] = look_up(scales_[field / 2], 2 * pair + field % 2, chunk);
     }
     factors.addends = {look_up(addends_, 2 * pair, chunk), look_up(addends_, 2 * pair + 1, chunk)};
     return factors;
@@ -124,8 +128,8 @@ class TileReader {
   const std::byte* tile_;
   const std::byte* upcoming_;
   int records_;
-  alignas(Floats) Table scales_;
-  alignas(Floats) Table addends_;  ///< Offsets, or else minus zero times scale.
+  alignas(Floats) std::array<Table, fields / 2> scales_;  ///< For each of a channel's fields.
+  alignas(Floats) Table addends_;                         ///< Offsets, or else minus zero times scale.
 };
 
 }  // namespace garfish::detail::cpu

@@ -16,6 +16,7 @@ garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
   input_stage.cu
   jobs.cu
   launch.cpp
+  quantize/quantize.cu
   runtime.cpp
   shared_library.cpp
   tactics/cost_model.cpp
@@ -26,6 +27,8 @@ garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
   tactics/kernel_loader.cpp
   tensor_map.cpp
   timing.cpp)
+# The quantizer must round as the CPU does.
+set_source_files_properties(quantize/quantize.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 
 # Each format's kernels are translation units of their own. The portable ones have no Hopper code, so an H100
 # runs them from their PTX, as later GPUs do.

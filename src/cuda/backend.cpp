@@ -6,6 +6,7 @@
 #include "core/errors.hpp"
 #include "cuda/cublas_lt.hpp"
 #include "cuda/jobs.hpp"
+#include "cuda/quantize/quantize.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/tactics/executors.hpp"
 #include "cuda/timing.hpp"
@@ -48,6 +49,11 @@ class GpuBackend final : public Backend {
   void run(const Job& job, Stream stream) const override {
     const DeviceScope scope(gpu_.index);
     launch_job(job, stream);
+  }
+
+  void quantize(const Quantization& job, Stream stream) const override {
+    const DeviceScope scope(gpu_.index);
+    launch_quantization(job, stream);
   }
 
   [[nodiscard]] Executors executors(const PackedLayout& layout, const LinearOptions& options) const override {

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/host_device.hpp"
+#include "weights/dense_group.hpp"
 #include "weights/grid.hpp"
 
 namespace garfish::detail {
@@ -17,9 +18,8 @@ class ClippingSearch {
  public:
   GARFISH_HOST_DEVICE ClippingSearch(const GridRule& rule, Range range) : rule_(rule), range_(range) {}
 
-  /// `weights.for_each(visit)` must call `visit(float)` for each weight of the group.
-  template <class Group>
-  [[nodiscard]] GARFISH_HOST_DEVICE Grid best_grid(const Group& weights) const {
+  template <class Element>
+  [[nodiscard]] GARFISH_HOST_DEVICE Grid best_grid(const DenseGroup<Element>& weights) const {
     const int rounds = even_rounds + (rule_.scheme.zero_kind == ZeroKind::symmetric ? 0 : 1);
     double error_to_beat = std::numeric_limits<double>::infinity();
     Clip best = no_clip();
@@ -27,7 +27,7 @@ class ClippingSearch {
       const Clip centre = best;
       Batch batch;
       for (int slot = 0; slot < batch_size; ++slot) batch.set(slot, grid_for(candidate(round, slot, centre)));
-      weights.for_each([&batch, max_code = rule_.max_code()](float weight) { batch.add(weight, max_code); });
+      for (int index = 0; index < weights.size; ++index) batch.add(weights[index], rule_.max_code());
       for (int slot = 0; slot < batch_size; ++slot) {
         if (batch.errors[slot] < error_to_beat) {
           error_to_beat = batch.errors[slot] * clear_margin;
@@ -66,6 +66,7 @@ class ClippingSearch {
 
     /// In f64, where no square of an f32 overflows or vanishes.
     GARFISH_HOST_DEVICE void add(float weight, float max_code) {
+      GARFISH_LANE_LOOP
       for (int slot = 0; slot < batch_size; ++slot) {
         const Grid grid{scales[slot], divisors[slot], offsets[slot], zeros[slot]};
         const double error = grid.level(weight, max_code) * double{grid.scale} + grid.offset - weight;

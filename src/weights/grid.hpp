@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -10,6 +11,16 @@
 
 // The quantizer's arithmetic, as docs/quantization.md states it. Devices agree bit for bit because every
 // operation is IEEE's, so no file that includes this may let its compiler fuse a multiply with an add.
+
+// Marks a short loop over arrays. A GPU must unroll it to keep them in registers, while GCC only vectorizes a
+// loop that it has not unrolled first.
+#if defined(__CUDA_ARCH__)
+#define GARFISH_LANE_LOOP _Pragma("unroll")
+#elif defined(__CUDACC__) || defined(__clang__)
+#define GARFISH_LANE_LOOP
+#else
+#define GARFISH_LANE_LOOP _Pragma("GCC unroll 1")
+#endif
 
 namespace garfish::detail {
 
@@ -58,7 +69,7 @@ struct GridRule {
 
   /// The grid of `absmax` or `minmax`, whichever suits the scheme.
   [[nodiscard]] GARFISH_HOST_DEVICE Grid unclipped(Range range) const {
-    return scheme.zero_kind == ZeroKind::symmetric ? absmax(std::fmax(-range.low, range.high))
+    return scheme.zero_kind == ZeroKind::symmetric ? absmax(std::max(-range.low, range.high))
                                                    : covering(range);
   }
 
@@ -74,9 +85,9 @@ struct GridRule {
   /// A grid that, as stored, comes within half a step of every value in the range.
   [[nodiscard]] GARFISH_HOST_DEVICE Grid covering(Range range) const {
     if (scheme.zero_kind == ZeroKind::point) {
-      const float low = std::fmin(range.low, 0.0F);
-      Grid grid = with_step(step_between(low, std::fmax(range.high, 0.0F), max_code()), 0);
-      grid.zero = static_cast<float>(round_away(std::fmin(-low / grid.divisor, max_code())));
+      const float low = std::min(range.low, 0.0F);
+      Grid grid = with_step(step_between(low, std::max(range.high, 0.0F), max_code()), 0);
+      grid.zero = static_cast<float>(round_away(std::min(-low / grid.divisor, max_code())));
       return grid;
     }
     float offset = 0;
@@ -85,8 +96,8 @@ struct GridRule {
       // From the top, since that is less than half of the range away, which cannot overflow.
       offset = round_to(scale_dtype, range.high - (middle_code() - 1) * step) + 0.0F;
     }
-    return with_step(std::fmax(step_between(range.low, offset, middle_code()),
-                               step_between(offset, range.high, middle_code() - 1)),
+    return with_step(std::max(step_between(range.low, offset, middle_code()),
+                              step_between(offset, range.high, middle_code() - 1)),
                      offset);
   }
 
@@ -102,10 +113,9 @@ struct GridRule {
 
   /// Rounds the step up: a scale rounded down would clip, or vanish in f16.
   [[nodiscard]] GARFISH_HOST_DEVICE Grid with_step(float step, float offset) const {
-    const float magnitude = std::fabs(step);
-    const float scale = scale_dtype == DType::f16    ? rounded_up<Half>(magnitude)
-                        : scale_dtype == DType::bf16 ? rounded_up<BFloat16>(magnitude)
-                                                     : magnitude;
+    float scale = std::fabs(step);
+    if (scale_dtype == DType::f16) scale = rounded_up<Half>(scale);
+    if (scale_dtype == DType::bf16) scale = rounded_up<BFloat16>(scale);
     return {.scale = scale, .divisor = divisor_for(scale), .offset = offset, .zero = middle_code()};
   }
 

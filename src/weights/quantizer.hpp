@@ -4,40 +4,18 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
-#include <type_traits>
 
 #include "core/elements.hpp"
 #include "core/host_device.hpp"
 #include "weights/clipping_search.hpp"
+#include "weights/dense_group.hpp"
 #include "weights/grid.hpp"
 
 namespace garfish::detail {
 
-/// The weights of one group, in a dense matrix of `Element`s.
-template <class Element>
-struct DenseGroup {
-  const void* data;
-  std::int64_t first;
-  std::int64_t stride;
-  int size;
-
-  GARFISH_HOST_DEVICE float operator[](int index) const {
-    if constexpr (std::is_same_v<Element, float>) {
-      return load<float>(data, first + index * stride);
-    } else {
-      return load<Element>(data, first + index * stride).to_float();
-    }
-  }
-
-  template <class Visit>
-  GARFISH_HOST_DEVICE void for_each(const Visit& visit) const {
-    for (int index = 0; index < size; ++index) visit((*this)[index]);
-  }
-};
-
 /// Calls `function` with a value of the type that holds an f32, f16 or bf16.
 template <class Function>
-GARFISH_HOST_DEVICE void with_float_type(DType dtype, const Function& function) {
+auto with_float_type(DType dtype, const Function& function) {
   if (dtype == DType::f16) return function(Half{});
   if (dtype == DType::bf16) return function(BFloat16{});
   return function(float{});
@@ -82,19 +60,34 @@ struct Quantization {
     const auto size = static_cast<int>(std::min<std::int64_t>(group_size(), dense.columns - input));
     for (int member = 0; member < item_channels(); ++member) {
       const std::int64_t channel = code_row * item_channels() + member;
-      const DenseGroup<Element> weights{dense.data, element_index(dense, channel, input), dense.column_stride,
-                                        size};
-      Range range{};
-      if (!find_range(weights, range)) return channel * dense.columns + input + first_not_finite(weights);
+      const DenseGroup<Element> weights = weights_at<Element>(channel, input, size);
+      const Range range = weights.range();
+      if (!std::isfinite(range.low) || !std::isfinite(range.high)) {
+        return first_fault_in<Element>(channel, input, size);
+      }
       const Grid grid = searches ? ClippingSearch(rule, range).best_grid(weights) : rule.unclipped(range);
       store_grid(channel, group, grid);
-      if (form == CodeForm::pairs) {
-        store_in_pairs(weights, grid, channel, input);
-      } else {
-        store_in_row(weights, grid, channel, input);
+      for (int start = 0; start < size; start += run_inputs) {
+        store_codes(channel, input + start, weights.codes_at(start, grid, rule.max_code()));
       }
     }
     return no_fault;
+  }
+
+  template <class Element>
+  [[nodiscard]] GARFISH_HOST_DEVICE std::uint64_t first_fault_in(std::int64_t channel, std::int64_t input,
+                                                                 int size) const {
+    const DenseGroup<Element> weights = weights_at<Element>(channel, input, size);
+    int index = 0;
+    while (index < size && std::isfinite(weights[index])) ++index;
+    return index < size ? channel * dense.columns + input + index : no_fault;
+  }
+
+ private:
+  template <class Element>
+  [[nodiscard]] constexpr DenseGroup<Element> weights_at(std::int64_t channel, std::int64_t input,
+                                                         int size) const {
+    return {dense.data, element_index(dense, channel, input), dense.column_stride, size};
   }
 
   GARFISH_HOST_DEVICE void store_grid(std::int64_t channel, std::int64_t group, const Grid& grid) const {
@@ -107,54 +100,33 @@ struct Quantization {
     }
   }
 
- private:
-  /// False if a weight is not finite.
-  template <class Group>
-  static GARFISH_HOST_DEVICE bool find_range(const Group& weights, Range& range) {
-    // Floats are ordered as these integers are, with NaNs at the far ends, and integers compare faster.
-    const auto mirrored = [](std::int32_t bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
-    std::int32_t low = std::numeric_limits<std::int32_t>::max();
-    std::int32_t high = std::numeric_limits<std::int32_t>::min();
-    weights.for_each([&](float weight) {
-      const std::int32_t key = mirrored(static_cast<std::int32_t>(bits_of(weight)));
-      low = std::min(low, key);
-      high = std::max(high, key);
-    });
-    range = {float_from_bits(mirrored(low)), float_from_bits(mirrored(high))};
-    return std::isfinite(range.low) && std::isfinite(range.high);
+  GARFISH_HOST_DEVICE void store_codes(std::int64_t channel, std::int64_t input,
+                                       const Run<std::uint32_t>& run) const {
+    if (form == CodeForm::pairs) return store_in_pairs(channel, input, run);
+    if (rule.scheme.weight_bits() == 4) return store_in_row<4>(channel, input, run);
+    store_in_row<8>(channel, input, run);
   }
 
-  template <class Group>
-  static GARFISH_HOST_DEVICE int first_not_finite(const Group& weights) {
-    int index = 0;
-    while (index + 1 < weights.size && std::isfinite(weights[index])) ++index;
-    return index;
-  }
-
-  template <class Group>
-  GARFISH_HOST_DEVICE void store_in_row(const Group& weights, const Grid& grid, std::int64_t channel,
-                                        std::int64_t input) const {
-    const int bits = rule.scheme.weight_bits();
-    const int word_codes = 32 / bits;
-    std::int64_t word_index = element_index(codes, channel, input) / word_codes;
-    for (int first = 0; first < weights.size; first += word_codes) {
+  template <int Bits>
+  GARFISH_HOST_DEVICE void store_in_row(std::int64_t channel, std::int64_t input,
+                                        const Run<std::uint32_t>& run) const {
+    constexpr int word_codes = 32 / Bits;
+    for (int first = 0; first < run_inputs; first += word_codes) {
+      if (input + first >= dense.columns) continue;
       std::uint32_t word = 0;
-      for (int field = 0; field < std::min(word_codes, weights.size - first); ++field) {
-        const int code = grid.level(weights[first + field], rule.max_code()) + static_cast<int>(grid.zero);
-        word |= static_cast<std::uint32_t>(code) << field * bits;
-      }
-      store(codes.data, word_index++, word);
+      for (int field = 0; field < word_codes; ++field) word |= run[first + field] << field * Bits;
+      store(codes.data, (channel * codes.row_stride + input + first) / word_codes, word);
     }
   }
 
-  /// The even channel comes first.
-  template <class Group>
-  GARFISH_HOST_DEVICE void store_in_pairs(const Group& weights, const Grid& grid, std::int64_t channel,
-                                          std::int64_t input) const {
-    for (int index = 0; index < weights.size; ++index) {
+  /// The even channel comes first. This form has no short runs.
+  GARFISH_HOST_DEVICE void store_in_pairs(std::int64_t channel, std::int64_t input,
+                                          const Run<std::uint32_t>& run) const {
+    for (int index = 0; index < run_inputs; ++index) {
       const std::int64_t place = element_index(codes, channel / 2, input + index);
-      const int nibble = grid.level(weights[index], rule.max_code()) & 15;
-      const int byte = channel % 2 == 0 ? nibble : nibble << 4 | load<std::uint8_t>(codes.data, place);
+      const std::uint32_t nibble = run[index] ^ 8;
+      const std::uint32_t byte =
+          channel % 2 == 0 ? nibble : nibble << 4 | load<std::uint8_t>(codes.data, place);
       store(codes.data, place, static_cast<std::uint8_t>(byte));
     }
   }

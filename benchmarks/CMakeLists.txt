@@ -1,0 +1,3 @@
+add_executable(quantizer_bandwidth quantizer_bandwidth.cpp)
+garfish_compile_options(quantizer_bandwidth)
+target_link_libraries(quantizer_bandwidth PRIVATE garfish_internal)

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "core/elements.hpp"
+#include "core/host_device.hpp"
+#include "weights/grid.hpp"
+
+namespace garfish::detail {
+
+/// The quantizer takes weights a run at a time, which is the smallest group.
+inline constexpr int run_inputs = 16;
+
+template <class Value>
+using Run = std::array<Value, run_inputs>;
+
+/// The weights of one group, in a dense matrix of `Element`s.
+template <class Element>
+struct DenseGroup {
+  const void* data;
+  std::int64_t first;
+  std::int64_t stride;
+  int size;
+
+  GARFISH_HOST_DEVICE float operator[](int index) const { return element(first + index * stride); }
+
+  /// Past the end of the group, its last weight repeats.
+  [[nodiscard]] GARFISH_HOST_DEVICE Run<float> run_at(int start) const {
+    Run<float> run;
+    if (stride == 1 && start + run_inputs <= size) {
+      GARFISH_LANE_LOOP
+      for (int index = 0; index < run_inputs; ++index) run[index] = element(first + start + index);
+    } else {
+      GARFISH_LANE_LOOP
+      for (int index = 0; index < run_inputs; ++index)
+        run[index] = (*this)[std::min(start + index, size - 1)];
+    }
+    return run;
+  }
+
+  /// An end is not finite if any weight is not.
+  [[nodiscard]] GARFISH_HOST_DEVICE Range range() const {
+    // Floats are ordered as these integers are, with NaNs at the far ends.
+    const auto mirrored = [](std::int32_t bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
+    std::int32_t low = std::numeric_limits<std::int32_t>::max();
+    std::int32_t high = std::numeric_limits<std::int32_t>::min();
+    for (int start = 0; start < size; start += run_inputs) {
+      const Run<float> run = run_at(start);
+      GARFISH_LANE_LOOP
+      for (const float weight : run) {
+        const std::int32_t key = mirrored(static_cast<std::int32_t>(bits_of(weight)));
+        low = std::min(low, key);
+        high = std::max(high, key);
+      }
+    }
+    return {float_from_bits(mirrored(low)), float_from_bits(mirrored(high))};
+  }
+
+  /// The unsigned codes of a run, and 0 past the end of the group.
+  [[nodiscard]] GARFISH_HOST_DEVICE Run<std::uint32_t> codes_at(int start, Grid grid, float max_code) const {
+    const Run<float> run = run_at(start);
+    Run<std::uint32_t> codes;
+    GARFISH_LANE_LOOP
+    for (int index = 0; index < run_inputs; ++index) {
+      const int code = grid.level(run[index], max_code) + static_cast<int>(grid.zero);
+      codes[index] = start + index < size ? code : 0;
+    }
+    return codes;
+  }
+
+ private:
+  [[nodiscard]] GARFISH_HOST_DEVICE float element(std::int64_t index) const {
+    if constexpr (std::is_same_v<Element, float>) {
+      return load<float>(data, index);
+    } else {
+      return load<Element>(data, index).to_float();
+    }
+  }
+};
+
+}  // namespace garfish::detail
