@@ -54,8 +54,11 @@ class TiledExecutor final : public Executor {
   }
 
   void run(const Call& call) const override {
-    if (layout_.spec.activation_dtype == DType::f16) return run_as<Half>(call);
-    run_as<BFloat16>(call);
+    if (layout_.spec.activation_dtype == DType::f16) {
+      run_as<Half>(call);
+    } else {
+      run_as<BFloat16>(call);
+    }
   }
 
  private:

@@ -20,8 +20,8 @@ class DotKernel {
             .panel_tokens = Tokens,
             .strands = Isa::lanes,
             .most_panels = 1,
-            .tile_cycles = vectors * 3 / 4,
-            .panel_cycles = vectors * Tokens / 2,
+            .tile_cycles = vectors * 9 / 8,
+            .panel_cycles = vectors * Tokens * 3 / 4,
             .accumulate = accumulate};
   }
 
@@ -55,9 +55,8 @@ class DotKernel {
       reader.read_pair(pair, kernel);
 #pragma GCC unroll 8
       for (int output = 0; output < outputs; ++output) {
-        Floats total = kernel.sums_[0][output];
-        if constexpr (chains == 2) total += kernel.sums_[1][output];
-        store_vector(totals + output * Isa::lanes, total);
+        if constexpr (chains == 2) kernel.sums_[0][output] += kernel.sums_[1][output];
+        store_vector(totals + output * Isa::lanes, kernel.sums_[0][output]);
       }
     }
   }
@@ -93,7 +92,7 @@ class DenseTile {
           const auto tokens =
               load_vector<Floats>(activations + (position * Vectors + sum % Vectors) * Isa::lanes);
           const Floats weight = Isa::splat(weights[position + sum / Vectors * tile_inputs]);
-          sums[sum] = Isa::multiply_add(weight, tokens, sums[sum]);
+          sums[sum] = Isa::multiply_add(tokens, weight, sums[sum]);
         }
       }
 #pragma GCC unroll 16

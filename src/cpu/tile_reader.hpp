@@ -119,10 +119,10 @@ class TileReader {
 
   [[gnu::always_inline]] static Floats weights_in(Words words, int field, const Factors& factors) {
     const auto mask = static_cast<std::int32_t>(Format::max_code << field * Format::bits);
-    Floats codes = __builtin_convertvector(words & mask, Floats);
+    const Floats codes = __builtin_convertvector(words & mask, Floats);
     // Zero times scale is exact, so it can be subtracted afterwards. Folded into an offset, it would not be.
-    if constexpr (HasOffsets) codes -= middle_code * place_value(field);
-    return Isa::multiply_add(codes, factors.scales[field], factors.addends[field % 2]);
+    const Floats levels = HasOffsets ? codes - middle_code * place_value(field) : codes;
+    return Isa::multiply_add(levels, factors.scales[field], factors.addends[field % 2]);
   }
 
   const std::byte* tile_;

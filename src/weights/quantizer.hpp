@@ -102,9 +102,13 @@ struct Quantization {
 
   GARFISH_HOST_DEVICE void store_codes(std::int64_t channel, std::int64_t input,
                                        const Run<std::uint32_t>& run) const {
-    if (form == CodeForm::pairs) return store_in_pairs(channel, input, run);
-    if (rule.scheme.weight_bits() == 4) return store_in_row<4>(channel, input, run);
-    store_in_row<8>(channel, input, run);
+    if (form == CodeForm::pairs) {
+      store_in_pairs(channel, input, run);
+    } else if (rule.scheme.weight_bits() == 4) {
+      store_in_row<4>(channel, input, run);
+    } else {
+      store_in_row<8>(channel, input, run);
+    }
   }
 
   template <int Bits>

@@ -113,7 +113,7 @@ __device__ __forceinline__ void encode_two_channels(const Quantization& job, int
                                                     const std::array<WeightPair, run_inputs>& pairs) {
   const WeightPair largest = largest_magnitudes(pairs, job.rule.scheme.group_size);
   if (!is_inside(job.dense, channel, input)) return;
-  const std::array encoders{
+  const std::array<AbsmaxEncoder, 2> encoders{
       begin_run<Element, Format>(job, channel, input, weight_in<Element>(largest, 0)),
       begin_run<Element, Format>(job, channel + 1, input, weight_in<Element>(largest, 1))};
   const auto level = [&](int index, int half) {
