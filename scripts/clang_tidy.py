@@ -13,6 +13,13 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+EXTRA_FLAGS = (
+    # Warnings are the real compiler's business, and clang's differ.
+    "-w",
+    # With its usual 225000 steps for each function, the analyzer takes longer than all other checks.
+    *("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=20000"),
+)
+
 
 def cuda_flags(nvcc_command: list[str], stubs: Path) -> list[str]:
     """Clang's flags for Hopper's pass over a CUDA file, which parses the host functions too."""
@@ -51,8 +58,7 @@ def main() -> int:
         if source.suffix == ".cu":
             # That check would have the outputs of inline assembly declared const.
             flags = ["--checks=-misc-const-correctness", "--", *cuda_flags(command, stubs)]
-        # Warnings are the real compiler's business, and clang's differ.
-        tidy = ["clang-tidy-19", "--quiet", "--extra-arg=-w", str(source), *flags]
+        tidy = ["clang-tidy-19", "--quiet", *(f"--extra-arg={flag}" for flag in EXTRA_FLAGS), source, *flags]
         result = subprocess.run(tidy, capture_output=True, text=True, check=False)
         if result.returncode != 0:
             print(result.stdout or result.stderr, end="", flush=True)
