@@ -23,7 +23,7 @@ void add_choice(CLI::App& app, const std::string& name, Target& target, const Ch
     if (choice == choices.end()) throw UsageError(name + " is '" + word + "' but must be one of " + words);
     target = choice->second;
   };
-  app.add_option_function<std::string>(name, choose, help)->type_name(words);
+  app.add_option(name)->description(help)->type_name(words)->each(choose);
 }
 
 template <class Target>

@@ -15,12 +15,15 @@ namespace {
 
 /// A layer to time, which stands for `count` like it.
 struct Workload {
-  std::int64_t outputs = 0;
-  std::int64_t inputs = 0;
+  Workload(std::int64_t n, std::int64_t k, const Scheme& quantized_as)
+      : outputs(n), inputs(k), scheme(quantized_as) {}
+
+  std::int64_t outputs;
+  std::int64_t inputs;
   Scheme scheme;
-  std::optional<Weights> stored = std::nullopt;  ///< A checkpoint's own weights, in place of random ones.
+  std::optional<Weights> stored;  ///< A checkpoint's own weights, in place of random ones.
   int count = 1;
-  std::vector<Timing> timings = {};  ///< One for each number of tokens.
+  std::vector<Timing> timings;  ///< One for each number of tokens.
 };
 
 /// The four linear layers of a decoder block, with q, k and v fused, and gate and up.
@@ -44,7 +47,7 @@ std::vector<Workload> checkpoint_layers(const Checkpoint& checkpoint, const Sche
     if (same != workloads.end()) {
       ++same->count;
     } else {
-      workloads.push_back({weights.outputs(), weights.inputs(), scheme});
+      workloads.emplace_back(weights.outputs(), weights.inputs(), scheme);
       if (scheme == weights.scheme) workloads.back().stored = weights;
     }
   }

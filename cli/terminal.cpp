@@ -1,6 +1,5 @@
 #include "terminal.hpp"
 
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>

@@ -47,20 +47,23 @@ std::string regex_escaped(std::string_view text) {
 std::vector<std::string> targets_for(const std::vector<std::string>& layers,
                                      const Architecture& architecture) {
   constexpr std::string_view digits = "0123456789";
-  std::map<std::pair<std::string, std::string>, std::string> numbers_by_surroundings;
+  std::map<std::pair<std::string, std::string>, std::vector<std::string>> numbers_by_surroundings;
   for (const std::string& layer : layers) {
     const std::string name = architecture.name_in_base(layer);
     const std::size_t begin = std::min(name.find_first_of(digits), name.size());
     const std::size_t end = std::min(name.find_first_not_of(digits, begin), name.size());
-    std::string& numbers = numbers_by_surroundings[{name.substr(0, begin), name.substr(end)}];
-    numbers += concat(numbers.empty() ? "" : "|", name.substr(begin, end - begin));
+    std::vector<std::string>& lists = numbers_by_surroundings[{name.substr(0, begin), name.substr(end)}];
+    if (lists.empty() || lists.back().size() > max_regex_length / 2) lists.emplace_back();
+    lists.back() += concat(lists.back().empty() ? "" : "|", name.substr(begin, end - begin));
   }
   const std::string base =
       architecture.is_recognized() ? concat("(", architecture.base_name(), R"(\.)?)") : "";
   std::vector<std::string> targets;
-  for (const auto& [around, numbers] : numbers_by_surroundings) {
-    targets.push_back(concat(regex_marker, base, regex_escaped(around.first), "(", numbers, ")",
-                             regex_escaped(around.second), "$"));
+  for (const auto& [around, lists] : numbers_by_surroundings) {
+    for (const std::string& numbers : lists) {
+      targets.push_back(concat(regex_marker, base, regex_escaped(around.first), "(", numbers, ")",
+                               regex_escaped(around.second), "$"));
+    }
   }
   return targets;
 }

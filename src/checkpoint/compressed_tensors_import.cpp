@@ -91,7 +91,7 @@ ImportedLayers import_compressed_tensors(const Json& settings, const TensorMap& 
   const format::Config config(settings);
   ImportedLayers layers;
   for (const auto& [name, tensor] : tensors.entries()) {
-    // Any part of a layer announces it, so that a missing part is noticed whichever it is.
+    // Either part announces a layer, so that the loss of the other is noticed.
     const bool is_part = name.ends_with(format::codes_suffix) || name.ends_with(format::scales_suffix);
     const std::string layer_name(parent_of(name));
     if (!is_part || layers.contains(layer_name)) continue;

@@ -208,3 +208,10 @@ def test_names_from_files_stay_text(garfish, tmp_path, output):
     for text in (result.stdout, result.stderr, garfish("verify", output)):
         assert r'a\x1b[2J\x0a"\u009b' in text
         assert text.replace("\n", "").isprintable()
+
+
+def test_thousands_of_blocks_can_be_read_back(garfish, tmp_path, output):
+    tensors = {f"layers.{index}.mlp.up_proj.weight": gaussian(1, 16) for index in range(2000)}
+    garfish("quantize", write_model(tmp_path / "model", tensors), "-o", output)
+    garfish("dequantize", output, "-o", tmp_path / "dense")
+    assert load(tmp_path / "dense").keys() == tensors.keys()
