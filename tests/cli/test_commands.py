@@ -5,7 +5,17 @@ import re
 
 import numpy as np
 import pytest
-from model_files import DOWN, UP, assert_product, decode, gaussian, load, small_llama, stored_type
+from model_files import (
+    DOWN,
+    UP,
+    assert_product,
+    decode,
+    edit_tensors,
+    gaussian,
+    load,
+    small_llama,
+    stored_type,
+)
 from safetensors.numpy import save_file
 
 
@@ -81,6 +91,15 @@ def test_verify(on_each_device, checkpoint):
     assert re.findall(r"^ok +(\S+)", report, re.MULTILINE) == [DOWN, UP]
     assert "dense lm_head" in report
     assert "sampled" not in report
+
+
+def test_verify_fails_on_a_miss(garfish, checkpoint):
+    # Weights past the range of f32, whose products only the float64 reference can hold.
+    scales = {f"{UP}.weight_scale": np.full((37, 2), 3e38, np.float32)}
+    edit_tensors(checkpoint, lambda tensors: tensors.update(scales))
+    result = garfish.attempt("verify", checkpoint, "--m", 3)
+    assert (result.returncode, result.stderr) == (1, "garfish: 1 of 2 runs missed the reference\n")
+    assert f"MISS  {UP} at M = 3" in result.stdout
 
 
 def test_verify_options(garfish, checkpoint):
