@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The scripts never leave a GPU unused unless told to. A function stands in for nvidia-smi.
 set -euo pipefail
+# shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/../../scripts/setup.sh"
 
 nvidia-smi() {
