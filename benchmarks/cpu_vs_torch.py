@@ -15,7 +15,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-import torch
+import torch  # type: ignore[import-not-found, unused-ignore]
 
 ROTATED_BYTES = 256 << 20  # As in `garfish bench`.
 SECONDS_PER_CASE = 0.2
