@@ -12,8 +12,7 @@ class TensorMapEncoder {
   /// Finds the driver's function, so that the library need not link the driver.
   TensorMapEncoder();
 
-  /// Boxes are `box_inputs` by `box_tokens`, in the 128-byte swizzle.
-  [[nodiscard]] CUtensorMap operator()(const Activations& x, int box_tokens) const;
+  [[nodiscard]] CUtensorMap operator()(const Activations& x, const ActivationBox& box) const;
 
  private:
   decltype(&cuTensorMapEncodeTiled) encode_ = nullptr;

@@ -51,10 +51,10 @@ struct IntegerFormat {
 using Int4 = IntegerFormat<4>;
 using Int8 = IntegerFormat<8>;
 
-/// What converting `code - zero` to the activation type multiplies it by. For f16 that keeps the result below
-/// 1, so that no scale can make a weight overflow.
-constexpr float code_unit(int bits, DType activation_dtype) {
-  return activation_dtype == DType::f16 ? 1.0F / static_cast<float>(1 << bits) : 1.0F;
+/// What converting `code - zero` to the activation type multiplies it by: the type's least subnormal times its
+/// greatest power of two. In f16 the result is below 1, so no scale can make a weight overflow.
+constexpr float code_unit(DType activation_dtype) {
+  return activation_dtype == DType::f16 ? 0x1p-9F : 0x1p-6F;
 }
 
 /// Calls `function` with a value of the format's type. This is the list of formats.

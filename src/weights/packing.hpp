@@ -30,10 +30,11 @@ struct PackEpilogues {
   }
 
  private:
-  /// bf16 has the range of f32. For f16, a channel's scales are rebased so that the largest is near the top
-  /// of the range: none overflows, and small weights stay clear of the subnormals.
+  /// A channel's scales are rebased by a power of two. In f16 the largest goes near the top of the range: none
+  /// overflows, and small weights stay clear of the subnormals. In bf16 it goes below 2, so that kernels can
+  /// multiply it by 2^127.
   [[nodiscard]] GARFISH_HOST_DEVICE float factor(std::int64_t channel) const {
-    const float unit = code_unit(weights.scheme.weight_bits(), layout.spec.activation_dtype);
+    const float unit = code_unit(layout.spec.activation_dtype);
     float largest = 0;
     for (std::int64_t group = 0; group < weights.groups(); ++group) {
       // Packing in stream order cannot throw, so it marks a channel that it cannot represent.
@@ -41,12 +42,12 @@ struct PackEpilogues {
       largest = std::fmax(largest, std::fabs(weights.scale(channel, group)));
       largest = std::fmax(largest, std::fabs(weights.offset(channel, group)) * unit);
     }
-    if (layout.spec.activation_dtype != DType::f16) return 1;
-    constexpr int target_exponent = 14;
-    constexpr int widest_shift = 120;  // Keeps the factor a normal float.
+    const bool is_half = layout.spec.activation_dtype == DType::f16;
+    const int target_exponent = is_half ? 14 : 0;
     const int exponent = static_cast<int>(bits_of(largest) >> 23) - 127;
-    // Shifting down could lose bits, which is only allowed, and only needed, beside a copy of the scales.
-    const int least_shift = layout.keeps_given_scales ? -widest_shift : 0;
+    constexpr int widest_shift = 118;  // Keeps the factor a normal float.
+    // Shifting halves down could lose bits, which is only allowed, and only needed, beside a copy of the scales.
+    const int least_shift = is_half && !layout.keeps_given_scales ? 0 : -widest_shift;
     return std::ldexp(1 / unit, -std::clamp(target_exponent - exponent, least_shift, int{widest_shift}));
   }
 };
@@ -67,7 +68,7 @@ struct PackRecords {
     const std::int64_t group = weights.group_of(input);
     const DType dtype = layout.spec.activation_dtype;
     const float factor = layout.epilogues(packed)[channel].factor;
-    const float scale_factor = factor * code_unit(weights.scheme.weight_bits(), dtype);
+    const float scale_factor = factor * code_unit(dtype);
 
     std::byte* scales = packed + layout.record_offset(channel, input);
     std::byte* zeros = scales + PackedLayout::record_scale_bytes;

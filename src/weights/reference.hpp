@@ -57,11 +57,11 @@ GARFISH_HOST_DEVICE Expectation expect_output(const WeightsView& weights, const 
   const double bias = weights.bias_of(channel);
   const double value = alpha * sum + bias;
   const double rounded_weights = (2 * unit + unit * unit) * magnitudes;
-  const double underflowed_weights = (0x1p-124 + (is_half ? 0x1p-29 * largest_scale : 0)) * activations;
+  const double underflow = largest_scale * (is_half ? 0x1p-28 * activations : 0x1p-116 * (activations + static_cast<double>(weights.inputs())));
   // Tensor cores truncate, so an addition in f32 can lose a whole last place.
   const double additions = static_cast<double>(weights.inputs() + 8) * 0x1p-23 * magnitudes;
   const double unrounded =
-      std::fabs(alpha) * (rounded_weights + underflowed_weights + additions) + 0x1p-23 * std::fabs(bias);
+      std::fabs(alpha) * (rounded_weights + underflow + additions) + 0x1p-23 * std::fabs(bias);
   const double smallest_normal = is_half ? 0x1p-14 : 0x1p-126;
   return {.value = value,
           .bound = unrounded + unit * (std::fabs(value) + unrounded + smallest_normal),

@@ -65,7 +65,7 @@ struct UnpackGroups {
 
     store_float(scales, dtype, index,
                 given ? load_float(packed + layout.given_scales_offset, dtype, index)
-                      : load_float(record, dtype, slot) * (factor * code_unit(scheme.weight_bits(), dtype)));
+                      : load_float(record, dtype, slot) * (factor * code_unit(dtype)));
     if (scheme.zero_kind == ZeroKind::point) {
       store(zeros, index, load<std::uint8_t>(record_zeros, slot));
     } else if (scheme.zero_kind == ZeroKind::offset) {

@@ -7,17 +7,18 @@
 #include "cuda/kernels/patch.cuh"
 #include "cuda/kernels/ring.cuh"
 #include "cuda/kernels/tile_reader.cuh"
+#include "cuda/kernels/tma_loader.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 // The Hopper kernel for many tokens.
 //
 // `wgmma` takes only its first operand from registers, so it computes transpose(y) = W * transpose(x): each
-// consumer warp converts its own channel tiles, and all share the activations that TMA has put in shared
-// memory. A stage is one input tile deep. The last warpgroup gives its registers to the consumers, and two of
-// its threads load: one weights, which need not wait for the kernel before, and one activations.
+// consumer warp converts its own channel tiles, and multiplies them by activations in shared memory. As in
+// the decode kernel the consumers form a grid, here of whole warpgroups. The last warpgroup gives up its
+// registers and loads.
 //
-// A block takes patch after patch, and the loaders run ahead while the consumers store. Where a cluster
-// divides the inputs, it has just one patch, because adding the parts overwrites the ring.
+// A block takes patch after patch, and the loaders run ahead while the consumers store. Where rows or a
+// cluster divide the inputs it has just one patch, because adding the parts overwrites the ring.
 
 namespace garfish::detail::gpu {
 
@@ -25,20 +26,18 @@ struct BatchTile {
   int tokens;
   int warpgroups;
   int warp_tiles;
-  /// Steps converted at a time. Two such bursts are in registers: one being multiplied, one being converted.
-  int burst_steps;
-  /// 2 leaves room for the next kernel to fill its ring.
+  /// The most that its registers allow. A second block can be of the next kernel.
   int blocks_per_multiprocessor;
 };
 
-template <class FormatType, class ElementType, int RecordSteps, BatchTile Tile>
+template <class Format, class Element, RecordKind Records, BatchTile Tile>
 struct Batch {
-  using Element = ElementType;
-  using Reader = TileReader<FormatType, Element, RecordSteps>;
+  using Reader = TileReader<Format, Element, Records>;
   static constexpr int tokens = Tile.tokens;
   static constexpr int octets = tokens / octet_tokens;
   static constexpr int warp_tiles = Tile.warp_tiles;
-  static constexpr int burst_steps = Tile.burst_steps;
+  /// Steps converted at a time. Two such bursts are in registers: one being multiplied, one being converted.
+  static constexpr int burst_steps = 4;
   static constexpr int consumer_warps = Tile.warpgroups * 4;
   static constexpr int threads = (consumer_warps + 4) * warp_lanes;
   static constexpr int blocks_per_multiprocessor = Tile.blocks_per_multiprocessor;
@@ -51,53 +50,8 @@ struct Batch {
   static constexpr int consumer_registers =
       (launch_registers + (launch_registers - loader_registers) / Tile.warpgroups) / 8 * 8;
 
+  using Loader = TmaLoader<tokens, box_inputs>;
   using Sums = SumFragment[warp_tiles][octets];
-
-  template <class Function>
-  static __device__ __forceinline__ void for_each_patch(const ProductParams& params,
-                                                        const Function& function) {
-    const int patches = params.schedule.channel_blocks * params.schedule.token_blocks;
-    for (int index = cluster_index(); index < patches; index += static_cast<int>(gridDim.x)) {
-      function(Patch::at<tokens>(params, index));
-    }
-  }
-
-  static __device__ __forceinline__ void load_weights(const ProductParams& params, Ring ring) {
-    const std::uint64_t policy = l2_policy(params.schedule.token_blocks == 1);
-    for_each_patch(params, [&](const Patch& patch) {
-      const int bytes = patch.channel_tiles.count * params.weights.tile_bytes;
-      const std::byte* from = patch.first_tile(params.weights);
-#pragma unroll 1
-      for (int left = patch.input_tiles.count; left > 0; --left, ring.advance()) {
-        ring.wait_until_empty();
-        ring.expect_bytes(bytes);
-        copy_bulk(ring.weights(), from, bytes, ring.full_barrier(), policy);
-        from += params.weights.input_tile_stride;
-      }
-    });
-  }
-
-  /// TMA writes zeros for tokens and inputs past the end.
-  static __device__ __forceinline__ void load_activations(const ProductParams& params, const CUtensorMap* map,
-                                                          Ring ring) {
-    prefetch_tensor_map(map);
-    wait_for_previous_kernel();
-    if (params.knob & 1) release_next_kernel();
-    for_each_patch(params, [&](const Patch& patch) {
-      int input = patch.input_tiles.begin * tile_inputs;
-#pragma unroll 1
-      for (int left = patch.input_tiles.count; left > 0; --left, ring.advance()) {
-        ring.wait_until_empty();
-        ring.expect_bytes(tile_inputs / box_inputs * box_bytes);
-#pragma unroll
-        for (int box = 0; box < tile_inputs / box_inputs; ++box, input += box_inputs) {
-          const std::int32_t corner[] = {input, patch.tokens.begin};
-          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
-                                    ring.activations() + box * box_bytes, map, corner, ring.full_barrier());
-        }
-      }
-    });
-  }
 
   static __device__ __forceinline__ void pin_all(Sums& sums) {
 #pragma unroll
@@ -107,20 +61,37 @@ struct Batch {
     }
   }
 
-  /// Converts a burst of steps and starts its products.
-  static __device__ __forceinline__ void start_burst(Sums& sums, Reader (&readers)[warp_tiles],
-                                                     const PackedWeights& weights, const std::byte* tiles,
-                                                     std::uint64_t activations, int first_step) {
+  /// A warp's share of the weights in the ring.
+  struct WarpTiles {
+    const PackedWeights& weights;
+    int row;
+    int first_tile;
+    LaneOffsets lane;
+    Reader readers[warp_tiles];
+
+    __device__ __forceinline__ void fetch(const Ring& ring, int step) {
+#pragma unroll
+      for (int tile = 0; tile < warp_tiles; ++tile) {
+        readers[tile].fetch(weights, lane, ring.weights(row) + (first_tile + tile) * weights.tile_bytes,
+                            step);
+      }
+    }
+  };
+
+  /// Converts a burst of steps, the first of which is fetched already, and starts its products.
+  static __device__ __forceinline__ void start_burst(Sums& sums, WarpTiles& tiles, const Ring& ring,
+                                                     int first_step) {
     WeightFragment fragments[burst_steps][warp_tiles];
 #pragma unroll
     for (int step = 0; step < burst_steps; ++step) {
 #pragma unroll
       for (int tile = 0; tile < warp_tiles; ++tile) {
-        readers[tile].fetch(weights, tiles + tile * weights.tile_bytes, first_step + step);
-        fragments[step][tile] = readers[tile].rounded_weights(first_step + step);
+        fragments[step][tile] = tiles.readers[tile].rounded_weights(first_step + step);
         pin(fragments[step][tile]);
       }
+      if (first_step + step + 1 < tile_steps) tiles.fetch(ring, first_step + step + 1);
     }
+    const std::uint64_t activations = swizzled_tile_descriptor(ring.activations(tiles.row));
     wgmma_fence();
 #pragma unroll
     for (int step = first_step; step < first_step + burst_steps; ++step) {
@@ -136,65 +107,63 @@ struct Batch {
 
   /// A warp whose tiles lie past the patch multiplies stale bytes, which reach only sums that it never
   /// stores.
-  static __device__ __forceinline__ void multiply(Sums& sums, const ProductParams& params, const Patch& patch,
-                                                  Ring& ring, int first_tile) {
-    int previous_stage = -1;
+  ///
+  /// Releasing a stage needs no fence here. Every load from it has fed a product that has finished.
+  static __device__ __forceinline__ void multiply(Sums& sums, WarpTiles& tiles, Ring& ring, int input_tiles,
+                                                  int stage_rows) {
+    std::uint64_t* previous_stage = ring.empty_barrier();
+    bool releases = false;
     pin_all(sums);
 #pragma unroll 1
-    for (int left = patch.input_tiles.count; left > 0; --left, ring.advance()) {
-      ring.wait_until_full();
-      const std::byte* tiles = ring.weights() + first_tile * params.weights.tile_bytes;
-      const std::uint64_t activations = swizzled_tile_descriptor(ring.activations());
-      Reader readers[warp_tiles];
+    for (int left = input_tiles; left > tiles.row; left -= stage_rows, ring.advance()) {
+      ring.wait_for_weights();
+      tiles.fetch(ring, 0);
+      ring.wait_for_activations();
 #pragma unroll
       for (int step = 0; step < tile_steps; step += burst_steps) {
-        start_burst(sums, readers, params.weights, tiles, activations, step);
+        start_burst(sums, tiles, ring, step);
         // The burst before is over: its registers are free, and so is its stage if it was that stage's last.
         wgmma_wait<1>();
-        if (step == 0 && previous_stage >= 0) ring.release_unfenced(previous_stage);
+        if (step == 0 && releases) ptx::mbarrier_arrive(previous_stage);
       }
-      previous_stage = ring.stage();
+      previous_stage = ring.empty_barrier();
+      releases = lane_index() == 0;
     }
     wgmma_wait<0>();
     pin_all(sums);
-    ring.release_unfenced(previous_stage);
+    if (releases) ptx::mbarrier_arrive(previous_stage);
   }
 
-  template <class Function>
-  static __device__ __forceinline__ void for_each_tile(const Sums& sums, Range own_tiles,
-                                                       const Function& function) {
-#pragma unroll
-    for (int tile = 0; tile < warp_tiles; ++tile) {
-      if (tile < own_tiles.count) function(own_tiles.begin + tile, sums[tile]);
-    }
-  }
-
-  static __device__ __forceinline__ void consume(const ProductParams& params, Barriers& barriers, int warp) {
-    Ring ring(barriers, params.shared);
-    for_each_patch(params, [&](const Patch& patch) {
-      const int first_tile = warp * warp_tiles;
-      const Range own_tiles{first_tile, std::min(int{warp_tiles}, patch.channel_tiles.count - first_tile)};
-      prefetch_epilogues(params, patch, own_tiles);
+  static __device__ __forceinline__ void consume(const ProductParams& params, const SharedMemory& shared,
+                                                 int warp) {
+    Ring ring(shared);
+    const int columns = consumer_warps >> (__ffs(params.schedule.stage_rows) - 1);
+    const int row = warp * params.schedule.stage_rows / consumer_warps;
+    WarpTiles tiles{params.weights, row, (warp - row * columns) * warp_tiles};
+    for_each_patch<tokens>(params, [&](const Patch& patch) {
+      const Range own_tiles{tiles.first_tile,
+                            std::min(int{warp_tiles}, patch.channel_tiles.count - tiles.first_tile)};
+      if (row == 0) prefetch_epilogues(params.weights, shared, patch, own_tiles);
       wait_for_previous_kernel();
 
       Sums sums = {};
-      multiply(sums, params, patch, ring, first_tile);
+      multiply(sums, tiles, ring, patch.input_tiles.count, params.schedule.stage_rows);
 
-      if (params.schedule.split > 1) {
-        const PartialSums<Element, consumer_warps> partial_sums(params, patch, barriers, 1);
-        for_each_tile(sums, own_tiles, [&](int tile, const SumFragment(&tile_sums)[octets]) {
+      if (params.schedule.split * params.schedule.stage_rows > 1) {
+        const PartialSums<Element, consumer_warps, octets> partial_sums(params, shared, patch);
 #pragma unroll
-          for (int octet = 0; octet < octets; ++octet) partial_sums.send(tile, octet, 0, tile_sums[octet]);
-        });
-        partial_sums.add_and_store();
-      } else if (!(params.knob & 2)) {
+        for (int tile = 0; tile < warp_tiles; ++tile) {
+          if (tile < own_tiles.count) partial_sums.send(own_tiles.begin + tile, row, sums[tile]);
+        }
+        partial_sums.add_and_store(warp);
+      } else {
         wait_for_copies();
         __syncwarp();
-        for_each_tile(sums, own_tiles, [&](int tile, const SumFragment(&tile_sums)[octets]) {
-          const TileWriter<Element> writer(params, patch, tile);
 #pragma unroll
-          for (int octet = 0; octet < octets; ++octet) writer.store(octet, tile_sums[octet]);
-        });
+        for (int tile = 0; tile < warp_tiles; ++tile) {
+          if (tile < own_tiles.count)
+            TileWriter<Element>(params.y, shared, patch, own_tiles.begin + tile).store(0, sums[tile]);
+        }
         __syncwarp();  // The next patch's epilogues overwrite these.
       }
     });
@@ -205,21 +174,19 @@ template <class Config>
 __global__ void __launch_bounds__(Config::threads, Config::blocks_per_multiprocessor)
     batch_kernel(const __grid_constant__ ProductParams params,
                  const __grid_constant__ CUtensorMap activations) {
-  __shared__ Barriers barriers;
-  barriers.initialize(2, Config::consumer_warps);
-  if (!(params.knob & 1)) release_next_kernel();
+  const int warp = warp_index();
+  const SharedMemory shared(params.shared);
+  shared.initialize_barriers(warp, Config::Loader::arrivals, Config::consumer_warps);
   if (!params.weights.settled) wait_for_previous_kernel();
 
-  const int warp = warp_index();
-  if (warp < Config::consumer_warps) {
-    grow_warpgroup_registers<Config::consumer_registers>();
-    Config::consume(params, barriers, warp);
-  } else {
+  if (warp >= Config::consumer_warps) {
     shrink_warpgroup_registers<Config::loader_registers>();
-    if (lane_index() != 0) return;
-    const Ring ring(barriers, params.shared);
-    if (warp == Config::consumer_warps) Config::load_weights(params, ring);
-    if (warp == Config::consumer_warps + 1) Config::load_activations(params, &activations, ring);
+    if (warp == Config::consumer_warps) Config::Loader::load_weights(params, Ring(shared));
+    if (warp == Config::consumer_warps + 1)
+      Config::Loader::load_activations(params, &activations, Ring(shared));
+  } else {
+    grow_warpgroup_registers<Config::consumer_registers>();
+    Config::consume(params, shared, warp);
   }
 }
 

@@ -1,32 +1,27 @@
 #pragma once
 
-#include <vector>
-
 #include "cuda/kernels/catalog.hpp"
 #include "cuda/kernels/decode.cuh"
 
 namespace garfish::detail::gpu {
 
-template <class Format, class Element, int RecordSteps, int Tokens, bool Hopper>
-Kernel describe_decode() {
-  using Config = Decode<Format, Element, RecordSteps, Tokens, Hopper>;
-  return {.function = reinterpret_cast<const void*>(&decode_kernel<Config>),
-          .family = Family::decode,
+template <class Config, class Element, RecordKind Records, class Function>
+Kernel describe(Family family, Function* function) {
+  return {.function = reinterpret_cast<const void*>(function),
+          .family = family,
           .activation_dtype = Element::dtype,
-          .record_steps = RecordSteps,
+          .records = Records,
           .threads = Config::threads,
-          .tokens = Tokens,
-          .consumer_warps = decode_consumer_warps,
-          .warp_tiles = decode_max_warp_tiles,
+          .tokens = Config::tokens,
+          .consumer_warps = Config::consumer_warps,
+          .warp_tiles = Config::warp_tiles,
           .blocks_per_multiprocessor = Config::blocks_per_multiprocessor};
 }
 
-template <class Format, class Element, bool Hopper>
-void add_decode_kernels(std::vector<Kernel>& kernels) {
-  kernels.push_back(describe_decode<Format, Element, coarse_record_steps, 8, Hopper>());
-  kernels.push_back(describe_decode<Format, Element, coarse_record_steps, 16, Hopper>());
-  kernels.push_back(describe_decode<Format, Element, fine_record_steps, 8, Hopper>());
-  kernels.push_back(describe_decode<Format, Element, fine_record_steps, 16, Hopper>());
+template <class Format, class Element, RecordKind Records, int Tokens, class Loader>
+Kernel describe_decode() {
+  using Config = Decode<Format, Element, Records, Tokens, Loader>;
+  return describe<Config, Element, Records>(Family::decode, &decode_kernel<Config>);
 }
 
 }  // namespace garfish::detail::gpu

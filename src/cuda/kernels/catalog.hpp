@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "cuda/kernels/params.hpp"
 #include "garfish/matrix.hpp"
 
 namespace garfish::detail::gpu {
@@ -13,13 +14,12 @@ struct Kernel {
   const void* function;
   Family family;
   DType activation_dtype;
-  int record_steps = 0;
+  RecordKind records = fine_records;
   int threads = 0;
   int tokens = 0;
   int consumer_warps = 0;
   int warp_tiles = 0;  ///< The most channel tiles that a consumer warp can take.
   int blocks_per_multiprocessor = 1;
-  int knob = 0;
 };
 
 // Each is compiled once for each format, in a translation unit of its own.

@@ -20,10 +20,11 @@ __global__ void __launch_bounds__(expand_warps* warp_lanes)
   const std::int64_t stride = std::int64_t{params.input_tiles} * tile_inputs;
   std::uint16_t* dense = params.dense + blockIdx.y * tile_channels * stride + input_tile * tile_inputs;
 
-  TileReader<Format, Element, fine_record_steps> reader;
+  const LaneOffsets lane;
+  TileReader<Format, Element, fine_records> reader;
 #pragma unroll
   for (int step = 0; step < tile_steps; ++step) {
-    reader.fetch(weights, tile, step);
+    reader.fetch(weights, lane, tile, step);
     const WeightFragment fragment = reader.rounded_weights(step);
 #pragma unroll
     for (int reg = 0; reg < step_registers; ++reg) {

@@ -6,35 +6,39 @@
 namespace garfish::detail::gpu {
 namespace {
 
-template <class Format, class Element, int RecordSteps, BatchTile... Tiles>
-void add_batch_kernels(std::vector<Kernel>& kernels) {
-  const auto add = [&]<class Config>(Config) {
-    kernels.push_back({.function = reinterpret_cast<const void*>(&batch_kernel<Config>),
-                       .family = Family::batch,
-                       .activation_dtype = Element::dtype,
-                       .record_steps = RecordSteps,
-                       .threads = Config::threads,
-                       .tokens = Config::tokens,
-                       .consumer_warps = Config::consumer_warps,
-                       .warp_tiles = Config::warp_tiles,
-                       .blocks_per_multiprocessor = Config::blocks_per_multiprocessor,
-                       .knob = Config::burst_steps});
-  };
-  (add(Batch<Format, Element, RecordSteps, Tiles>{}), ...);
+template <class Format, class Element, RecordKind Records, BatchTile Tile>
+Kernel describe_batch() {
+  using Config = Batch<Format, Element, Records, Tile>;
+  return describe<Config, Element, Records>(Family::batch, &batch_kernel<Config>);
+}
+
+template <class Format, class Element, RecordKind Records, BatchTile... Tiles>
+void add_kernels(std::vector<Kernel>& kernels) {
+  kernels.push_back(describe_decode<Format, Element, Records, 8, TmaLoader<8, tile_inputs>>());
+  (kernels.push_back(describe_batch<Format, Element, Records, Tiles>()), ...);
+}
+
+template <class Format, class Element, RecordKind Records>
+void add_all_tiles(std::vector<Kernel>& kernels) {
+  // Tokens, consumer warpgroups, channel tiles of a warp, blocks on a multiprocessor.
+  // clang-format off
+  add_kernels<Format, Element, Records,
+              BatchTile{16, 2, 1, 2}, BatchTile{16, 4, 1, 1},
+              BatchTile{32, 2, 1, 2}, BatchTile{32, 4, 1, 1}, BatchTile{32, 2, 2, 1},
+              BatchTile{48, 2, 1, 2}, BatchTile{48, 4, 1, 1},
+              BatchTile{64, 2, 1, 2}, BatchTile{64, 3, 1, 1}, BatchTile{64, 4, 1, 1},
+              BatchTile{96, 2, 1, 1}, BatchTile{96, 3, 1, 1},
+              BatchTile{128, 2, 1, 1}, BatchTile{128, 3, 1, 1},
+              BatchTile{160, 2, 1, 1}, BatchTile{192, 2, 1, 1}, BatchTile{256, 2, 1, 1}>(kernels);
+  // clang-format on
 }
 
 template <class Format, class Element>
-void add_kernels(std::vector<Kernel>& kernels) {
-  add_decode_kernels<Format, Element, true>(kernels);
-  kernels.push_back(describe_decode<Format, Element, 8, 8, true>());
-  kernels.push_back(describe_decode<Format, Element, 8, 16, true>());
-  add_batch_kernels<Format, Element, coarse_record_steps, BatchTile{16, 2, 1, 4, 2},
-                    BatchTile{16, 1, 1, 4, 2}, BatchTile{16, 4, 1, 4, 1}, BatchTile{32, 2, 1, 4, 2},
-                    BatchTile{32, 2, 2, 4, 1}, BatchTile{32, 4, 1, 4, 1}, BatchTile{32, 3, 1, 4, 1},
-                    BatchTile{32, 1, 1, 4, 2}, BatchTile{64, 2, 1, 4, 2}, BatchTile{64, 2, 2, 4, 1},
-                    BatchTile{64, 4, 1, 4, 1}, BatchTile{64, 3, 1, 4, 1}, BatchTile{64, 1, 1, 4, 2},
-                    BatchTile{128, 2, 1, 4, 1}, BatchTile{128, 2, 2, 4, 1}, BatchTile{128, 3, 1, 4, 1},
-                    BatchTile{128, 4, 1, 2, 1}, BatchTile{256, 2, 1, 4, 1}>(kernels);
+void add_all_records(std::vector<Kernel>& kernels) {
+  add_all_tiles<Format, Element, symmetric_records>(kernels);
+  add_all_tiles<Format, Element, coarse_records>(kernels);
+  add_kernels<Format, Element, fine_records, BatchTile{32, 2, 1, 2}, BatchTile{64, 3, 1, 1},
+              BatchTile{128, 2, 1, 1}, BatchTile{256, 2, 1, 1}>(kernels);
 }
 
 }  // namespace
@@ -42,8 +46,8 @@ void add_kernels(std::vector<Kernel>& kernels) {
 template <>
 std::vector<Kernel> hopper_kernels<GARFISH_FORMAT>() {
   std::vector<Kernel> kernels;
-  // add_kernels<GARFISH_FORMAT, Half>(kernels);
-  add_kernels<GARFISH_FORMAT, BFloat16>(kernels);
+  add_all_records<GARFISH_FORMAT, Half>(kernels);
+  add_all_records<GARFISH_FORMAT, BFloat16>(kernels);
   return kernels;
 }
 

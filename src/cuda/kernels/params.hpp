@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -13,23 +14,42 @@
 namespace garfish::detail::gpu {
 
 inline constexpr int octet_tokens = 8;
-inline constexpr int max_stages = 16;
+inline constexpr int max_stages = 24;
 inline constexpr int max_split = 8;
 /// Bytes of a warp's f32 sums for 16 channels by 8 tokens.
 inline constexpr int sum_fragment_bytes = tile_channels * octet_tokens * 4;
 inline constexpr int tile_epilogue_bytes = tile_channels * sizeof(ChannelEpilogue);
 
-/// Kernels read a tile's records every 4 steps, or every step where groups are finer than that.
-inline constexpr int coarse_record_steps = 4;
-inline constexpr int fine_record_steps = 1;
+/// What a kernel assumes of a tile's records. The more it assumes, the fewer instructions a weight takes.
+struct RecordKind {
+  int steps;  ///< No group is shorter than this many steps.
+  bool symmetric;
 
-inline constexpr int decode_consumer_warps = 8;
-inline constexpr int decode_max_warp_tiles = 4;
+  friend constexpr bool operator==(RecordKind, RecordKind) = default;
+};
+
+inline constexpr RecordKind symmetric_records{.steps = 4, .symmetric = true};
+inline constexpr RecordKind coarse_records{.steps = 4, .symmetric = false};
+inline constexpr RecordKind fine_records{.steps = 1, .symmetric = false};
+
+/// Partial sums travel between blocks in pieces of up to 4 octets, to share the cost of addressing them.
+constexpr int octets_per_piece(int octets) {
+  if (octets % 4 == 0 && octets >= 16) return 4;
+  return octets % 2 == 0 && octets >= 4 ? 2 : 1;
+}
+
 /// A token's inputs of one tile, and 16 more bytes so that `ldmatrix` finds 8 tokens in different banks.
 inline constexpr int decode_token_bytes = tile_inputs * 2 + 16;
 
 /// The batch kernel's activations arrive in boxes as wide as the 128-byte swizzle.
 inline constexpr int box_inputs = 64;
+
+/// What TMA copies of the activations at a time.
+struct ActivationBox {
+  int inputs;
+  int tokens;
+  bool swizzled;
+};
 
 struct Range {
   int begin;
@@ -57,8 +77,7 @@ struct PackedWeights {
   const ChannelEpilogue* epilogues;
   std::int64_t input_tile_stride;
   int tile_bytes;
-  int record_bytes;
-  int record_step_shift;  ///< A step's record is number `step >> record_step_shift` of its tile.
+  std::array<int, tile_steps> record_offsets;  ///< From the start of a tile, for each step.
   ZeroKind zero_kind;
   bool settled;
 };
@@ -69,12 +88,12 @@ struct Activations {
   std::int64_t stride;
   int tokens;
   int inputs;
+  int box_bytes;  ///< What one copy of a box brings.
 };
 
 struct Destination {
   std::uint16_t* data;
   std::int64_t stride;
-  int tokens;
   int channels;
   float alpha;
   bool takes_pairs;  ///< Rows are aligned to 4 bytes, and the channel count is even.
@@ -88,15 +107,33 @@ struct Schedule {
   int channel_blocks;
   int token_blocks;
   int split;
-  int warp_columns;  ///< Decode kernel: warps that divide a patch's channels. The others divide each stage.
+  int split_reciprocal;  ///< 2^16 / split, rounded up.
+  int stage_rows;  ///< Input tiles in a stage, a power of two. Each goes to its own row of consumer warps.
+  int clusters;
+  int stages_in_flight;  ///< The most stages of weights that a block asks for at a time.
+  bool fits_in_ring;     ///< A block loads all that it needs without reusing a stage.
 };
 
-/// Dynamic shared memory is each stage's activations, then each stage's weights. When the loop is over,
-/// partial sums take their place. The patch's `ChannelEpilogue`s come last.
+struct Barriers {
+  std::uint64_t weights_landed[max_stages];
+  std::uint64_t activations_landed[max_stages];
+  std::uint64_t empty[max_stages];
+  std::uint64_t partial_sums;
+};
+
+/// The 128-byte swizzle needs this alignment.
+inline constexpr int ring_offset = 1024;
+static_assert(sizeof(Barriers) <= ring_offset);
+
+/// Shared memory is the barriers, each stage's rows of activations, each stage's rows of weights, and the
+/// patch's `ChannelEpilogue`s. When the main loop is over, partial sums take the place of the stages.
 struct SharedLayout {
   int stages;
+  int activation_row_bytes;
   int activation_stage_bytes;
+  int weight_row_bytes;
   int weight_stage_bytes;
+  int weights_offset;
   int epilogue_offset;
 };
 
@@ -106,7 +143,6 @@ struct ProductParams {
   Destination y;
   Schedule schedule;
   SharedLayout shared;
-  int knob;
 };
 
 inline constexpr int expand_warps = 4;

@@ -9,31 +9,27 @@
 namespace garfish::detail::gpu {
 
 /// Adds up a patch whose inputs were divided among the blocks of a cluster, among warps of a block, or both.
-/// Fragments are dealt out to the blocks in turn. Each part of a fragment is pushed to its owner, which adds
-/// them in a fixed order, so the result has the same bits on every run. Every consumer warp makes one of
-/// these, sends what it has, and calls `add_and_store`.
-template <class Element, int ConsumerWarps>
+///
+/// The unit is a piece, one channel tile by `PieceOctets` octets, and pieces are dealt out to the blocks in
+/// turn. Each part of a piece is pushed to its owner, which adds them in a fixed order, so the result has the
+/// same bits on every run. Every consumer warp makes one of these, sends what it has, and calls
+/// `add_and_store`.
+template <class Element, int ConsumerWarps, int Octets>
 class PartialSums {
  public:
   /// Waits until the whole cluster has left its main loop, since the parts overwrite the ring.
-  __device__ __forceinline__ PartialSums(const ProductParams& params, const Patch& patch, Barriers& barriers,
-                                         int parts_per_block)
+  __device__ __forceinline__ PartialSums(const ProductParams& params, const SharedMemory& shared,
+                                         const Patch& patch)
       : params_(params),
+        shared_(shared),
         patch_(patch),
-        barrier_(&barriers.partial_sums),
         split_(on_hopper ? params.schedule.split : 1),
-        parts_(split_ * parts_per_block),
-        first_part_(cluster_rank() * parts_per_block),
-        fragments_(patch.channel_tiles.count * patch.octets()) {
-    wait_for_copies();  // The epilogues, which any warp may need after the barrier.
+        parts_(split_ * params.schedule.stage_rows),
+        owned_pieces_(
+            divide_by_split(patch.channel_tiles.count * tile_pieces + split_ - 1 - cluster_rank())) {
     if (split_ == 1) {
       sync_first_threads<ConsumerWarps * warp_lanes>();
     } else if constexpr (on_hopper) {
-      if (threadIdx.x == 0) {
-        const int owned = quotient(fragments_ + split_ - 1 - cluster_rank(), split_);
-        ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier_,
-                                       owned * parts_ * sum_fragment_bytes);
-      }
       // Only shared memory needs ordering; a releasing arrival would also wait for global memory. The loaders
       // count as arrived once they have exited.
       ptx::fence_sync_restrict(ptx::sem_release, ptx::space_shared, ptx::scope_cluster);
@@ -42,58 +38,77 @@ class PartialSums {
     }
   }
 
-  /// `part` counts within the block.
-  __device__ __forceinline__ void send(int tile, int octet, int part, const SumFragment& sums) const {
-    if (octet >= patch_.octets()) return;
-    const int fragment = tile * patch_.octets() + octet;
-    if (split_ == 1) {
-      *inbox(fragment, part) = sums;
-    } else if constexpr (on_hopper) {
-      const int slot = quotient(fragment, split_);
-      send_to_block(fragment - slot * split_, inbox(slot, first_part_ + part), sums, barrier_);
+  /// `row` is the warp's in the block's grid of consumers.
+  __device__ __forceinline__ void send(int tile, int row, const SumFragment (&sums)[Octets]) const {
+#pragma unroll
+    for (int first = 0; first < Octets; first += piece_octets) {
+      const int piece = tile * tile_pieces + first / piece_octets;
+      const int slot = divide_by_split(piece);
+      const int owner = piece - slot * split_;
+      SumFragment* to = inbox(slot, cluster_rank() * params_.schedule.stage_rows + row);
+      if (owner == cluster_rank()) {
+#pragma unroll
+        for (int octet = 0; octet < piece_octets; ++octet) to[octet * warp_lanes] = sums[first + octet];
+      } else if constexpr (on_hopper) {
+#pragma unroll
+        for (int octet = 0; octet < piece_octets; ++octet) {
+          send_to_block(owner, to + octet * warp_lanes, sums[first + octet], barrier());
+        }
+      }
     }
   }
 
   /// No block can exit while parts are on their way to it, because it waits for them here.
-  __device__ __forceinline__ void add_and_store() const {
+  __device__ __forceinline__ void add_and_store(int warp) const {
+    wait_for_copies();  // The epilogues, which any warp may need after the barrier.
     if (split_ == 1) {
       sync_first_threads<ConsumerWarps * warp_lanes>();
     } else if constexpr (on_hopper) {
-      while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, barrier_, 0)) {
+      const int remote_bytes =
+          owned_pieces_ * (parts_ - params_.schedule.stage_rows) * piece_octets * sum_fragment_bytes;
+      __syncwarp();
+      if (lane_index() == 0) expect_bytes(barrier(), warp == 0 ? remote_bytes : 0);
+      while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, barrier(), 0)) {
       }
     }
-    for (int slot = warp_index(); slot * split_ + cluster_rank() < fragments_; slot += ConsumerWarps) {
-      const int fragment = slot * split_ + cluster_rank();
-      const int tile = quotient(fragment, patch_.octets());
-      const TileWriter<Element> writer(params_, patch_, tile);
-      SumFragment sums = *inbox(slot, 0);
-#pragma unroll 4
-      for (int part = 1; part < parts_; ++part) {
-        const SumFragment more = *inbox(slot, part);
-        sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z, sums.w + more.w};
+#pragma unroll 1
+    for (int slot = warp; slot < owned_pieces_; slot += ConsumerWarps) {
+      const int piece = slot * split_ + cluster_rank();
+      const TileWriter<Element> writer(params_.y, shared_, patch_, piece / tile_pieces);
+      SumFragment sums[piece_octets] = {};
+#pragma unroll(piece_octets == 1 ? 4 : 2)
+      for (int part = 0; part < parts_; ++part) {
+#pragma unroll
+        for (int octet = 0; octet < piece_octets; ++octet) {
+          add(sums[octet], inbox(slot, part)[octet * warp_lanes]);
+        }
       }
-      writer.store(fragment - tile * patch_.octets(), sums);
+      writer.store(piece % tile_pieces * piece_octets, sums);
     }
   }
 
  private:
-  /// Exact for the few thousand fragments that a patch can have, and far shorter than an integer division.
-  static __device__ __forceinline__ int quotient(int value, int divisor) {
-    return static_cast<int>(__fdividef(static_cast<float>(value) + 0.5F, static_cast<float>(divisor)));
+  static constexpr int piece_octets = octets_per_piece(Octets);
+  static constexpr int tile_pieces = Octets / piece_octets;
+
+  [[nodiscard]] __device__ __forceinline__ int divide_by_split(int value) const {
+    return on_hopper ? value * params_.schedule.split_reciprocal >> 16 : value;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t* barrier() const {
+    return &shared_.barriers().partial_sums;
   }
 
   [[nodiscard]] __device__ __forceinline__ SumFragment* inbox(int slot, int part) const {
-    return reinterpret_cast<SumFragment*>(dynamic_shared()) + (slot * parts_ + part) * warp_lanes +
-           lane_index();
+    return shared_.partial_sums() + (slot * parts_ + part) * piece_octets * warp_lanes + lane_index();
   }
 
   const ProductParams& params_;
+  const SharedMemory& shared_;
   const Patch& patch_;
-  std::uint64_t* barrier_;
   int split_;
   int parts_;
-  int first_part_;
-  int fragments_;
+  int owned_pieces_;
 };
 
 }  // namespace garfish::detail::gpu

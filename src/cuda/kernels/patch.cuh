@@ -50,10 +50,17 @@ struct Patch {
     return weights.tiles + input_tiles.begin * weights.input_tile_stride +
            std::int64_t{channel_tiles.begin} * weights.tile_bytes;
   }
-
-  [[nodiscard]] __device__ __forceinline__ int octets() const {
-    return (tokens.count + octet_tokens - 1) / octet_tokens;
-  }
 };
+
+/// Calls `function` for each patch of this block, in the same order in every warp.
+template <int BlockTokens, class Function>
+__device__ __forceinline__ void for_each_patch(const ProductParams& params, const Function& function) {
+  const Schedule& schedule = params.schedule;
+  int index = cluster_index();
+  do {
+    function(Patch::at<BlockTokens>(params, index));
+    index += schedule.clusters;
+  } while (index < schedule.channel_blocks * schedule.token_blocks);
+}
 
 }  // namespace garfish::detail::gpu

@@ -2,13 +2,20 @@
 
 #include "cuda/kernels/catalog.cuh"
 #include "cuda/kernels/expand.cuh"
+#include "cuda/kernels/portable_loader.cuh"
 
 namespace garfish::detail::gpu {
 namespace {
 
+template <class Format, class Element, RecordKind... Records>
+void add_decode_kernels(std::vector<Kernel>& kernels) {
+  (kernels.push_back(describe_decode<Format, Element, Records, 8, PortableLoader<8>>()), ...);
+  (kernels.push_back(describe_decode<Format, Element, Records, 16, PortableLoader<16>>()), ...);
+}
+
 template <class Format, class Element>
 void add_kernels(std::vector<Kernel>& kernels) {
-  add_decode_kernels<Format, Element, false>(kernels);
+  add_decode_kernels<Format, Element, symmetric_records, coarse_records, fine_records>(kernels);
   kernels.push_back({.function = reinterpret_cast<const void*>(&expand_kernel<Format, Element>),
                      .family = Family::expand,
                      .activation_dtype = Element::dtype});

@@ -5,30 +5,79 @@
 #include <cuda/ptx>
 
 #include "cuda/kernels/params.hpp"
+#include "cuda/kernels/patch.cuh"
 #include "cuda/ptx/control.cuh"
+#include "cuda/ptx/copy.cuh"
 
 namespace garfish::detail::gpu {
 
 namespace ptx = ::cuda::ptx;
 
-struct Barriers {
-  std::uint64_t full[max_stages];
-  std::uint64_t empty[max_stages];
-  std::uint64_t partial_sums;
+/// A block's shared memory, as `SharedLayout` describes it.
+class SharedMemory {
+ public:
+  /// Every lane of a warp does this together.
+  __device__ __forceinline__ explicit SharedMemory(const SharedLayout& layout) : layout_(layout) {
+    extern __shared__ __align__(1024) std::byte memory[];
+    // In a cluster this address comes from a special register, which the compiler would read again at each
+    // use.
+    base_ =
+        static_cast<std::byte*>(__cvta_shared_to_generic(__shfl_sync(all_lanes, shared_address(memory), 0)));
+  }
 
-  /// Every thread of the block calls this. A stage is full after `loader_arrivals`, and empty after one
-  /// arrival from each consumer warp.
-  __device__ __forceinline__ void initialize(int loader_arrivals, int consumer_warps) {
-    if (threadIdx.x < max_stages) {
-      ptx::mbarrier_init(&full[threadIdx.x], loader_arrivals);
-      ptx::mbarrier_init(&empty[threadIdx.x], consumer_warps);
-      if (threadIdx.x == 0) ptx::mbarrier_init(&partial_sums, 1);
+  [[nodiscard]] __device__ __forceinline__ int stages() const { return layout_.stages; }
+
+  [[nodiscard]] __device__ __forceinline__ Barriers& barriers() const {
+    return *reinterpret_cast<Barriers*>(base_);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::byte* activations(int stage, int row) const {
+    return base_ + ring_offset + row * layout_.activation_row_bytes + stage * layout_.activation_stage_bytes;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::byte* weights(int stage, int row) const {
+    return base_ + layout_.weights_offset + row * layout_.weight_row_bytes +
+           stage * layout_.weight_stage_bytes;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float4* partial_sums() const {
+    return reinterpret_cast<float4*>(base_ + ring_offset);
+  }
+
+  /// Each is those of two neighbouring channels.
+  [[nodiscard]] __device__ __forceinline__ float4* epilogue_pairs() const {
+    return reinterpret_cast<float4*>(base_ + layout_.epilogue_offset);
+  }
+
+  /// Every thread of the block calls this. An operand has landed after `loader_arrivals`, and a stage is
+  /// empty after one arrival from each consumer warp.
+  __device__ __forceinline__ void initialize_barriers(int warp, int loader_arrivals,
+                                                      int consumer_warps) const {
+    // A warp initializes one barrier at a time, however many of its lanes ask.
+    if (lane_index() == 0) {
+#pragma unroll 1
+      for (int stage = warp; stage < stages(); stage += static_cast<int>(blockDim.x) / warp_lanes) {
+        ptx::mbarrier_init(&barriers().weights_landed[stage], loader_arrivals);
+        ptx::mbarrier_init(&barriers().activations_landed[stage], loader_arrivals);
+        ptx::mbarrier_init(&barriers().empty[stage], consumer_warps);
+      }
+      if (warp == consumer_warps) ptx::mbarrier_init(&barriers().partial_sums, consumer_warps);
       // The copy engine and the cluster's other blocks also signal these.
       if constexpr (on_hopper) ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
     __syncthreads();
   }
+
+ private:
+  const SharedLayout& layout_;
+  std::byte* base_;
 };
+
+/// Arrives, and has the barrier also wait for this many bytes from asynchronous copies.
+__device__ __forceinline__ void expect_bytes(std::uint64_t* barrier, int bytes) {
+  if constexpr (on_hopper)
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier, bytes);
+}
 
 __device__ __forceinline__ void wait_for_phase(std::uint64_t* barrier, std::uint32_t parity) {
   if constexpr (on_hopper) {
@@ -40,69 +89,65 @@ __device__ __forceinline__ void wait_for_phase(std::uint64_t* barrier, std::uint
   }
 }
 
-/// The block's dynamic shared memory, aligned for the 128-byte swizzle.
-__device__ __forceinline__ std::byte* dynamic_shared() {
-  extern __shared__ __align__(1024) std::byte memory[];
-  return memory;
-}
-
 /// One warp's place in the ring of stages that loaders fill and consumers drain.
 class Ring {
  public:
-  __device__ __forceinline__ Ring(Barriers& barriers, const SharedLayout& layout)
-      : barriers_(barriers), layout_(layout) {}
+  __device__ __forceinline__ explicit Ring(const SharedMemory& shared) : shared_(shared) {}
 
-  [[nodiscard]] __device__ __forceinline__ int stage() const { return stage_; }
-  [[nodiscard]] __device__ __forceinline__ std::uint64_t* full_barrier() const {
-    return &barriers_.full[stage_];
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t* weights_barrier() const {
+    return &shared_.barriers().weights_landed[stage_];
   }
-
-  [[nodiscard]] __device__ __forceinline__ std::byte* activations() const {
-    return dynamic_shared() + stage_ * layout_.activation_stage_bytes;
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t* activations_barrier() const {
+    return &shared_.barriers().activations_landed[stage_];
   }
-
-  [[nodiscard]] __device__ __forceinline__ std::byte* weights() const {
-    return dynamic_shared() + layout_.stages * layout_.activation_stage_bytes +
-           stage_ * layout_.weight_stage_bytes;
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t* empty_barrier() const {
+    return &shared_.barriers().empty[stage_];
+  }
+  [[nodiscard]] __device__ __forceinline__ std::byte* activations(int row) const {
+    return shared_.activations(stage_, row);
+  }
+  [[nodiscard]] __device__ __forceinline__ std::byte* weights(int row) const {
+    return shared_.weights(stage_, row);
   }
 
   /// On the first lap this asks for the phase before the barrier's first, which counts as over.
-  __device__ __forceinline__ void wait_until_empty() const {
-    wait_for_phase(&barriers_.empty[stage_], parity_ ^ 1);
-  }
-  __device__ __forceinline__ void wait_until_full() const { wait_for_phase(full_barrier(), parity_); }
-
-  /// A loader's arrival: the stage also waits for this many bytes from the copy engine.
-  __device__ __forceinline__ void expect_bytes(int bytes) const {
-    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full_barrier(),
-                                   bytes);
+  __device__ __forceinline__ void wait_until_empty() const { wait_for_phase(empty_barrier(), parity_ ^ 1); }
+  __device__ __forceinline__ void wait_for_weights() const { wait_for_phase(weights_barrier(), parity_); }
+  __device__ __forceinline__ void wait_for_activations() const {
+    wait_for_phase(activations_barrier(), parity_);
   }
 
-  /// A consumer warp has finished reading a stage.
-  __device__ __forceinline__ void release(int stage) const {
+  /// A consumer warp has issued its last load from the stage.
+  __device__ __forceinline__ void release() const {
     // The arrival alone does not order ordinary loads before the copy engine's next write. Without this
     // fence, sums now and then come out wrong under load.
     if constexpr (on_hopper) ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
-    if (lane_index() == 0) ptx::mbarrier_arrive(&barriers_.empty[stage]);
-  }
-
-  __device__ __forceinline__ void release_unfenced(int stage) const {
-    if (lane_index() == 0) ptx::mbarrier_arrive(&barriers_.empty[stage]);
+    if (lane_index() == 0) ptx::mbarrier_arrive(empty_barrier());
   }
 
   __device__ __forceinline__ void advance() {
-    if (++stage_ == layout_.stages) {
+    if (++stage_ == shared_.stages()) {
       stage_ = 0;
       parity_ ^= 1;
     }
   }
 
  private:
-  Barriers& barriers_;
-  const SharedLayout& layout_;
+  const SharedMemory& shared_;
   int stage_ = 0;
   std::uint32_t parity_ = 0;
 };
+
+/// Calls `fill(rows)` for each stage of a patch, once that stage is empty.
+template <class Fill>
+__device__ __forceinline__ void for_each_stage(const ProductParams& params, const Patch& patch, Ring& ring,
+                                               const Fill& fill) {
+#pragma unroll 1
+  for (int left = patch.input_tiles.count; left > 0; left -= params.schedule.stage_rows, ring.advance()) {
+    ring.wait_until_empty();
+    fill(std::min(left, params.schedule.stage_rows));
+  }
+}
 
 }  // namespace garfish::detail::gpu

@@ -38,13 +38,20 @@ __device__ __forceinline__ void grow_warpgroup_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
+inline constexpr unsigned all_lanes = 0xFFFFFFFF;
+
 __device__ __forceinline__ int lane_index() {
   return static_cast<int>(threadIdx.x % 32);
 }
 
 /// The shuffle tells the compiler that lanes agree, so what follows from this stays in uniform registers.
 __device__ __forceinline__ int warp_index() {
-  return __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x / 32), 0);
+  return __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / 32), 0);
+}
+
+/// Hides where a value came from, so that the compiler cannot work it out again in every turn of a loop.
+__device__ __forceinline__ int keep_in_register(int value) {
+  return __shfl_sync(all_lanes, value, lane_index());
 }
 
 }  // namespace garfish::detail::gpu

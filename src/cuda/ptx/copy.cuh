@@ -19,6 +19,17 @@ __device__ __forceinline__ void copy_16_async(void* to, const void* from, int by
                : "memory");
 }
 
+/// Predicated rather than branched around, so that a series of them issues back to back.
+__device__ __forceinline__ void store_if(bool condition, std::uint32_t* to, std::uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }"
+               ::"l"(to), "r"(value), "r"(static_cast<int>(condition)));
+}
+
+__device__ __forceinline__ void store_if(bool condition, std::uint16_t* to, std::uint16_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }"
+               ::"l"(to), "h"(value), "r"(static_cast<int>(condition)));
+}
+
 /// Arrives once this thread's `copy_16_async` calls so far have landed.
 __device__ __forceinline__ void arrive_after_copies(std::uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");

@@ -21,6 +21,10 @@ struct ActivationFragment {
 /// channel, z and w the same tokens of its odd one.
 using SumFragment = float4;
 
+__device__ __forceinline__ void add(SumFragment& sums, const SumFragment& more) {
+  sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z, sums.w + more.w};
+}
+
 template <class Element>
 __device__ __forceinline__ void mma(SumFragment& sums, const WeightFragment& weights,
                                     const ActivationFragment& activations) {

@@ -23,13 +23,10 @@ __device__ __forceinline__ std::uint32_t pair_fma(std::uint32_t a, std::uint32_t
   return result;
 }
 
+/// Ampere has no multiplication for bf16. Adding -0 changes nothing, and costs nothing.
 template <class Element>
-inline constexpr std::uint32_t pair_of_ones = is_half<Element> ? 0x3C003C00 : 0x3F803F80;
-
-/// Ampere has no addition for bf16, and an FMA costs the same.
-template <class Element>
-__device__ __forceinline__ std::uint32_t pair_add(std::uint32_t a, std::uint32_t b) {
-  return pair_fma<Element>(a, pair_of_ones<Element>, b);
+__device__ __forceinline__ std::uint32_t pair_multiply(std::uint32_t a, std::uint32_t b) {
+  return pair_fma<Element>(a, b, 0x80008000);
 }
 
 /// One half of a pair in both halves. Written this way, it folds into the instruction that uses it.
@@ -48,16 +45,6 @@ __device__ __forceinline__ std::uint32_t pair_broadcast(std::uint32_t pair, int 
 }
 
 template <class Element>
-__device__ __forceinline__ float2 pair_to_floats(std::uint32_t pair) {
-  if constexpr (is_half<Element>) {
-    return {Half{static_cast<std::uint16_t>(pair)}.to_float(),
-            Half{static_cast<std::uint16_t>(pair >> 16)}.to_float()};
-  } else {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
-  }
-}
-
-template <class Element>
 __device__ __forceinline__ std::uint32_t pair_from_floats(float low, float high) {
   std::uint32_t pair = 0;
   if constexpr (is_half<Element>) {
@@ -66,14 +53,6 @@ __device__ __forceinline__ std::uint32_t pair_from_floats(float low, float high)
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
-}
-
-/// (bits & Mask) ^ Flip in one instruction. The compiler would spend two, one for each constant.
-template <std::uint32_t Mask, std::uint32_t Flip>
-__device__ __forceinline__ std::uint32_t mask_and_flip(std::uint32_t bits) {
-  std::uint32_t result = 0;
-  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(bits), "n"(Mask), "n"(Flip));
-  return result;
 }
 
 }  // namespace garfish::detail::gpu

@@ -1,19 +1,30 @@
 #include "cuda/tactics/executors.hpp"
 
+#include <algorithm>
+
 #include "cuda/tactics/expanding_executor.hpp"
 #include "cuda/tactics/kernel_executor.hpp"
 
 namespace garfish::detail::gpu {
 namespace {
 
+int shared_budget(const GpuProperties& gpu, int blocks_per_multiprocessor) {
+  constexpr int reserved_bytes = 1024;  // The system keeps this much of each block's share.
+  return std::min(gpu.shared_bytes_per_multiprocessor / blocks_per_multiprocessor - reserved_bytes,
+                  gpu.shared_bytes_per_block);
+}
+
 void add_kernel_tactics(Executors& executors, const GpuProperties& gpu, const PackedLayout& layout,
                         const LoadedKernel& kernel, Target target) {
-  const int fewest_columns = kernel.family == Family::decode ? 1 : kernel.consumer_warps;
-  for (int columns = fewest_columns; columns <= kernel.consumer_warps; columns *= 2) {
+  const int column_multiple = kernel.family == Family::batch ? 4 : 1;
+  for (int rows = 1; kernel.consumer_warps % (rows * column_multiple) == 0; rows *= 2) {
     for (const int split : {1, 2, 3, 4, 8}) {
-      const KernelTactic tactic{.kernel = kernel, .split = split, .warp_columns = columns};
-      if (fits(tactic, layout))
-        executors.push_back(std::make_unique<KernelExecutor>(gpu, layout, tactic, target));
+      for (int blocks = 1; blocks <= kernel.blocks_per_multiprocessor; ++blocks) {
+        const KernelTactic tactic{kernel, split, kernel.consumer_warps / rows, blocks,
+                                  shared_budget(gpu, blocks)};
+        if (fits(tactic, layout))
+          executors.push_back(std::make_unique<KernelExecutor>(gpu, layout, tactic, target));
+      }
     }
   }
 }

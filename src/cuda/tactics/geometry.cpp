@@ -1,94 +1,125 @@
 #include "cuda/tactics/geometry.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "core/sizes.hpp"
 
 namespace garfish::detail::gpu {
 namespace {
 
-/// What a block needs of shared memory for a patch of this size.
-struct SharedNeeds {
-  int activation_stage_bytes;
-  int weight_stage_bytes;
-  int partial_sum_bytes;
-  int epilogue_bytes;
+/// The decode kernel's box is a little wider than a tile, which is how TMA can pad its rows.
+ActivationBox box_of(const Kernel& kernel, std::int64_t tokens) {
+  if (kernel.family == Family::batch)
+    return {.inputs = box_inputs, .tokens = kernel.tokens, .swizzled = true};
+  return {.inputs = decode_token_bytes / 2,
+          .tokens = static_cast<int>(std::min<std::int64_t>(tokens, kernel.tokens)),
+          .swizzled = false};
+}
 
-  SharedNeeds(const KernelTactic& tactic, const PackedLayout& layout, int patch_tiles, int patch_tokens) {
-    const int depth = tactic.stage_depth();
-    const bool is_decode = tactic.kernel.family == Family::decode;
-    // The batch kernel reads whole tiles of both, whatever part of them the patch has.
-    activation_stage_bytes =
-        is_decode ? depth * patch_tokens * decode_token_bytes : tactic.kernel.tokens * tile_inputs * 2;
-    weight_stage_bytes = depth * (is_decode ? patch_tiles : tactic.tile_capacity()) * layout.tile_bytes;
-    const int owned_fragments = ceil_div(patch_tiles * ceil_div(patch_tokens, octet_tokens), tactic.split);
-    partial_sum_bytes =
-        is_decode || tactic.split > 1 ? owned_fragments * tactic.split * depth * sum_fragment_bytes : 0;
-    epilogue_bytes = patch_tiles * tile_epilogue_bytes;
-  }
+bool adds_partial_sums(const KernelTactic& tactic) {
+  return tactic.kernel.family == Family::decode || tactic.split * tactic.stage_rows() > 1;
+}
 
-  [[nodiscard]] int stage_bytes() const { return activation_stage_bytes + weight_stage_bytes; }
-};
+int partial_sum_bytes(const KernelTactic& tactic, int patch_tiles) {
+  if (!adds_partial_sums(tactic)) return 0;
+  const int octets = tactic.kernel.tokens / octet_tokens;
+  const int piece_octets = octets_per_piece(octets);
+  const int owned_fragments = ceil_div(patch_tiles * octets / piece_octets, tactic.split) * piece_octets;
+  return owned_fragments * tactic.split * tactic.stage_rows() * sum_fragment_bytes;
+}
 
-/// The fewest blocks that hold the channels, or more if they would leave multiprocessors idle. Those would
-/// not just be wasted: the next kernel would put two blocks on each, and run at half speed there.
+/// As many stages as fit. That may be too few to run on, and the partial sums may not fit at all.
+SharedLayout lay_out_shared(const KernelTactic& tactic, const PackedLayout& layout, int patch_tiles,
+                            ActivationBox box) {
+  constexpr int tma_alignment = 128;
+  const bool is_decode = tactic.kernel.family == Family::decode;
+  const int rows = tactic.stage_rows();
+  const int activation_row =
+      round_up(box.tokens * (is_decode ? decode_token_bytes : tile_inputs * 2), tma_alignment);
+  // The batch kernel reads all of its tile, whatever part of it the patch has.
+  const int weight_row = (is_decode ? patch_tiles : tactic.tile_capacity()) * layout.tile_bytes;
+  const int stage_bytes = rows * (activation_row + weight_row);
+  const int room = tactic.shared_budget - ring_offset - patch_tiles * tile_epilogue_bytes;
+  const int stages = std::min(room / stage_bytes, max_stages);
+  return {.stages = stages,
+          .activation_row_bytes = activation_row,
+          .activation_stage_bytes = rows * activation_row,
+          .weight_row_bytes = weight_row,
+          .weight_stage_bytes = rows * weight_row,
+          .weights_offset = ring_offset + stages * rows * activation_row,
+          .epilogue_offset =
+              ring_offset + std::max(stages * stage_bytes, partial_sum_bytes(tactic, patch_tiles))};
+}
+
+/// The fewest blocks that hold the channels, or more if those would leave multiprocessors idle. An idle one
+/// is not just wasted: the next kernel would put two blocks on it, and run at half speed there.
 int count_channel_blocks(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t token_blocks) {
-  const auto filling =
-      static_cast<int>(tactic.waves * tactic.kernel.clusters_at_once[tactic.split] / token_blocks);
+  const int at_once = tactic.kernel.clusters_at_once[tactic.split];
   const int least = ceil_div(layout.channel_tiles, tactic.tile_capacity());
-  if (tactic.knob & 8) return least;
+  const int filling = token_blocks == 1 ? round_up(least, at_once) : static_cast<int>(at_once / token_blocks);
   return std::clamp(filling, least, layout.channel_tiles);
+}
+
+/// About 32 KiB on each multiprocessor keep an H100's DRAM busy. A block that has one to itself can ask for
+/// more, since no other kernel waits behind it there.
+int count_stages_in_flight(const KernelTactic& tactic, const SharedLayout& shared) {
+  const int bytes = tactic.blocks_per_multiprocessor == 1 ? 48 << 10 : 28 << 10;
+  return std::clamp((bytes + shared.weight_stage_bytes / 2) / shared.weight_stage_bytes, 2, shared.stages);
 }
 
 }  // namespace
 
 Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t tokens) {
-  const LoadedKernel& kernel = tactic.kernel;
-  const std::int64_t token_blocks = ceil_div(tokens, kernel.tokens);
+  const std::int64_t token_blocks = ceil_div(tokens, tactic.kernel.tokens);
   const int channel_blocks = count_channel_blocks(tactic, layout, token_blocks);
-  const Schedule schedule{.channel_tiles = {layout.channel_tiles, channel_blocks},
-                          .input_tiles = {layout.input_tiles, tactic.split},
-                          .channel_blocks = channel_blocks,
-                          .token_blocks = static_cast<int>(token_blocks),
-                          .split = tactic.split,
-                          .warp_columns = tactic.warp_columns};
   const std::int64_t patches = channel_blocks * token_blocks;
-  const bool is_persistent = kernel.family == Family::batch && tactic.split == 1;
-
-  const SharedNeeds needs(tactic, layout, schedule.channel_tiles.largest(),
-                          static_cast<int>(std::min<std::int64_t>(tokens, kernel.tokens)));
-  const int stages = std::clamp(
-      (std::min(kernel.shared_budget, tactic.ring_limit) - needs.epilogue_bytes) / needs.stage_bytes(), 2,
-      max_stages);
-  const int epilogue_offset = std::max(stages * needs.stage_bytes(), needs.partial_sum_bytes);
-  return {.schedule = schedule,
-          .shared = {stages, needs.activation_stage_bytes, needs.weight_stage_bytes, epilogue_offset},
-          .shared_bytes = (tactic.knob & 16) ? kernel.shared_budget : epilogue_offset + needs.epilogue_bytes,
+  const std::int64_t resident =
+      std::int64_t{tactic.kernel.clusters_at_once[1]} * tactic.blocks_per_multiprocessor;
+  const std::int64_t clusters = adds_partial_sums(tactic) ? patches : std::min(patches, resident);
+  const EvenSplit channel_tiles(layout.channel_tiles, channel_blocks);
+  const EvenSplit input_tiles(layout.input_tiles, tactic.split);
+  const ActivationBox box = box_of(tactic.kernel, tokens);
+  const SharedLayout shared = lay_out_shared(tactic, layout, channel_tiles.largest(), box);
+  return {.schedule = {.channel_tiles = channel_tiles,
+                       .input_tiles = input_tiles,
+                       .channel_blocks = channel_blocks,
+                       .token_blocks = static_cast<int>(token_blocks),
+                       .split = tactic.split,
+                       .split_reciprocal = ceil_div(1 << 16, tactic.split),
+                       .stage_rows = tactic.stage_rows(),
+                       .clusters = static_cast<int>(clusters),
+                       .stages_in_flight = count_stages_in_flight(tactic, shared),
+                       .fits_in_ring = clusters == patches &&
+                                       input_tiles.largest() <= shared.stages * tactic.stage_rows()},
+          .shared = shared,
+          .shared_bytes = shared.epilogue_offset + channel_tiles.largest() * tile_epilogue_bytes,
           .patches = patches,
-          .clusters = is_persistent
-                          ? std::min<std::int64_t>(patches, tactic.waves * kernel.clusters_at_once[1])
-                          : patches};
+          .box = box};
 }
 
 bool fits(const KernelTactic& tactic, const PackedLayout& layout) {
-  if (tactic.kernel.clusters_at_once[tactic.split] == 0 || tactic.split > layout.input_tiles) return false;
-  const SharedNeeds needs(tactic, layout, std::min(tactic.tile_capacity(), layout.channel_tiles),
-                          tactic.kernel.tokens);
+  const LoadedKernel& kernel = tactic.kernel;
+  if (kernel.clusters_at_once[tactic.split] == 0 || tactic.split > layout.input_tiles) return false;
+  const int patch_tiles = std::min(tactic.tile_capacity(), layout.channel_tiles);
+  const SharedLayout shared = lay_out_shared(tactic, layout, patch_tiles, box_of(kernel, kernel.tokens));
   // The batch kernel holds a stage until it has started on the next, so it cannot run on fewer than two.
-  return std::max(2 * needs.stage_bytes(), needs.partial_sum_bytes) + needs.epilogue_bytes <=
-         tactic.kernel.shared_budget;
+  return shared.stages >= 2 &&
+         shared.epilogue_offset + patch_tiles * tile_epilogue_bytes <= tactic.shared_budget;
 }
 
 PackedWeights kernel_view(const PackedLayout& layout, const std::byte* packed, bool settled) {
-  return {.tiles = packed,
-          .epilogues = layout.epilogues(packed),
-          .input_tile_stride = layout.tile_offset(0, 1),
-          .tile_bytes = layout.tile_bytes,
-          .record_bytes = layout.record_bytes,
-          .record_step_shift = std::countr_zero(static_cast<unsigned>(layout.record_inputs() / step_inputs)),
-          .zero_kind = layout.spec.scheme.zero_kind,
-          .settled = settled};
+  PackedWeights weights{.tiles = packed,
+                        .epilogues = layout.epilogues(packed),
+                        .input_tile_stride = layout.tile_offset(0, 1),
+                        .tile_bytes = layout.tile_bytes,
+                        .record_offsets = {},
+                        .zero_kind = layout.spec.scheme.zero_kind,
+                        .settled = settled};
+  for (int step = 0; step < tile_steps; ++step) {
+    weights.record_offsets[step] =
+        layout.tile_code_bytes + step * layout.tile_records / tile_steps * layout.record_bytes;
+  }
+  return weights;
 }
 
 }  // namespace garfish::detail::gpu

@@ -12,14 +12,14 @@ namespace garfish::detail::gpu {
 struct KernelTactic {
   LoadedKernel kernel;
   int split = 1;
-  /// Consumer warps that divide a patch's channels: all of them in the batch kernel.
+  /// Consumer warps that divide a patch's channels. In the batch kernel they are whole warpgroups.
   int warp_columns = 1;
-  int knob = 0;
-  int ring_limit = 1 << 20;
-  int waves = 1;
+  /// 2 leaves half of the shared memory to another block, which may be of the next kernel.
+  int blocks_per_multiprocessor = 1;
+  int shared_budget = 0;  ///< Bytes that a block may therefore take.
 
   /// Input tiles in a stage.
-  [[nodiscard]] int stage_depth() const { return kernel.consumer_warps / warp_columns; }
+  [[nodiscard]] int stage_rows() const { return kernel.consumer_warps / warp_columns; }
   /// The most channel tiles in a patch.
   [[nodiscard]] int tile_capacity() const { return warp_columns * kernel.warp_tiles; }
 };
@@ -30,7 +30,7 @@ struct Geometry {
   SharedLayout shared;
   int shared_bytes;
   std::int64_t patches;
-  std::int64_t clusters;
+  ActivationBox box;
 };
 
 Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t tokens);

@@ -14,7 +14,6 @@ Destination destination_of(const Call& call) {
   const Matrix& y = call.y;
   return {.data = static_cast<std::uint16_t*>(y.data),
           .stride = y.row_stride,
-          .tokens = static_cast<int>(y.rows),
           .channels = static_cast<int>(y.columns),
           .alpha = call.alpha,
           .takes_pairs = is_aligned(y.data, 4) && y.row_stride % 2 == 0 && y.columns % 2 == 0};
@@ -25,16 +24,16 @@ Destination destination_of(const Call& call) {
 KernelExecutor::KernelExecutor(const GpuProperties& gpu, const PackedLayout& layout,
                                const KernelTactic& tactic, Target target)
     : gpu_(gpu), layout_(layout), tactic_(tactic), target_(target), input_stage_(layout) {
-  if (tactic.kernel.family == Family::batch) encode_.emplace();
+  if (target == Target::hopper) encode_.emplace();
 }
 
 std::string KernelExecutor::name() const {
   const LoadedKernel& kernel = tactic_.kernel;
-  return concat(
-      target_ == Target::portable ? "portable " : "", kernel.family == Family::decode ? "decode " : "batch ",
-      tactic_.tile_capacity() * tile_channels, "x", kernel.tokens, ", ", kernel.consumer_warps,
-      " warps, split ", tactic_.split, " r", kernel.record_steps, " b", kernel.blocks_per_multiprocessor,
-      " u", kernel.knob, " knob", tactic_.knob, " ring", tactic_.ring_limit / 1024, " w", tactic_.waves);
+  return concat(target_ == Target::portable ? "portable " : "",
+                kernel.family == Family::decode ? "decode " : "batch ",
+                tactic_.tile_capacity() * tile_channels, "x", kernel.tokens, ", warps ", tactic_.warp_columns,
+                "x", tactic_.stage_rows(), ", split ", tactic_.split,
+                tactic_.blocks_per_multiprocessor == 2 ? ", half SM" : "");
 }
 
 double KernelExecutor::estimated_us(std::int64_t tokens) const {
@@ -53,15 +52,17 @@ void KernelExecutor::run(const Call& call) const {
   Call allowed = call;
   allowed.dependent_launch = call.dependent_launch && target_ == Target::hopper;
 
-  ProductParams params{.weights = kernel_view(layout_, call.packed, call.settled),
-                       .x = input_stage_.prepare(allowed),
-                       .y = destination_of(call),
-                       .schedule = geometry.schedule,
-                       .shared = geometry.shared,
-                       .knob = tactic_.knob};
-  CUtensorMap activations = encode_ ? (*encode_)(params.x, tactic_.kernel.tokens) : CUtensorMap{};
+  ProductParams params{
+      .weights = kernel_view(layout_, call.packed, call.settled),
+      .x = input_stage_.prepare(allowed),
+      .y = destination_of(call),
+      .schedule = geometry.schedule,
+      .shared = geometry.shared,
+  };
+  params.x.box_bytes = geometry.box.inputs * geometry.box.tokens * 2;
+  CUtensorMap activations = encode_ ? (*encode_)(params.x, geometry.box) : CUtensorMap{};
   launch_kernel(tactic_.kernel.function,
-                {.grid = dim3(static_cast<unsigned>(geometry.clusters * tactic_.split)),
+                {.grid = dim3(static_cast<unsigned>(geometry.schedule.clusters * tactic_.split)),
                  .threads = tactic_.kernel.threads,
                  .shared_bytes = geometry.shared_bytes,
                  .cluster_size = tactic_.split,

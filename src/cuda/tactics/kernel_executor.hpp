@@ -27,7 +27,7 @@ class KernelExecutor final : public Executor {
   KernelTactic tactic_;
   Target target_;
   InputStage input_stage_;
-  std::optional<TensorMapEncoder> encode_;  ///< For the batch kernel.
+  std::optional<TensorMapEncoder> encode_;  ///< On Hopper.
 };
 
 }  // namespace garfish::detail::gpu

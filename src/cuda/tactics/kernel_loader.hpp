@@ -14,8 +14,6 @@ enum class Target { hopper, portable };
 
 /// A kernel that is ready to launch on one GPU.
 struct LoadedKernel : Kernel {
-  /// Dynamic shared memory that a block may take, if `blocks_per_multiprocessor` are to fit.
-  int shared_budget = 0;
   /// By cluster size: how many fit the GPU with a multiprocessor for each block. 0 where there are no
   /// clusters.
   std::array<int, max_split + 1> clusters_at_once{};
