@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <chrono>
 #include <limits>
+#include <thread>
 #include <vector>
 
 #include "api/backends.hpp"
@@ -51,6 +53,11 @@ double time_checked(const Trial& trial, const std::string& what, const TimedCall
   return us;
 }
 
+/// A GPU's clocks sag under load, so each reported time starts from rest.
+void rest(Device device) {
+  if (device.is_cuda()) std::this_thread::sleep_for(std::chrono::milliseconds(80));
+}
+
 struct Fastest {
   double us = std::numeric_limits<double>::infinity();
   std::string tactic;
@@ -71,7 +78,8 @@ Fastest time_tactics(const Linear& layer, const ColdCopies& packed, const Trial&
   const Tactic* best = &tactics.front();
   if (count > 1) {
     double least = std::numeric_limits<double>::infinity();
-    for (const Tactic& tactic : std::span(tactics).first(std::min(tactics.size(), std::size_t(count)))) {
+    for (const Tactic& tactic :
+         std::span(tactics).first(std::min(tactics.size(), static_cast<std::size_t>(count)))) {
       if (const double us = time_tactic(tactic); us < least) {
         least = us;
         best = &tactic;
@@ -79,6 +87,7 @@ Fastest time_tactics(const Linear& layer, const ColdCopies& packed, const Trial&
     }
   }
   // The least of many noisy times would flatter, so the winner is timed afresh.
+  rest(layer.device());
   return {time_tactic(*best), best->name()};
 }
 
@@ -91,6 +100,7 @@ std::optional<double> time_vendor_product(const Weights& weights, const Trial& t
   dequantize(weights, Matrix(dense[0].data(), x.dtype, {weights.outputs(), weights.inputs()}, x.device));
   dense.replicate_first();
   const auto call = [&](std::int64_t index, Stream stream) { product(dense[index].data(), stream); };
+  rest(x.device);
   return time_checked(trial, "cuBLASLt", call, dense.count());
 }
 

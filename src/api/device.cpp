@@ -2,6 +2,7 @@
 
 #include "api/backends.hpp"
 #include "core/errors.hpp"
+#include "core/matrix_checks.hpp"
 #include "cpu/backend.hpp"
 
 #if GARFISH_WITH_CUDA
@@ -47,6 +48,15 @@ void copy(void* to, Device to_device, const void* from, Device from_device, std:
   const detail::Backend& backend = detail::backend_of(to_device.is_cuda() ? to_device : from_device);
   backend.copy(to, from, size, stream);
   backend.synchronize(stream);
+}
+
+Buffer detail::move_to(ConstMatrix& view, Device target, Stream stream) {
+  if (view.data == nullptr) return {};
+  Buffer buffer(extent_bytes(view), target);
+  copy(buffer.data(), target, view.data, view.device, buffer.size(), stream);
+  view.data = buffer.data();
+  view.device = target;
+  return buffer;
 }
 
 void synchronize(Device device, Stream stream) {

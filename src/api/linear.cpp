@@ -6,6 +6,7 @@
 #include "api/backends.hpp"
 #include "api/packing.hpp"
 #include "core/errors.hpp"
+#include "core/float16.hpp"
 #include "core/matrix_checks.hpp"
 #include "core/sizes.hpp"
 #include "tuning/tactic_table.hpp"
@@ -54,7 +55,8 @@ bool overlap(std::span<const std::byte> one, std::span<const std::byte> other) {
 bool are_side_by_side(const ConstMatrix& x, const ConstMatrix& y) {
   const std::int64_t stride = y.row_stride;
   if (x.row_stride != stride || x.column_stride != 1 || stride == 0) return false;
-  const std::int64_t distance = (bytes_of(y).data() - bytes_of(x).data()) / (bit_width(y.dtype) / 8);
+  const std::int64_t distance =
+      (bytes_of(y).data() - bytes_of(x).data()) / std::int64_t{sizeof(detail::Half)};
   const std::int64_t first_column = (distance % stride + stride) % stride;
   return first_column >= x.columns && first_column + y.columns <= stride;
 }
@@ -77,6 +79,7 @@ Linear::Linear(const Weights& weights, DType activation_dtype, Device device, co
     : state_(
           std::make_shared<detail::LinearState>(LayerSpec::of(weights, activation_dtype), device, options)),
       settled_(true) {
+  if (weights.device().is_cuda()) detail::check_device_group_values(weights);
   const Buffer buffer(spec().packed_size(), device);
   pack(weights, activation_dtype, buffer.bytes(), device);
   synchronize(device);

@@ -30,6 +30,13 @@ void detail::check_packed_buffer(const PackedLayout& layout, std::span<const std
   require(is_aligned(packed.data(), 16), "the packed buffer must be aligned to 16 bytes");
 }
 
+void detail::check_device_group_values(const Weights& weights) {
+  WeightsView view(weights);
+  const Buffer scales = move_to(view.scales, Device::cpu(), nullptr);
+  const Buffer zeros = move_to(view.zeros, Device::cpu(), nullptr);
+  check_group_values(view);
+}
+
 void pack(const Weights& weights, DType activation_dtype, std::span<std::byte> packed, Device device,
           Stream stream) {
   const PackedLayout layout(LayerSpec::of(weights, activation_dtype));

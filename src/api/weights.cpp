@@ -22,12 +22,7 @@ Weights Weights::to(Device target, Stream stream) const {
   Weights result = *this;
   result.owners.clear();
   for (ConstMatrix* part : {&result.codes, &result.scales, &result.zeros, &result.pre_scale, &result.bias}) {
-    if (part->data == nullptr) continue;
-    const Buffer buffer(detail::extent_bytes(*part), target);
-    copy(buffer.data(), target, part->data, part->device, buffer.size(), stream);
-    part->data = buffer.data();
-    part->device = target;
-    result.owners.push_back(buffer.owner());
+    result.owners.push_back(detail::move_to(*part, target, stream).owner());
   }
   return result;
 }

@@ -52,7 +52,7 @@ Activations InputStage::prepare(const Call& call) const {
   Activations result{.data = static_cast<const std::uint16_t*>(x.data),
                      .stride = round_up(x.columns, aligned_inputs),
                      .tokens = static_cast<int>(x.rows),
-                     .inputs = static_cast<int>(x.columns), .box_bytes = 0};
+                     .inputs = static_cast<int>(x.columns)};
   if (pre_scale == nullptr && has_aligned_rows(x)) {
     if (x.rows > 1) result.stride = x.row_stride;
     return result;

@@ -12,7 +12,7 @@ constexpr int block_threads = 128;
 constexpr std::int64_t most_blocks = std::int64_t{1} << 20;
 
 template <class AnyJob>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(block_threads, 4)
     job_kernel(const __grid_constant__ AnyJob job, std::int64_t count) {
   const std::int64_t stride = std::int64_t{gridDim.x} * block_threads;
   for (std::int64_t index = std::int64_t{blockIdx.x} * block_threads + threadIdx.x; index < count;

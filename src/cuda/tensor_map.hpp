@@ -12,7 +12,7 @@ class TensorMapEncoder {
   /// Finds the driver's function, so that the library need not link the driver.
   TensorMapEncoder();
 
-  [[nodiscard]] CUtensorMap operator()(const Activations& x, const ActivationBox& box) const;
+  [[nodiscard]] CUtensorMap operator()(const Activations& x, int box_tokens) const;
 
  private:
   decltype(&cuTensorMapEncodeTiled) encode_ = nullptr;

@@ -13,7 +13,8 @@ constexpr std::int64_t last_modelled_tokens = 16384;
 /// Ranges double up to 8 tokens, and then widen from 8 so that each ends on a tile edge, 8 to a doubling.
 std::int64_t next_range_end(std::int64_t end) {
   if (end < 8) return 2 * end;
-  return end + std::max<std::int64_t>(8, static_cast<std::int64_t>(std::bit_floor(std::uint64_t(end)) / 8));
+  return end + std::max<std::int64_t>(
+                   8, static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(end)) / 8));
 }
 
 }  // namespace

@@ -69,14 +69,14 @@ struct PackedLayout {
     return tile_offset(channel / tile_channels, input / tile_inputs) + within_tile;
   }
 
-  [[nodiscard]] constexpr const ChannelEpilogue* epilogues(const std::byte* packed) const {
-    return static_cast<const ChannelEpilogue*>(static_cast<const void*>(packed + epilogue_offset));
+  [[nodiscard]] GARFISH_HOST_DEVICE const ChannelEpilogue* epilogues(const std::byte* packed) const {
+    return reinterpret_cast<const ChannelEpilogue*>(packed + epilogue_offset);
   }
 
   /// Null if the layer has none.
-  [[nodiscard]] constexpr const float* pre_scale(const std::byte* packed) const {
+  [[nodiscard]] const float* pre_scale(const std::byte* packed) const {
     if (!spec.has_pre_scale) return nullptr;
-    return static_cast<const float*>(static_cast<const void*>(packed + pre_scale_offset));
+    return reinterpret_cast<const float*>(packed + pre_scale_offset);
   }
 };
 

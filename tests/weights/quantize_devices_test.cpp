@@ -58,7 +58,7 @@ TEST_P(QuantizeAnywhere, AbsmaxAcrossTheEdgesOfBlocks) {
   }
 }
 
-TEST_P(QuantizeAnywhere, SidesLongerThanAGridIsHigh) {
+TEST_P(QuantizeAnywhere, SidesPastTheHeightOfAGrid) {
   for (const auto& [outputs, inputs] : {std::pair(8, 65664), {65664, 16}}) {
     const DenseSample row_major(DType::bf16, outputs, inputs);
     for (const Arrangement arrangement : {Arrangement::rows, Arrangement::columns, Arrangement::scattered}) {

@@ -41,8 +41,7 @@ struct Batch {
   static constexpr int consumer_warps = Tile.warpgroups * 4;
   static constexpr int threads = (consumer_warps + 4) * warp_lanes;
   static constexpr int blocks_per_multiprocessor = Tile.blocks_per_multiprocessor;
-  static constexpr int box_bytes = tokens * box_inputs * 2;
-  static constexpr int box_steps = box_inputs / step_inputs;
+  static constexpr int box_bytes = tokens * box_row_bytes;
 
   /// Registers are granted in eights.
   static constexpr int launch_registers = 65536 / (threads * blocks_per_multiprocessor) / 8 * 8;
@@ -50,7 +49,7 @@ struct Batch {
   static constexpr int consumer_registers =
       (launch_registers + (launch_registers - loader_registers) / Tile.warpgroups) / 8 * 8;
 
-  using Loader = TmaLoader<tokens, box_inputs>;
+  using Loader = TmaLoader<tokens>;
   using Sums = SumFragment[warp_tiles][octets];
 
   static __device__ __forceinline__ void pin_all(Sums& sums) {

@@ -26,8 +26,6 @@ struct Decode {
   static constexpr int consumer_warps = 8;
   static constexpr int threads = (consumer_warps + 2) * warp_lanes;
   static constexpr int blocks_per_multiprocessor = 2;
-  /// Activations are held in registers for this many steps, and used for all of a warp's tiles.
-  static constexpr int pass_steps = 4;
 
   using Sums = SumFragment[warp_tiles][octets];
 
@@ -43,23 +41,21 @@ struct Decode {
 #pragma unroll
       for (int octet = 0; octet < octets; ++octet) {
         const int token = std::min(octet * octet_tokens + lane_index() % 8, patch.tokens.count - 1);
-        activations[octet] = keep_in_register(token * decode_token_bytes + lane_index() / 8 * 16);
+        activations[octet] = keep_in_register(token * box_row_bytes + lane_index() / 8 * 16);
       }
     }
   };
 
-  struct Pass {
-    ActivationFragment steps[pass_steps][octets];
+  /// A box of activations in registers, where it serves all of a warp's tiles.
+  struct Box {
+    ActivationFragment steps[box_steps][octets];
 
-    __device__ __forceinline__ Pass(const Ring& ring, const Cursor& cursor, int first_step) {
+    __device__ __forceinline__ Box(const std::byte* box, const Cursor& cursor) {
 #pragma unroll
-      for (int step = 0; step < pass_steps; step += 2) {
-#pragma unroll
-        for (int octet = 0; octet < octets; ++octet) {
-          load_two_steps(steps[step][octet], steps[step + 1][octet],
-                         ring.activations(cursor.row) + cursor.activations[octet] +
-                             (first_step + step) * step_inputs * 2);
-        }
+      for (int octet = 0; octet < octets; ++octet) {
+        const std::uint32_t first_half = swizzled(shared_address(box + cursor.activations[octet]));
+        load_two_steps(steps[0][octet], steps[1][octet], first_half);
+        load_two_steps(steps[2][octet], steps[3][octet], first_half ^ box_row_bytes / 2);
       }
     }
 
@@ -76,20 +72,19 @@ struct Decode {
 
   template <int Tiles>
   static __device__ __forceinline__ void multiply(Sums& sums, Reader (&readers)[Tiles],
-                                                  const PackedWeights& weights, const Ring& ring,
+                                                  const ProductParams& params, const Ring& ring,
                                                   const Cursor& cursor) {
+    const std::byte* tiles = ring.weights(cursor.row) + cursor.first_tile * params.weights.tile_bytes;
 #pragma unroll
-    for (int first = 0; first < tile_steps; first += pass_steps) {
-      const Pass pass(ring, cursor, first);
+    for (int first = 0; first < tile_steps; first += box_steps) {
+      const Box box(ring.activations(cursor.row) + first / box_steps * params.shared.box_bytes, cursor);
 #pragma unroll
-      for (int step = 0; step < pass_steps; ++step) {
+      for (int step = first; step < first + box_steps; ++step) {
 #pragma unroll
         for (int tile = 0; tile < Tiles; ++tile) {
-          readers[tile].fetch(weights, cursor.lane,
-                              ring.weights(cursor.row) + (cursor.first_tile + tile) * weights.tile_bytes,
-                              first + step);
-          pass.multiply(sums[tile + (first + step) % chains<Tiles> * Tiles],
-                        readers[tile].rounded_weights(first + step), step);
+          readers[tile].fetch(params.weights, cursor.lane, tiles + tile * params.weights.tile_bytes, step);
+          box.multiply(sums[tile + step % chains<Tiles> * Tiles], readers[tile].rounded_weights(step),
+                       step - first);
         }
       }
     }
@@ -101,14 +96,17 @@ struct Decode {
                                                     const Patch& patch, Ring ring, const Cursor& cursor,
                                                     int tile_count) {
     if constexpr (Tiles > 1) {
-      if (tile_count < Tiles) return drain_ring<Tiles - 1>(sums, params, patch, ring, cursor, tile_count);
+      if (tile_count < Tiles) {
+        drain_ring<Tiles - 1>(sums, params, patch, ring, cursor, tile_count);
+        return;
+      }
     }
     Reader readers[Tiles];
 #pragma unroll 1
     for (int left = patch.input_tiles.count; left > 0; left -= params.schedule.stage_rows, ring.advance()) {
       ring.wait_for_weights();
       ring.wait_for_activations();
-      if (cursor.row < left && tile_count > 0) multiply(sums, readers, params.weights, ring, cursor);
+      if (cursor.row < left && tile_count > 0) multiply(sums, readers, params, ring, cursor);
       ring.release();
     }
 #pragma unroll

@@ -11,13 +11,14 @@ namespace garfish::detail::gpu {
 
 inline constexpr int tile_channel_pairs = tile_channels / 2;
 
-/// Starts copying the `ChannelEpilogue`s of up to four tiles of a patch to shared memory. Read from global memory
-/// when the sums are ready, they would add a trip to DRAM to the end of the kernel.
+/// Starts copying the `ChannelEpilogue`s of up to four tiles of a patch to shared memory. Read from global
+/// memory when the sums are ready, they would add a trip to DRAM to the end of the kernel.
 __device__ __forceinline__ void prefetch_epilogues(const PackedWeights& weights, const SharedMemory& shared,
                                                    const Patch& patch, Range tiles) {
   const int pair = tiles.begin * tile_channel_pairs + lane_index();
   if (lane_index() < tiles.count * tile_channel_pairs) {
-    copy_16_async(shared.epilogue_pairs() + pair, weights.epilogues + patch.channel_tiles.begin * tile_channels + pair * 2);
+    copy_16_async(shared_address(shared.epilogue_pairs() + pair),
+                  weights.epilogues + patch.channel_tiles.begin * tile_channels + pair * 2);
   }
 }
 
@@ -25,7 +26,8 @@ __device__ __forceinline__ void prefetch_epilogues(const PackedWeights& weights,
 template <class Element>
 class TileWriter {
  public:
-  __device__ __forceinline__ TileWriter(const Destination& y, const SharedMemory& shared, const Patch& patch, int tile)
+  __device__ __forceinline__ TileWriter(const Destination& y, const SharedMemory& shared, const Patch& patch,
+                                        int tile)
       : y_(y) {
     const int pair = tile * tile_channel_pairs + lane_index() / 4;
     const float4 epilogues = shared.epilogue_pairs()[pair];
@@ -55,13 +57,15 @@ class TileWriter {
 
  private:
   template <int Octets, class Store>
-  __device__ __forceinline__ void for_each_token(int first_octet, const SumFragment (&sums)[Octets], const Store& store) const {
+  __device__ __forceinline__ void for_each_token(int first_octet, const SumFragment (&sums)[Octets],
+                                                 const Store& store) const {
     int token = first_octet * octet_tokens;
     std::uint16_t* address = first_ + token * y_.stride;
 #pragma unroll
     for (const SumFragment& sum : sums) {
       store(token, address, pair_from_floats<Element>(even_(sum.x, y_.alpha), odd_(sum.z, y_.alpha)));
-      store(token + 1, address + y_.stride, pair_from_floats<Element>(even_(sum.y, y_.alpha), odd_(sum.w, y_.alpha)));
+      store(token + 1, address + y_.stride,
+            pair_from_floats<Element>(even_(sum.y, y_.alpha), odd_(sum.w, y_.alpha)));
       token += octet_tokens;
       address += octet_tokens * y_.stride;
     }

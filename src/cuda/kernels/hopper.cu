@@ -14,7 +14,7 @@ Kernel describe_batch() {
 
 template <class Format, class Element, RecordKind Records, BatchTile... Tiles>
 void add_kernels(std::vector<Kernel>& kernels) {
-  kernels.push_back(describe_decode<Format, Element, Records, 8, TmaLoader<8, tile_inputs>>());
+  kernels.push_back(describe_decode<Format, Element, Records, 8, TmaLoader<8>>());
   (kernels.push_back(describe_batch<Format, Element, Records, Tiles>()), ...);
 }
 

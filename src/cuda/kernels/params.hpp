@@ -38,18 +38,11 @@ constexpr int octets_per_piece(int octets) {
   return octets % 2 == 0 && octets >= 4 ? 2 : 1;
 }
 
-/// A token's inputs of one tile, and 16 more bytes so that `ldmatrix` finds 8 tokens in different banks.
-inline constexpr int decode_token_bytes = tile_inputs * 2 + 16;
-
-/// The batch kernel's activations arrive in boxes as wide as the 128-byte swizzle.
+/// Activations lie in shared memory in boxes: a row of 128 bytes for each token, in TMA's 128-byte swizzle.
 inline constexpr int box_inputs = 64;
-
-/// What TMA copies of the activations at a time.
-struct ActivationBox {
-  int inputs;
-  int tokens;
-  bool swizzled;
-};
+inline constexpr int box_row_bytes = box_inputs * 2;
+inline constexpr int box_steps = box_inputs / step_inputs;
+inline constexpr int tile_boxes = tile_inputs / box_inputs;
 
 struct Range {
   int begin;
@@ -88,7 +81,6 @@ struct Activations {
   std::int64_t stride;
   int tokens;
   int inputs;
-  int box_bytes;  ///< What one copy of a box brings.
 };
 
 struct Destination {
@@ -129,7 +121,7 @@ static_assert(sizeof(Barriers) <= ring_offset);
 /// patch's `ChannelEpilogue`s. When the main loop is over, partial sums take the place of the stages.
 struct SharedLayout {
   int stages;
-  int activation_row_bytes;
+  int box_bytes;
   int activation_stage_bytes;
   int weight_row_bytes;
   int weight_stage_bytes;

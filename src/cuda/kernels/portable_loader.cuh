@@ -8,7 +8,8 @@
 
 namespace garfish::detail::gpu {
 
-/// Fills the decode kernel's ring with `cp.async`, as `TmaLoader` does on Hopper, by a whole warp for each operand.
+/// Fills the decode kernel's ring with `cp.async`, as `TmaLoader` does on Hopper, by a whole warp for each
+/// operand.
 template <int BlockTokens>
 struct PortableLoader {
   static constexpr int arrivals = warp_lanes;
@@ -20,7 +21,7 @@ struct PortableLoader {
     for_each_stage(params, patch, ring, [&](int rows) {
       for (int row = 0; row < rows; ++row, from += params.weights.input_tile_stride) {
         for (int byte = lane_index() * 16; byte < run_bytes; byte += chunk_bytes) {
-          copy_16_async(ring.weights(row) + byte, from + byte);
+          copy_16_async(shared_address(ring.weights(row) + byte), from + byte);
         }
       }
       arrive_after_copies(ring.weights_barrier());
@@ -29,18 +30,20 @@ struct PortableLoader {
   }
 
   /// Each half of the warp copies one token's part of a tile at a time. Inputs past the end become zeros.
-  static __device__ __forceinline__ void load_activations(const ProductParams& params, const CUtensorMap* /*map*/, Ring ring) {
+  static __device__ __forceinline__ void load_activations(const ProductParams& params,
+                                                          const CUtensorMap* /*map*/, Ring ring) {
     const Activations& x = params.x;
     const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
     const int first_token = lane_index() / 16;
-    const int first_byte = lane_index() % 16 * 16;
-    int input = first_byte / 2;
+    const int first_byte = lane_index() % 16 / 8 * params.shared.box_bytes + lane_index() % 8 * 16;
+    int input = lane_index() % 16 * 8;
     for_each_stage(params, patch, ring, [&](int rows) {
       for (int row = 0; row < rows; ++row, input += tile_inputs) {
         const int bytes = 2 * std::clamp(x.inputs - input, 0, 8);
         const std::uint16_t* from = x.data + patch.tokens.begin * x.stride + (bytes > 0 ? input : 0);
         for (int token = first_token; token < patch.tokens.count; token += 2) {
-          copy_16_async(ring.activations(row) + token * decode_token_bytes + first_byte, from + token * x.stride, bytes);
+          const std::uint32_t to = shared_address(ring.activations(row) + first_byte + token * box_row_bytes);
+          copy_16_async(swizzled(to), from + token * x.stride, bytes);
         }
       }
       arrive_after_copies(ring.activations_barrier());

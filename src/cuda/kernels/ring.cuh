@@ -32,7 +32,8 @@ class SharedMemory {
   }
 
   [[nodiscard]] __device__ __forceinline__ std::byte* activations(int stage, int row) const {
-    return base_ + ring_offset + row * layout_.activation_row_bytes + stage * layout_.activation_stage_bytes;
+    return base_ + ring_offset + row * tile_boxes * layout_.box_bytes +
+           stage * layout_.activation_stage_bytes;
   }
 
   [[nodiscard]] __device__ __forceinline__ std::byte* weights(int stage, int row) const {
@@ -72,6 +73,11 @@ class SharedMemory {
   const SharedLayout& layout_;
   std::byte* base_;
 };
+
+/// Where the swizzle puts the 16 bytes that would otherwise be at this address in a box.
+__device__ __forceinline__ std::uint32_t swizzled(std::uint32_t address) {
+  return address ^ (address >> 3 & 0x70);
+}
 
 /// Arrives, and has the barrier also wait for this many bytes from asynchronous copies.
 __device__ __forceinline__ void expect_bytes(std::uint64_t* barrier, int bytes) {

@@ -9,9 +9,8 @@
 namespace garfish::detail::gpu {
 
 /// Fills the ring on Hopper, through the copy engine. One thread loads weights, which need not wait for the
-/// kernel before this one, and another loads activations, in boxes of `BoxInputs` inputs. Inputs and tokens
-/// past the end arrive as zeros.
-template <int BlockTokens, int BoxInputs>
+/// kernel before this one, and another loads activations. Inputs and tokens past the end arrive as zeros.
+template <int BlockTokens>
 struct TmaLoader {
   static constexpr int arrivals = 1;
 
@@ -47,7 +46,6 @@ struct TmaLoader {
   /// from this one.
   static __device__ __forceinline__ void load_activations(const ProductParams& params, const CUtensorMap* map,
                                                           Ring ring) {
-    constexpr int tile_boxes = tile_inputs / BoxInputs;
     if (lane_index() != 0) return;
     prefetch_tensor_map(map);
     wait_for_previous_kernel();
@@ -55,13 +53,13 @@ struct TmaLoader {
     for_each_patch<BlockTokens>(params, [&](const Patch& patch) {
       std::int32_t corner[] = {patch.input_tiles.begin * tile_inputs, patch.tokens.begin};
       for_each_stage(params, patch, ring, [&](int rows) {
-        expect_bytes(ring.activations_barrier(), rows * tile_boxes * params.x.box_bytes);
+        expect_bytes(ring.activations_barrier(), rows * tile_boxes * params.shared.box_bytes);
 #pragma unroll 1
         for (int row = 0; row < rows; ++row) {
 #pragma unroll
-          for (int box = 0; box < tile_boxes; ++box, corner[0] += BoxInputs) {
+          for (int box = 0; box < tile_boxes; ++box, corner[0] += box_inputs) {
             ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
-                                      ring.activations(row) + box * params.x.box_bytes, map, corner,
+                                      ring.activations(row) + box * params.shared.box_bytes, map, corner,
                                       ring.activations_barrier());
           }
         }

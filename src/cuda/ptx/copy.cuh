@@ -13,21 +13,19 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
 }
 
 /// Copies the first `bytes` of 16, and writes zeros for the rest.
-__device__ __forceinline__ void copy_16_async(void* to, const void* from, int bytes = 16) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(bytes)
-               : "memory");
+__device__ __forceinline__ void copy_16_async(std::uint32_t to, const void* from, int bytes = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 /// Predicated rather than branched around, so that a series of them issues back to back.
 __device__ __forceinline__ void store_if(bool condition, std::uint32_t* to, std::uint32_t value) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }"
-               ::"l"(to), "r"(value), "r"(static_cast<int>(condition)));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to), "r"(value),
+               "r"(static_cast<int>(condition)));
 }
 
 __device__ __forceinline__ void store_if(bool condition, std::uint16_t* to, std::uint16_t value) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }"
-               ::"l"(to), "h"(value), "r"(static_cast<int>(condition)));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(to), "h"(value),
+               "r"(static_cast<int>(condition)));
 }
 
 /// Arrives once this thread's `copy_16_async` calls so far have landed.

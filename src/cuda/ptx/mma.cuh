@@ -2,7 +2,6 @@
 
 #include <cstdint>
 
-#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/pairs.cuh"
 
 namespace garfish::detail::gpu {
@@ -44,10 +43,11 @@ __device__ __forceinline__ void mma(SumFragment& sums, const WeightFragment& wei
 
 /// Loads two consecutive steps of 8 tokens. Lane l points at token l % 8, from input l / 8 * 8 on.
 __device__ __forceinline__ void load_two_steps(ActivationFragment& first, ActivationFragment& second,
-                                               const void* row) {
+                                               std::uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(first.pairs[0]), "=r"(first.pairs[1]), "=r"(second.pairs[0]), "=r"(second.pairs[1])
-               : "r"(shared_address(row)));
+               : "r"(row)
+               : "memory");
 }
 
 }  // namespace garfish::detail::gpu

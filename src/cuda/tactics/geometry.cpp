@@ -7,21 +7,15 @@
 namespace garfish::detail::gpu {
 namespace {
 
-/// The decode kernel's box is a little wider than a tile, which is how TMA can pad its rows.
-ActivationBox box_of(const Kernel& kernel, std::int64_t tokens) {
-  if (kernel.family == Family::batch)
-    return {.inputs = box_inputs, .tokens = kernel.tokens, .swizzled = true};
-  return {.inputs = decode_token_bytes / 2,
-          .tokens = static_cast<int>(std::min<std::int64_t>(tokens, kernel.tokens)),
-          .swizzled = false};
-}
-
-bool adds_partial_sums(const KernelTactic& tactic) {
-  return tactic.kernel.family == Family::decode || tactic.split * tactic.stage_rows() > 1;
+/// The decode kernel's boxes have only the tokens that there are, which leaves more of the ring to the
+/// weights.
+int count_box_tokens(const Kernel& kernel, std::int64_t tokens) {
+  return kernel.family == Family::batch ? kernel.tokens
+                                        : static_cast<int>(std::min<std::int64_t>(tokens, kernel.tokens));
 }
 
 int partial_sum_bytes(const KernelTactic& tactic, int patch_tiles) {
-  if (!adds_partial_sums(tactic)) return 0;
+  if (!tactic.adds_partial_sums()) return 0;
   const int octets = tactic.kernel.tokens / octet_tokens;
   const int piece_octets = octets_per_piece(octets);
   const int owned_fragments = ceil_div(patch_tiles * octets / piece_octets, tactic.split) * piece_octets;
@@ -30,19 +24,17 @@ int partial_sum_bytes(const KernelTactic& tactic, int patch_tiles) {
 
 /// As many stages as fit. That may be too few to run on, and the partial sums may not fit at all.
 SharedLayout lay_out_shared(const KernelTactic& tactic, const PackedLayout& layout, int patch_tiles,
-                            ActivationBox box) {
-  constexpr int tma_alignment = 128;
+                            int box_tokens) {
   const bool is_decode = tactic.kernel.family == Family::decode;
   const int rows = tactic.stage_rows();
-  const int activation_row =
-      round_up(box.tokens * (is_decode ? decode_token_bytes : tile_inputs * 2), tma_alignment);
+  const int activation_row = tile_boxes * box_tokens * box_row_bytes;
   // The batch kernel reads all of its tile, whatever part of it the patch has.
   const int weight_row = (is_decode ? patch_tiles : tactic.tile_capacity()) * layout.tile_bytes;
   const int stage_bytes = rows * (activation_row + weight_row);
   const int room = tactic.shared_budget - ring_offset - patch_tiles * tile_epilogue_bytes;
   const int stages = std::min(room / stage_bytes, max_stages);
   return {.stages = stages,
-          .activation_row_bytes = activation_row,
+          .box_bytes = box_tokens * box_row_bytes,
           .activation_stage_bytes = rows * activation_row,
           .weight_row_bytes = weight_row,
           .weight_stage_bytes = rows * weight_row,
@@ -75,11 +67,11 @@ Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, s
   const std::int64_t patches = channel_blocks * token_blocks;
   const std::int64_t resident =
       std::int64_t{tactic.kernel.clusters_at_once[1]} * tactic.blocks_per_multiprocessor;
-  const std::int64_t clusters = adds_partial_sums(tactic) ? patches : std::min(patches, resident);
+  const std::int64_t clusters = tactic.adds_partial_sums() ? patches : std::min(patches, resident);
   const EvenSplit channel_tiles(layout.channel_tiles, channel_blocks);
   const EvenSplit input_tiles(layout.input_tiles, tactic.split);
-  const ActivationBox box = box_of(tactic.kernel, tokens);
-  const SharedLayout shared = lay_out_shared(tactic, layout, channel_tiles.largest(), box);
+  const SharedLayout shared =
+      lay_out_shared(tactic, layout, channel_tiles.largest(), count_box_tokens(tactic.kernel, tokens));
   return {.schedule = {.channel_tiles = channel_tiles,
                        .input_tiles = input_tiles,
                        .channel_blocks = channel_blocks,
@@ -93,15 +85,14 @@ Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, s
                                        input_tiles.largest() <= shared.stages * tactic.stage_rows()},
           .shared = shared,
           .shared_bytes = shared.epilogue_offset + channel_tiles.largest() * tile_epilogue_bytes,
-          .patches = patches,
-          .box = box};
+          .patches = patches};
 }
 
 bool fits(const KernelTactic& tactic, const PackedLayout& layout) {
   const LoadedKernel& kernel = tactic.kernel;
   if (kernel.clusters_at_once[tactic.split] == 0 || tactic.split > layout.input_tiles) return false;
   const int patch_tiles = std::min(tactic.tile_capacity(), layout.channel_tiles);
-  const SharedLayout shared = lay_out_shared(tactic, layout, patch_tiles, box_of(kernel, kernel.tokens));
+  const SharedLayout shared = lay_out_shared(tactic, layout, patch_tiles, kernel.tokens);
   // The batch kernel holds a stage until it has started on the next, so it cannot run on fewer than two.
   return shared.stages >= 2 &&
          shared.epilogue_offset + patch_tiles * tile_epilogue_bytes <= tactic.shared_budget;

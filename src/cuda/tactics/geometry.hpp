@@ -20,6 +20,9 @@ struct KernelTactic {
 
   /// Input tiles in a stage.
   [[nodiscard]] int stage_rows() const { return kernel.consumer_warps / warp_columns; }
+  [[nodiscard]] bool adds_partial_sums() const {
+    return kernel.family == Family::decode || split * stage_rows() > 1;
+  }
   /// The most channel tiles in a patch.
   [[nodiscard]] int tile_capacity() const { return warp_columns * kernel.warp_tiles; }
 };
@@ -30,7 +33,6 @@ struct Geometry {
   SharedLayout shared;
   int shared_bytes;
   std::int64_t patches;
-  ActivationBox box;
 };
 
 Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t tokens);

@@ -59,8 +59,8 @@ void KernelExecutor::run(const Call& call) const {
       .schedule = geometry.schedule,
       .shared = geometry.shared,
   };
-  params.x.box_bytes = geometry.box.inputs * geometry.box.tokens * 2;
-  CUtensorMap activations = encode_ ? (*encode_)(params.x, geometry.box) : CUtensorMap{};
+  CUtensorMap activations =
+      encode_ ? (*encode_)(params.x, geometry.shared.box_bytes / box_row_bytes) : CUtensorMap{};
   launch_kernel(tactic_.kernel.function,
                 {.grid = dim3(static_cast<unsigned>(geometry.schedule.clusters * tactic_.split)),
                  .threads = tactic_.kernel.threads,
