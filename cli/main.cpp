@@ -1,5 +1,3 @@
-#include <malloc.h>
-
 #include <csignal>
 #include <exception>
 #include <new>
@@ -29,10 +27,6 @@ void run_program(int count, const char* const* values) {
 int main(int count, char** values) {
   namespace cli = garfish::cli;
   std::signal(SIGXFSZ, SIG_IGN);  // A limit on file sizes then gives an error, as a full disk does.
-#ifdef __GLIBC__
-  // Left to itself, glibc moves buffers of up to 32 MB to the heap, where freed aligned blocks pile up.
-  mallopt(M_MMAP_THRESHOLD, 1 << 20);
-#endif
   try {
     cli::run_program(count, values);
     return 0;

@@ -96,8 +96,8 @@ class GARFISH_API Linear {
   [[nodiscard]] const LayerSpec& spec() const;
   [[nodiscard]] Device device() const;
 
-  /// Unpacks the weights on the layer's device, and waits. Every value is as it was given; codes come
-  /// unsigned, and bias and pre-scale as f32.
+  /// Unpacks the weights on the layer's device, and waits. Values are as they were given (docs/numerics.md);
+  /// codes come unsigned, and bias and pre-scale as f32.
   [[nodiscard]] Weights weights(Stream stream = nullptr) const;
 
   /// This layer over another buffer packed for the same spec, not settled. Allocates nothing.

@@ -99,7 +99,7 @@ void Linear::forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte>
   if (x.rows == 0) return;
 
   const detail::Executor& chosen = executor(x.rows);
-  const std::size_t needed = chosen.workspace_size(x.rows);
+  const std::size_t needed = chosen.workspace_used(x);
   void* aligned = workspace.data();
   if (needed > 0) {
     std::size_t available = workspace.size();

@@ -42,7 +42,8 @@ std::int64_t affordable_products(Device device) {
 
 OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, float alpha, std::int64_t max_products)
     : sample_(sample_of(weights, x.rows, max_products)),
-      expectations_(static_cast<std::size_t>(sample_.count()) * sizeof(Expectation), x.device) {
+      expectations_(static_cast<std::size_t>(sample_.count()) * sizeof(Expectation), x.device),
+      summaries_(static_cast<std::size_t>(sample_.batches()) * sizeof(ErrorSummary), x.device) {
   auto* expectations = reinterpret_cast<Expectation*>(expectations_.data());
   backend_of(x.device).run(ExpectOutputs{WeightsView(weights), x, alpha, sample_, expectations}, nullptr);
   synchronize(x.device);
@@ -51,10 +52,9 @@ OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, float alp
 Verification OutputCheck::operator()(const ConstMatrix& y) const {
   SummarizeErrors job{y, sample_, reinterpret_cast<const Expectation*>(expectations_.data()), nullptr};
   std::vector<ErrorSummary> summaries(static_cast<std::size_t>(job.count()));
-  const Buffer on_device(summaries.size() * sizeof(ErrorSummary), y.device);
-  job.summaries = reinterpret_cast<ErrorSummary*>(on_device.data());
+  job.summaries = reinterpret_cast<ErrorSummary*>(summaries_.data());
   backend_of(y.device).run(job, nullptr);
-  copy(summaries.data(), Device::cpu(), on_device.data(), y.device, on_device.size());
+  copy(summaries.data(), Device::cpu(), summaries_.data(), y.device, summaries_.size());
 
   ErrorSummary all;
   for (const ErrorSummary& summary : summaries) {

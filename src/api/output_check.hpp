@@ -19,6 +19,7 @@ class OutputCheck {
  private:
   OutputSample sample_;
   Buffer expectations_;
+  Buffer summaries_;
 };
 
 /// Seeded random input for a layer, room for its output, and the reference to judge that output by.

@@ -39,6 +39,10 @@ class Executor {
   [[nodiscard]] virtual double estimated_us(std::int64_t tokens) const = 0;
   /// Never less for more tokens.
   [[nodiscard]] virtual std::size_t workspace_size(std::int64_t tokens) const = 0;
+  /// What a call with this very x uses of that.
+  [[nodiscard]] virtual std::size_t workspace_used(const ConstMatrix& x) const {
+    return workspace_size(x.rows);
+  }
   /// Does not allocate, lock or wait for the device.
   virtual void run(const Call& call) const = 0;
 };

@@ -24,11 +24,13 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size) const override {
-    void* memory = nullptr;
-    if (posix_memalign(&memory, 256, size) != 0) {
-      fail(ErrorCode::out_of_memory, "cannot allocate ", size, " bytes on the host");
-    }
-    return {static_cast<std::byte*>(memory), std::free};
+    // Not `posix_memalign`: glibc does not reuse its freed blocks well, and memory grew with every layer.
+    constexpr std::size_t alignment = 256;
+    std::size_t padded = size + alignment;
+    void* block = padded > size ? std::malloc(padded) : nullptr;
+    if (block == nullptr) fail(ErrorCode::out_of_memory, "cannot allocate ", size, " bytes on the host");
+    const std::shared_ptr<void> owner(block, std::free);
+    return {owner, static_cast<std::byte*>(std::align(alignment, size, block, padded))};
   }
 
   void copy(void* to, const void* from, std::size_t size, Stream /*stream*/) const override {

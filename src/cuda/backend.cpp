@@ -14,9 +14,8 @@
 namespace garfish::detail::gpu {
 namespace {
 
-// Measured on an H100 SXM: cuBLAS does about 800 TFLOP/s in bf16, and plain reads reach 3.15 of 3.35 TB/s.
+/// cuBLAS does about 800 TFLOP/s in bf16 on an H100 SXM.
 constexpr double hopper_operations_per_us_per_multiprocessor = 800e6 / 132;
-constexpr double reachable_share_of_peak_bandwidth = 0.94;
 
 class GpuBackend final : public Backend {
  public:
@@ -28,7 +27,14 @@ class GpuBackend final : public Backend {
     const DeviceScope scope(gpu_.index);
     void* memory = nullptr;
     check(cudaMalloc(&memory, size), concat("allocate ", size, " bytes on cuda:", gpu_.index));
-    return {static_cast<std::byte*>(memory), cudaFree};
+    return {static_cast<std::byte*>(memory), [index = gpu_.index](std::byte* bytes) {
+              try {
+                const DeviceScope freeing(index);
+                cudaFree(bytes);
+              } catch (const Error& error) {  // The GPU is lost, or the process is ending.
+                warn(error.what());
+              }
+            }};
   }
 
   void copy(void* to, const void* from, std::size_t size, Stream stream) const override {
@@ -70,7 +76,7 @@ class GpuBackend final : public Backend {
   [[nodiscard]] std::optional<DeviceRates> rates() const override {
     if (gpu_.capability != 90) return std::nullopt;
     return DeviceRates{
-        .bytes_per_us = gpu_.peak_bytes_per_us * reachable_share_of_peak_bandwidth,
+        .bytes_per_us = gpu_.bytes_per_us,
         .operations_per_us = gpu_.multiprocessors * hopper_operations_per_us_per_multiprocessor};
   }
 
@@ -88,13 +94,12 @@ class GpuBackend final : public Backend {
   }
 
  private:
-  /// Null, after one warning, if the library is missing.
+  /// Null, after one warning, if the library is missing or will not start.
   [[nodiscard]] const CublasLt* cublas() const {
     std::call_once(cublas_tried_, [this] {
       try {
         cublas_.emplace();
       } catch (const Error& error) {
-        if (error.code() != ErrorCode::unavailable) throw;
         warn(concat("going on without cuBLASLt: ", error.what()));
       }
     });

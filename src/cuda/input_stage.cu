@@ -46,6 +46,10 @@ std::size_t InputStage::workspace_size(std::int64_t tokens) const {
   return round_up(static_cast<std::size_t>(bytes), workspace_alignment);
 }
 
+bool InputStage::copies(const ConstMatrix& x) const {
+  return layout_.spec.has_pre_scale || !has_aligned_rows(x);
+}
+
 Activations InputStage::prepare(const Call& call) const {
   ConstMatrix x = call.x;
   const float* pre_scale = layout_.pre_scale(call.packed);
@@ -53,7 +57,7 @@ Activations InputStage::prepare(const Call& call) const {
                      .stride = round_up(x.columns, aligned_inputs),
                      .tokens = static_cast<int>(x.rows),
                      .inputs = static_cast<int>(x.columns)};
-  if (pre_scale == nullptr && has_aligned_rows(x)) {
+  if (!copies(x)) {
     if (x.rows > 1) result.stride = x.row_stride;
     return result;
   }

@@ -18,8 +18,10 @@ class InputStage {
 
   [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const;
 
-  /// The call's x itself if kernels can read it as it is. Otherwise enqueues a copy to the start of the
-  /// workspace.
+  /// Whether kernels cannot read this x as it is.
+  [[nodiscard]] bool copies(const ConstMatrix& x) const;
+
+  /// The call's x itself, or a copy at the start of the workspace, which this enqueues.
   [[nodiscard]] Activations prepare(const Call& call) const;
 
  private:

@@ -35,16 +35,17 @@ void launch_kernel(const void* function, const Launch& launch, void** arguments)
   check(cudaLaunchKernelExC(&config, function, arguments), "launch a kernel");
 }
 
-void load_kernel(const void* function, int shared_bytes) {
+int load_kernel(const void* function, int shared_bytes) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, function), "load a kernel");
-  if (shared_bytes == 0) return;
+  if (shared_bytes == 0) return attributes.numRegs;
   check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "load a kernel");
   // Kernels can only overlap on a multiprocessor if they agree on how its memory is divided.
   check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "load a kernel");
+  return attributes.numRegs;
 }
 
 int resident_clusters(const void* function, const Launch& launch) {

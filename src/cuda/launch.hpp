@@ -26,8 +26,8 @@ void launch_kernel(const void* function, const Launch& launch, Arguments&... arg
 }
 
 /// Loads a kernel onto the current GPU now, which its first launch would otherwise stop to do, and lets it
-/// have this much dynamic shared memory.
-void load_kernel(const void* function, int shared_bytes = 0);
+/// have this much dynamic shared memory. Returns its registers for each thread.
+int load_kernel(const void* function, int shared_bytes = 0);
 
 /// How many clusters of this launch the current GPU holds at once.
 int resident_clusters(const void* function, const Launch& launch);

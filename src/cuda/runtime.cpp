@@ -11,14 +11,42 @@ void check(cudaError_t status, std::string_view action) {
        ": ", cudaGetErrorString(status));
 }
 
-DeviceScope::DeviceScope(int device) : device_(device) {
-  check(cudaGetDevice(&previous_), "find the current GPU");
-  // Also when it is current already: this binds a new thread to the context, which the driver's calls need.
-  check(cudaSetDevice(device_), "select the GPU");
+void* driver_function(const char* name) {
+  constexpr unsigned signatures_of_cuda_version = 12050;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, signatures_of_cuda_version, cudaEnableDefault),
+        "query the driver");
+  if (function == nullptr) fail(ErrorCode::unavailable, "the NVIDIA driver lacks ", name, "; update it");
+  return function;
+}
+
+namespace {
+
+/// The runtime cannot say that a thread has no context: it answers GPU 0, and going back there would start
+/// one.
+struct ContextFunctions {
+  decltype(&cuCtxGetCurrent) get_current = GARFISH_DRIVER_FUNCTION(cuCtxGetCurrent);
+  decltype(&cuCtxSetCurrent) set_current = GARFISH_DRIVER_FUNCTION(cuCtxSetCurrent);
+  decltype(&cuCtxGetDevice) get_device = GARFISH_DRIVER_FUNCTION(cuCtxGetDevice);
+};
+
+const ContextFunctions& contexts() {
+  static const ContextFunctions functions;
+  return functions;
+}
+
+}  // namespace
+
+DeviceScope::DeviceScope(int device) {
+  CUdevice current = -1;
+  if (contexts().get_device(&current) == CUDA_SUCCESS && current == device) return;
+  contexts().get_current(&previous_);
+  check(cudaSetDevice(device), "select the GPU");
+  switched_ = true;
 }
 
 DeviceScope::~DeviceScope() {
-  if (previous_ != device_) cudaSetDevice(previous_);
+  if (switched_) contexts().set_current(previous_);
 }
 
 OwnedStream make_stream() {
@@ -53,6 +81,7 @@ GpuProperties GpuProperties::of(int index) {
     fail(ErrorCode::unavailable, device.name, " has compute capability ", device.major, ".", device.minor,
          ", and Garfish needs 8.0 (Ampere) or later");
   }
+  constexpr double share_of_peak = 0.94;  // An H100 SXM reads 3.15 of its 3.35 TB/s.
   int memory_khz = 0;
   check(cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, index), "query the GPU");
   return {.index = index,
@@ -62,7 +91,7 @@ GpuProperties GpuProperties::of(int index) {
           .shared_bytes_per_multiprocessor = static_cast<int>(device.sharedMemPerMultiprocessor),
           .shared_bytes_per_block = static_cast<int>(device.sharedMemPerBlockOptin),
           .memory_bytes = device.totalGlobalMem,
-          .peak_bytes_per_us = 2e-3 * memory_khz * device.memoryBusWidth / 8};
+          .bytes_per_us = share_of_peak * 2e-3 * memory_khz * device.memoryBusWidth / 8};
 }
 
 }  // namespace garfish::detail::gpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
@@ -13,7 +14,13 @@ namespace garfish::detail::gpu {
 /// Throws unless the status is success. `action` completes "cannot ...".
 void check(cudaError_t status, std::string_view action);
 
-/// Makes a GPU current for a scope, and leaves the caller's choice as it was.
+/// A function of the driver, which the library does not link. Throws if the driver lacks it.
+void* driver_function(const char* name);
+
+#define GARFISH_DRIVER_FUNCTION(name) \
+  reinterpret_cast<decltype(&name)>(::garfish::detail::gpu::driver_function(#name))
+
+/// Makes a GPU current for a scope, unless it is already, and leaves the thread's context as it was.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -22,8 +29,8 @@ class DeviceScope {
   ~DeviceScope();
 
  private:
-  int device_;
-  int previous_ = 0;
+  CUcontext previous_ = nullptr;
+  bool switched_ = false;
 };
 
 template <auto Destroy>
@@ -51,7 +58,7 @@ struct GpuProperties {
   int shared_bytes_per_multiprocessor = 0;
   int shared_bytes_per_block = 0;
   std::size_t memory_bytes = 0;
-  double peak_bytes_per_us = 0;
+  double bytes_per_us = 0;  ///< What plain reads reach.
 
   /// Throws, with the reason, if there is no such GPU or it is too old.
   static GpuProperties of(int index);

@@ -8,16 +8,8 @@
 namespace garfish::detail::gpu {
 
 TensorMapEncoder::TensorMapEncoder() {
-  static void* const function = [] {
-    constexpr unsigned first_cuda_version_with_it = 12000;
-    void* found = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, first_cuda_version_with_it,
-                                           cudaEnableDefault),
-          "query the driver");
-    if (found == nullptr) fail(ErrorCode::unavailable, "the driver lacks cuTensorMapEncodeTiled; update it");
-    return found;
-  }();
-  encode_ = reinterpret_cast<decltype(encode_)>(function);
+  static const auto function = GARFISH_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
+  encode_ = function;
 }
 
 CUtensorMap TensorMapEncoder::operator()(const Activations& x, int box_tokens) const {

@@ -9,7 +9,7 @@ namespace garfish::detail::gpu {
 /// Describes activations to TMA.
 class TensorMapEncoder {
  public:
-  /// Finds the driver's function, so that the library need not link the driver.
+  /// Finds the driver's function, so that a call does not have to.
   TensorMapEncoder();
 
   [[nodiscard]] CUtensorMap operator()(const Activations& x, int box_tokens) const;

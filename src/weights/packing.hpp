@@ -30,9 +30,9 @@ struct PackEpilogues {
   }
 
  private:
-  /// A channel's scales are rebased by a power of two. In f16 the largest goes near the top of the range: none
-  /// overflows, and small weights stay clear of the subnormals. In bf16 it goes below 2, so that kernels can
-  /// multiply it by 2^127.
+  /// A channel's scales are rebased by a power of two. In f16 the largest goes near the top of the range:
+  /// none overflows, and small weights stay clear of the subnormals. In bf16 it goes below 2, so that kernels
+  /// can multiply it by 2^127.
   [[nodiscard]] GARFISH_HOST_DEVICE float factor(std::int64_t channel) const {
     const float unit = code_unit(layout.spec.activation_dtype);
     float largest = 0;
@@ -43,10 +43,12 @@ struct PackEpilogues {
       largest = std::fmax(largest, std::fabs(weights.offset(channel, group)) * unit);
     }
     const bool is_half = layout.spec.activation_dtype == DType::f16;
+    if (!is_half) largest = round_to(DType::bf16, largest);  // Or it could round up to 2 afterwards.
     const int target_exponent = is_half ? 14 : 0;
     const int exponent = static_cast<int>(bits_of(largest) >> 23) - 127;
     constexpr int widest_shift = 118;  // Keeps the factor a normal float.
-    // Shifting halves down could lose bits, which is only allowed, and only needed, beside a copy of the scales.
+    // Shifting halves down could lose bits, which is only allowed, and only needed, beside a copy of the
+    // scales.
     const int least_shift = is_half && !layout.keeps_given_scales ? 0 : -widest_shift;
     return std::ldexp(1 / unit, -std::clamp(target_exponent - exponent, least_shift, int{widest_shift}));
   }

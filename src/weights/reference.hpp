@@ -57,7 +57,9 @@ GARFISH_HOST_DEVICE Expectation expect_output(const WeightsView& weights, const 
   const double bias = weights.bias_of(channel);
   const double value = alpha * sum + bias;
   const double rounded_weights = (2 * unit + unit * unit) * magnitudes;
-  const double underflow = largest_scale * (is_half ? 0x1p-28 * activations : 0x1p-116 * (activations + static_cast<double>(weights.inputs())));
+  const double underflow =
+      largest_scale *
+      (is_half ? 0x1p-28 * activations : 0x1p-116 * (activations + static_cast<double>(weights.inputs())));
   // Tensor cores truncate, so an addition in f32 can lose a whole last place.
   const double additions = static_cast<double>(weights.inputs() + 8) * 0x1p-23 * magnitudes;
   const double unrounded =
@@ -74,6 +76,8 @@ struct OutputSample {
   std::int64_t run_length;
 
   [[nodiscard]] constexpr std::int64_t count() const { return ceil_div(total, run_length); }
+  /// Errors are summarized in this many parts.
+  [[nodiscard]] constexpr std::int64_t batches() const { return std::min<std::int64_t>(count(), 16384); }
   [[nodiscard]] constexpr std::int64_t begin(std::int64_t run) const { return run * run_length; }
   [[nodiscard]] constexpr std::int64_t end(std::int64_t run) const { return std::min(begin(run + 1), total); }
   [[nodiscard]] constexpr std::int64_t pick(std::int64_t run) const {
@@ -112,7 +116,7 @@ struct SummarizeErrors {
   const Expectation* expectations;
   ErrorSummary* summaries;
 
-  [[nodiscard]] constexpr std::int64_t count() const { return std::min<std::int64_t>(sample.count(), 16384); }
+  [[nodiscard]] constexpr std::int64_t count() const { return sample.batches(); }
 
   GARFISH_HOST_DEVICE void operator()(std::int64_t batch) const {
     constexpr double failure = std::numeric_limits<double>::infinity();

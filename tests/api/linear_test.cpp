@@ -118,6 +118,25 @@ TEST_P(LinearResult, WeightsMayPassTheRangeOfHalves) {
   expect_every_output(largest_half, x, -65504, 0x1p-14F);
 }
 
+TEST_P(LinearResult, ScalesMayRoundUpToAPowerOfTwo) {
+  for (const WeightType type : {WeightType::int4, WeightType::int8}) {
+    const Weights weights = weights_of({.weight_type = type}, 16, 128, constant(3), constant(2 - 0x1p-14F));
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      expect_every_output(weights, Tensor(dtype, 2, 128, constant(1), device()), 768);
+    }
+  }
+}
+
+TEST_P(LinearResult, IsWithinTheBoundForEveryTypeOfScales) {
+  for (LayerSpec spec : all_schemes(2048, 128, {128})) {
+    for (const DType scale_dtype : {DType::f32, DType::f16, DType::bf16}) {
+      spec.scale_dtype = scale_dtype;
+      const Weights weights = random_weights(spec);
+      EXPECT_TRUE(passed(verify({weights, spec.activation_dtype, device()}, weights, 2))) << describe(spec);
+    }
+  }
+}
+
 TEST_P(LinearResult, ZeroWeightsGiveTheBiasWhateverAlphaIs) {
   Weights weights = weights_of({}, 16, 256, constant(0), constant(0));
   set_part(weights, &Weights::bias, {DType::f32, 1, 16, constant(2.5F)});

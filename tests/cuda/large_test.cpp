@@ -36,6 +36,15 @@ TEST_F(GpuLarge, OffsetsPass32Bits) {
   }
 }
 
+TEST_F(GpuLarge, AlignedInputNeedsNoWorkspaceForFewTokens) {
+  const Weights weights = random_weights({{}, 64, 256});
+  const Linear layer(weights, DType::bf16, gpu);
+  const detail::Trial trial(weights, DType::bf16, gpu, 4);
+  trial.poison();
+  layer.forward(trial.x(), trial.y(), {});
+  EXPECT_TRUE(passed(trial.judge()));
+}
+
 TEST_F(GpuLarge, RunningOutOfMemoryIsAnErrorThatPasses) {
   try {
     const Buffer too_large(std::size_t{1} << 50, gpu);

@@ -1,9 +1,12 @@
 // Calls keep stream order and their bits, in graphs, in chains and beside other work.
 
+#include <array>
+#include <thread>
 #include <utility>
 
 #include "api/output_check.hpp"
 #include "streams.hpp"
+#include "support/allocations.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 
@@ -124,6 +127,24 @@ std::vector<float> run_chain(std::int64_t tokens, bool dependent_launch) {
 
 TEST_F(GpuOrdering, DependentLaunchChangesNoBitOfAChainOnFreshWeights) {
   for (const std::int64_t tokens : {1, 16, 100}) EXPECT_EQ(run_chain(tokens, true), run_chain(tokens, false));
+}
+
+TEST_F(GpuOrdering, ACallAllocatesNothingAndLeavesANewThreadWithoutAContext) {
+  const Weights weights =
+      random_weights({.scheme = {}, .outputs = 256, .inputs = 256, .has_pre_scale = true});
+  const Linear layer(weights, DType::bf16, gpu);
+  const detail::Trial trial(weights, DType::bf16, gpu, 40);
+  const Buffer workspace(layer.workspace_size(40), gpu);
+  trial.poison();
+  std::jthread([&] {
+    const std::int64_t allocations = allocation_count();
+    layer.forward(trial.x(), trial.y(), workspace.bytes());
+    EXPECT_EQ(allocation_count(), allocations);
+    CUcontext context = nullptr;
+    ASSERT_EQ(GARFISH_DRIVER_FUNCTION(cuCtxGetCurrent)(&context), CUDA_SUCCESS);
+    EXPECT_EQ(context, nullptr);
+  }).join();
+  EXPECT_TRUE(passed(trial.judge()));
 }
 
 void expect_two_streams_to_share_a_layer(Stream first, Stream second) {

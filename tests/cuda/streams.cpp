@@ -4,8 +4,6 @@
 
 #include <cstring>
 
-#include "cuda/shared_library.hpp"
-
 namespace garfish::testing {
 
 using detail::gpu::check;
@@ -34,9 +32,8 @@ void MemoryLoad::add() const {
   }
 }
 
-#define GARFISH_CALL_DRIVER(function, ...)                                                               \
-  EXPECT_EQ(detail::gpu::SharedLibrary("libcuda.so.1").find<decltype(function)>(#function)(__VA_ARGS__), \
-            CUDA_SUCCESS)
+#define GARFISH_CALL_DRIVER(function, ...) \
+  EXPECT_EQ(GARFISH_DRIVER_FUNCTION(function)(__VA_ARGS__), CUDA_SUCCESS)
 
 Partition::Partition(unsigned multiprocessors) {
   CUdevResource whole{};

@@ -1,8 +1,10 @@
 #include "support/layers.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <sstream>
 
+#include "api/backends.hpp"
 #include "api/output_check.hpp"
 #include "core/random.hpp"
 
@@ -103,8 +105,12 @@ std::vector<Linear> all_tactics(const Weights& weights, DType activation_dtype, 
 }
 
 void run(const Linear& layer, const ConstMatrix& x, const Matrix& y, float alpha) {
-  const Buffer workspace = poisoned_buffer(layer.workspace_size(x.rows), layer.device());
-  layer.forward(x, y, workspace.bytes(), nullptr, {.alpha = alpha});
+  // Allocating on a GPU takes far longer than a small call, so the memory is kept from one to the next.
+  thread_local Buffer memory;
+  const std::size_t size = layer.workspace_size(x.rows);
+  if (memory.device() != layer.device() || memory.size() < size) memory = Buffer(size, layer.device());
+  if (size > 0) detail::backend_of(layer.device()).fill(memory.data(), 0xFF, size, nullptr);
+  layer.forward(x, y, memory.bytes().first(size), nullptr, {.alpha = alpha});
   synchronize(layer.device());
 }
 

@@ -20,6 +20,8 @@ struct Kernel {
   int consumer_warps = 0;
   int warp_tiles = 0;  ///< The most channel tiles that a consumer warp can take.
   int blocks_per_multiprocessor = 1;
+  int least_registers =
+      0;  ///< What a kernel that moves registers between warps counts on being launched with.
 };
 
 // Each is compiled once for each format, in a translation unit of its own.

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "cuda/kernels/patch.cuh"
-#include "cuda/kernels/ring.cuh"
+#include "cuda/kernels/shared_memory.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
 

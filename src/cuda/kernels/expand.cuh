@@ -20,6 +20,10 @@ __global__ void __launch_bounds__(expand_warps* warp_lanes)
   const std::int64_t stride = std::int64_t{params.input_tiles} * tile_inputs;
   std::uint16_t* dense = params.dense + blockIdx.y * tile_channels * stride + input_tile * tile_inputs;
 
+  // A lane's fragments are scattered words, so they pass through shared memory to become whole rows.
+  constexpr int row_vectors = tile_inputs / 8;
+  __shared__ uint4 staging[expand_warps][tile_channels][row_vectors + 1];
+  auto& rows = staging[warp_index()];
   const LaneOffsets lane;
   TileReader<Format, Element, fine_records> reader;
 #pragma unroll
@@ -29,9 +33,14 @@ __global__ void __launch_bounds__(expand_warps* warp_lanes)
 #pragma unroll
     for (int reg = 0; reg < step_registers; ++reg) {
       const TilePosition position = position_of({.lane = lane_index(), .step = step, .reg = reg, .half = 0});
-      *reinterpret_cast<std::uint32_t*>(dense + position.channel * stride + position.input) =
-          fragment.pairs[reg];
+      store(rows[position.channel], position.input / 2, fragment.pairs[reg]);
     }
+  }
+  __syncwarp();
+#pragma unroll
+  for (int first = 0; first < tile_channels; first += warp_lanes / row_vectors) {
+    const int channel = first + lane_index() / row_vectors;
+    store(dense + channel * stride, lane_index() % row_vectors, rows[channel][lane_index() % row_vectors]);
   }
 }
 

@@ -9,7 +9,9 @@ namespace {
 template <class Format, class Element, RecordKind Records, BatchTile Tile>
 Kernel describe_batch() {
   using Config = Batch<Format, Element, Records, Tile>;
-  return describe<Config, Element, Records>(Family::batch, &batch_kernel<Config>);
+  Kernel kernel = describe<Config, Element, Records>(Family::batch, &batch_kernel<Config>);
+  kernel.least_registers = Config::launch_registers;
+  return kernel;
 }
 
 template <class Format, class Element, RecordKind Records, BatchTile... Tiles>

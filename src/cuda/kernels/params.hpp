@@ -15,7 +15,8 @@ namespace garfish::detail::gpu {
 
 inline constexpr int octet_tokens = 8;
 inline constexpr int max_stages = 24;
-inline constexpr int max_split = 8;
+/// The sizes that a cluster may have.
+inline constexpr std::array splits{1, 2, 3, 4, 8};
 /// Bytes of a warp's f32 sums for 16 channels by 8 tokens.
 inline constexpr int sum_fragment_bytes = tile_channels * octet_tokens * 4;
 inline constexpr int tile_epilogue_bytes = tile_channels * sizeof(ChannelEpilogue);

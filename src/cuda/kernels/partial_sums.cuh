@@ -4,7 +4,7 @@
 
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/patch.cuh"
-#include "cuda/kernels/ring.cuh"
+#include "cuda/kernels/shared_memory.cuh"
 
 namespace garfish::detail::gpu {
 

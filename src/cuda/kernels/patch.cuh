@@ -43,7 +43,7 @@ struct Patch {
     const int first_token = token_block * BlockTokens;
     return {.channel_tiles = schedule.channel_tiles[channel_block],
             .input_tiles = schedule.input_tiles[cluster_rank()],
-            .tokens = {first_token, std::min(int{BlockTokens}, params.x.tokens - first_token)}};
+            .tokens = {first_token, std::min(BlockTokens, params.x.tokens - first_token)}};
   }
 
   [[nodiscard]] __device__ __forceinline__ const std::byte* first_tile(const PackedWeights& weights) const {

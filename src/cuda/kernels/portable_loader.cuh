@@ -17,11 +17,18 @@ struct PortableLoader {
   static __device__ __forceinline__ void load_weights(const ProductParams& params, Ring ring) {
     const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
     const int run_bytes = patch.channel_tiles.count * params.weights.tile_bytes;
-    const std::byte* from = patch.first_tile(params.weights);
+    const int first_byte = lane_index() * 16;
+    const std::byte* run = patch.first_tile(params.weights) + first_byte;
     for_each_stage(params, patch, ring, [&](int rows) {
-      for (int row = 0; row < rows; ++row, from += params.weights.input_tile_stride) {
-        for (int byte = lane_index() * 16; byte < run_bytes; byte += chunk_bytes) {
-          copy_16_async(shared_address(ring.weights(row) + byte), from + byte);
+      std::uint32_t row_start = shared_address(ring.weights(0));
+#pragma unroll 1
+      for (; rows > 0;
+           --rows, run += params.weights.input_tile_stride, row_start += params.shared.weight_row_bytes) {
+        const std::byte* from = run;
+#pragma unroll 1
+        for (std::uint32_t to = row_start + first_byte; to < row_start + run_bytes;
+             to += chunk_bytes, from += chunk_bytes) {
+          copy_16_async(to, from);
         }
       }
       arrive_after_copies(ring.weights_barrier());
@@ -35,15 +42,19 @@ struct PortableLoader {
     const Activations& x = params.x;
     const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
     const int first_token = lane_index() / 16;
-    const int first_byte = lane_index() % 16 / 8 * params.shared.box_bytes + lane_index() % 8 * 16;
+    const int first_byte =
+        lane_index() % 16 / 8 * params.shared.box_bytes + first_token * box_row_bytes + lane_index() % 8 * 16;
+    const std::uint16_t* first_row = x.data + (patch.tokens.begin + first_token) * x.stride;
     int input = lane_index() % 16 * 8;
     for_each_stage(params, patch, ring, [&](int rows) {
-      for (int row = 0; row < rows; ++row, input += tile_inputs) {
+      std::uint32_t to = shared_address(ring.activations(0) + first_byte);
+#pragma unroll 1
+      for (; rows > 0; --rows, input += tile_inputs, to += tile_boxes * params.shared.box_bytes) {
         const int bytes = 2 * std::clamp(x.inputs - input, 0, 8);
-        const std::uint16_t* from = x.data + patch.tokens.begin * x.stride + (bytes > 0 ? input : 0);
-        for (int token = first_token; token < patch.tokens.count; token += 2) {
-          const std::uint32_t to = shared_address(ring.activations(row) + first_byte + token * box_row_bytes);
-          copy_16_async(swizzled(to), from + token * x.stride, bytes);
+        const std::uint16_t* from = first_row + (bytes > 0 ? input : 0);
+#pragma unroll 1
+        for (int token = 0; token < patch.tokens.count - first_token; token += 2, from += 2 * x.stride) {
+          copy_16_async(swizzled(to + token * box_row_bytes), from, bytes);
         }
       }
       arrive_after_copies(ring.activations_barrier());

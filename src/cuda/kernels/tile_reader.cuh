@@ -22,7 +22,8 @@ struct LaneOffsets {
 template <class Format, class Element, RecordKind Records>
 class TileReader {
  public:
-  __device__ __forceinline__ void fetch(const PackedWeights& weights, const LaneOffsets& lane, const std::byte* tile, int step) {
+  __device__ __forceinline__ void fetch(const PackedWeights& weights, const LaneOffsets& lane,
+                                        const std::byte* tile, int step) {
     if (step % Format::chunk_steps == 0) {
       const auto words = load<uint4>(tile + step / Format::chunk_steps * chunk_bytes + lane.codes);
       words_[0] = words.x;
@@ -31,21 +32,16 @@ class TileReader {
       words_[3] = words.w;
     }
     if (step % Records.steps == 0) {
-      const std::byte* record = record_of(weights, tile, step);
+      const std::byte* record = tile + (step == 0 ? Format::tile_code_bytes : weights.record_offsets[step]);
       const std::byte* zeros = record + PackedLayout::record_scale_bytes;
       scales_ = load<std::uint32_t>(record + lane.wide_pair);
       if constexpr (!Records.symmetric) {
         if (weights.zero_kind == ZeroKind::point) {
           negated_zeros_ = Convert::negated_zeros(load<std::uint16_t>(zeros + lane.byte_pair));
         }
-        if (weights.zero_kind == ZeroKind::offset) offsets_ = offsets(weights, lane, tile, step);
+        if (weights.zero_kind == ZeroKind::offset) offsets_ = load<std::uint32_t>(zeros + lane.wide_pair);
       }
     }
-  }
-
-  /// (code - zero) * code_unit: exact, and still to be scaled.
-  [[nodiscard]] __device__ __forceinline__ WeightFragment levels(int step) const {
-    return multiply_add(tiny_codes(step), Convert::magnifiers, negated_zeros_);
   }
 
   /// Scaled and offset, with one rounding.
@@ -56,40 +52,32 @@ class TileReader {
       return multiply_add(tiny_codes(step), pair_multiply<Element>(scales_, Convert::magnifiers),
                           pair_multiply<Element>(scales_, negated_zeros_));
     } else {
-      return multiply_add(levels(step), scales_, offsets_);
+      const WeightFragment levels = multiply_add(tiny_codes(step), Convert::magnifiers, negated_zeros_);
+      return multiply_add(levels, scales_, offsets_);
     }
-  }
-
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t scales() const { return scales_; }
-
-  static __device__ __forceinline__ std::uint32_t offsets(const PackedWeights& weights, const LaneOffsets& lane,
-                                                          const std::byte* tile, int step) {
-    return load<std::uint32_t>(record_of(weights, tile, step) + PackedLayout::record_scale_bytes + lane.wide_pair);
   }
 
  private:
   using Convert = Conversion<Format, Element>;
 
-  static __device__ __forceinline__ const std::byte* record_of(const PackedWeights& weights, const std::byte* tile, int step) {
-    return tile + (step == 0 ? Format::tile_code_bytes : weights.record_offsets[step]);
-  }
-
   [[nodiscard]] __device__ __forceinline__ WeightFragment tiny_codes(int step) const {
     WeightFragment fragment{};
 #pragma unroll
     for (int reg = 0; reg < step_registers; ++reg) {
-      fragment.pairs[reg] = Convert::tiny_codes(words_ + step % Format::chunk_steps * Format::step_words, reg);
+      fragment.pairs[reg] =
+          Convert::tiny_codes(words_ + step % Format::chunk_steps * Format::step_words, reg);
     }
     return fragment;
   }
 
   /// Each weight times its channel's factor, plus its channel's addend.
-  static __device__ __forceinline__ WeightFragment multiply_add(WeightFragment fragment, std::uint32_t factors,
+  static __device__ __forceinline__ WeightFragment multiply_add(WeightFragment fragment,
+                                                                std::uint32_t factors,
                                                                 std::uint32_t addends) {
 #pragma unroll
     for (int reg = 0; reg < step_registers; ++reg) {
-      fragment.pairs[reg] =
-          pair_fma<Element>(fragment.pairs[reg], pair_broadcast(factors, reg % 2), pair_broadcast(addends, reg % 2));
+      fragment.pairs[reg] = pair_fma<Element>(fragment.pairs[reg], pair_broadcast(factors, reg % 2),
+                                              pair_broadcast(addends, reg % 2));
     }
     return fragment;
   }

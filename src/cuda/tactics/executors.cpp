@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/errors.hpp"
 #include "cuda/tactics/expanding_executor.hpp"
 #include "cuda/tactics/kernel_executor.hpp"
 
@@ -18,7 +19,7 @@ void add_kernel_tactics(Executors& executors, const GpuProperties& gpu, const Pa
                         const LoadedKernel& kernel, Target target) {
   const int column_multiple = kernel.family == Family::batch ? 4 : 1;
   for (int rows = 1; kernel.consumer_warps % (rows * column_multiple) == 0; rows *= 2) {
-    for (const int split : {1, 2, 3, 4, 8}) {
+    for (const int split : splits) {
       for (int blocks = 1; blocks <= kernel.blocks_per_multiprocessor; ++blocks) {
         const KernelTactic tactic{kernel, split, kernel.consumer_warps / rows, blocks,
                                   shared_budget(gpu, blocks)};
@@ -45,7 +46,11 @@ Executors portable_executors(const GpuProperties& gpu, const PackedLayout& layou
     if (kernel.family != Family::expand) {
       add_kernel_tactics(executors, gpu, layout, kernel, Target::portable);
     } else if (cublas != nullptr) {
-      executors.push_back(std::make_unique<ExpandingExecutor>(gpu, layout, kernel, *cublas));
+      try {
+        executors.push_back(std::make_unique<ExpandingExecutor>(gpu, layout, kernel, *cublas));
+      } catch (const Error& error) {
+        warn(concat("a layer goes without cuBLASLt: ", error.what()));
+      }
     }
   }
   return executors;

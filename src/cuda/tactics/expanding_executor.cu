@@ -16,14 +16,19 @@ constexpr std::size_t cublas_workspace_size = std::size_t{4} << 20;
 constexpr std::int64_t most_dense_bytes = std::int64_t{32} << 20;
 constexpr std::int64_t most_chunk_tiles = 256;
 constexpr int finish_threads = 256;
+constexpr int finish_thread_tokens = 8;
 
-/// A block has part of one token's sums.
+/// A thread has one channel of every `gridDim.y`-th token.
 __global__ void __launch_bounds__(finish_threads)
     finish_kernel(const float* sums, std::int64_t stride, const ChannelEpilogue* epilogues, float alpha,
                   Matrix y) {
   const std::int64_t channel = std::int64_t{blockIdx.x} * finish_threads + threadIdx.x;
   if (channel >= y.columns) return;
-  store_float(y, blockIdx.y, channel, epilogues[channel](sums[blockIdx.y * stride + channel], alpha));
+  const ChannelEpilogue epilogue = epilogues[channel];
+#pragma unroll 4
+  for (std::int64_t token = blockIdx.y; token < y.rows; token += gridDim.y) {
+    store_float(y, token, channel, epilogue(__ldg(sums + token * stride + channel), alpha));
+  }
 }
 
 /// Chunks of nearly equal size, so that the algorithms chosen for the first suit the last.
@@ -102,8 +107,9 @@ void ExpandingExecutor::run(const Call& call) const {
 
       Matrix y = call.y;
       y.data = static_cast<std::uint16_t*>(y.data) + token * y.row_stride + channel;
+      y.rows = tokens;
       y.columns = std::min(product.outputs, y.columns - channel);
-      const dim3 grid(ceil_div(y.columns, finish_threads), tokens);
+      const dim3 grid(ceil_div(y.columns, finish_threads), ceil_div(tokens, finish_thread_tokens));
       finish_kernel<<<grid, finish_threads, 0, call.stream>>>(
           sums, product.y_stride, params.weights.epilogues + channel, call.alpha, y);
       check(cudaGetLastError(), "launch a kernel");

@@ -44,6 +44,10 @@ std::size_t KernelExecutor::workspace_size(std::int64_t tokens) const {
   return input_stage_.workspace_size(tokens);
 }
 
+std::size_t KernelExecutor::workspace_used(const ConstMatrix& x) const {
+  return input_stage_.copies(x) ? workspace_size(x.rows) : 0;
+}
+
 void KernelExecutor::run(const Call& call) const {
   const DeviceScope scope(gpu_.index);
   const Geometry geometry = plan_geometry(tactic_, layout_, call.x.rows);

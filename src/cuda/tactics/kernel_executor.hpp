@@ -19,6 +19,7 @@ class KernelExecutor final : public Executor {
   [[nodiscard]] std::string name() const override;
   [[nodiscard]] double estimated_us(std::int64_t tokens) const override;
   [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override;
+  [[nodiscard]] std::size_t workspace_used(const ConstMatrix& x) const override;
   void run(const Call& call) const override;
 
  private:

@@ -1,8 +1,8 @@
 #include "cuda/tactics/kernel_loader.hpp"
 
-#include <algorithm>
 #include <map>
 #include <mutex>
+#include <span>
 #include <type_traits>
 #include <utility>
 
@@ -38,9 +38,15 @@ LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, Target target)
     load_kernel(kernel.function);
     return loaded;
   }
-  load_kernel(kernel.function, gpu.shared_bytes_per_block);
+  const int registers = load_kernel(kernel.function, gpu.shared_bytes_per_block);
+  if (registers < kernel.least_registers) {
+    fail(ErrorCode::internal, "a kernel was compiled with ", registers,
+         " registers and would hang with fewer than ", kernel.least_registers,
+         "; build Garfish without a limit on registers");
+  }
   loaded.clusters_at_once[1] = gpu.multiprocessors;
-  for (int size = 2; target == Target::hopper && size <= max_split; ++size) {
+  if (target != Target::hopper) return loaded;
+  for (const int size : std::span(splits).subspan(1)) {
     const Launch one_block_each{.grid = dim3(static_cast<unsigned>(size)),
                                 .threads = kernel.threads,
                                 .shared_bytes = gpu.shared_bytes_per_block,

@@ -16,7 +16,7 @@ enum class Target { hopper, portable };
 struct LoadedKernel : Kernel {
   /// By cluster size: how many fit the GPU with a multiprocessor for each block. 0 where there are no
   /// clusters.
-  std::array<int, max_split + 1> clusters_at_once{};
+  std::array<int, splits.back() + 1> clusters_at_once{};
 };
 
 /// The kernels that can run this layer, loaded onto the current GPU. Throws if its format was not built.

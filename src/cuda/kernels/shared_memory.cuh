@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "cuda/kernels/params.hpp"
+#include "cuda/ptx/control.cuh"
+#include "cuda/ptx/copy.cuh"
+
+namespace garfish::detail::gpu {
+
+namespace ptx = ::cuda::ptx;
+
+/// A block's shared memory, as `SharedLayout` describes it.
+class SharedMemory {
+ public:
+  /// Every lane of a warp does this together.
+  __device__ __forceinline__ explicit SharedMemory(const SharedLayout& layout) : layout_(layout) {
+    extern __shared__ __align__(1024) std::byte memory[];
+    // In a cluster this address comes from a special register, which the compiler would read again at each
+    // use.
+    base_ =
+        static_cast<std::byte*>(__cvta_shared_to_generic(__shfl_sync(all_lanes, shared_address(memory), 0)));
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int stages() const { return layout_.stages; }
+
+  [[nodiscard]] __device__ __forceinline__ Barriers& barriers() const {
+    return *reinterpret_cast<Barriers*>(base_);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::byte* activations(int stage, int row) const {
+    return base_ + ring_offset + row * tile_boxes * layout_.box_bytes +
+           stage * layout_.activation_stage_bytes;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::byte* weights(int stage, int row) const {
+    return base_ + layout_.weights_offset + row * layout_.weight_row_bytes +
+           stage * layout_.weight_stage_bytes;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float4* partial_sums() const {
+    return reinterpret_cast<float4*>(base_ + ring_offset);
+  }
+
+  /// Each is those of two neighbouring channels.
+  [[nodiscard]] __device__ __forceinline__ float4* epilogue_pairs() const {
+    return reinterpret_cast<float4*>(base_ + layout_.epilogue_offset);
+  }
+
+  /// Every thread of the block calls this. An operand has landed after `loader_arrivals`, and a stage is
+  /// empty after one arrival from each consumer warp.
+  __device__ __forceinline__ void initialize_barriers(int warp, int loader_arrivals,
+                                                      int consumer_warps) const {
+    // A warp initializes one barrier at a time, however many of its lanes ask.
+    if (lane_index() == 0) {
+#pragma unroll 1
+      for (int stage = warp; stage < stages(); stage += static_cast<int>(blockDim.x) / warp_lanes) {
+        ptx::mbarrier_init(&barriers().weights_landed[stage], loader_arrivals);
+        ptx::mbarrier_init(&barriers().activations_landed[stage], loader_arrivals);
+        ptx::mbarrier_init(&barriers().empty[stage], consumer_warps);
+      }
+      if (warp == consumer_warps) ptx::mbarrier_init(&barriers().partial_sums, consumer_warps);
+      // The copy engine and the cluster's other blocks also signal these.
+      if constexpr (on_hopper) ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+    }
+    __syncthreads();
+  }
+
+ private:
+  const SharedLayout& layout_;
+  std::byte* base_;
+};
+
+/// Where the swizzle puts the 16 bytes that would otherwise be at this address in a box.
+__device__ __forceinline__ std::uint32_t swizzled(std::uint32_t address) {
+  return address ^ (address >> 3 & 0x70);
+}
+
+/// Arrives, and has the barrier also wait for this many bytes from asynchronous copies.
+__device__ __forceinline__ void expect_bytes(std::uint64_t* barrier, int bytes) {
+  if constexpr (on_hopper)
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier, bytes);
+}
+
+__device__ __forceinline__ void wait_for_phase(std::uint64_t* barrier, std::uint32_t parity) {
+  if constexpr (on_hopper) {
+    while (!ptx::mbarrier_try_wait_parity(barrier, parity)) {
+    }
+  } else {
+    // This test does not suspend the warp, so without a pause it would take the loaders' turns to issue.
+    while (!ptx::mbarrier_test_wait_parity(barrier, parity)) __nanosleep(20);
+  }
+}
+
+}  // namespace garfish::detail::gpu
