@@ -1,6 +1,5 @@
 #include "garfish/linear.hpp"
 
-#include <algorithm>
 #include <functional>
 
 #include "api/backends.hpp"
@@ -167,11 +166,9 @@ std::vector<Tactic> Linear::tactics(std::int64_t tokens) const {
 }
 
 Linear Linear::with_tactic(const Tactic& tactic) const {
-  const std::vector<const detail::Executor*> executors = state_->table.ranked(1);
-  const auto found = std::ranges::find(executors, tactic.name(), &detail::Executor::name);
-  require(found != executors.end(), "this layer has no tactic '", tactic.name(), "'");
   Linear layer = *this;
-  layer.forced_ = *found;
+  layer.forced_ = state_->table.find(tactic.name());
+  require(layer.forced_ != nullptr, "this layer has no tactic '", tactic.name(), "'");
   return layer;
 }
 

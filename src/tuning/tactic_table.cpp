@@ -22,8 +22,7 @@ std::int64_t next_range_end(std::int64_t end) {
 TacticTable::TacticTable(std::vector<std::unique_ptr<const Executor>> executors)
     : executors_(std::move(executors)) {
   for (std::int64_t end = 1; end <= last_modelled_tokens; end = next_range_end(end)) {
-    const auto estimate = [end](const auto& executor) { return executor->estimated_us(end); };
-    const Executor* best = std::ranges::min_element(executors_, {}, estimate)->get();
+    const Executor* best = std::ranges::min(estimates(end), {}, &Estimate::us).executor;
     if (ranges_.empty() || ranges_.back().executor != best) ranges_.push_back({end, best});
     ranges_.back().last_tokens = end;
   }
@@ -34,15 +33,26 @@ const Executor& TacticTable::choice(std::int64_t tokens) const {
   return *std::ranges::lower_bound(ranges_, tokens, {}, &Range::last_tokens)->executor;
 }
 
-std::vector<const Executor*> TacticTable::ranked(std::int64_t tokens) const {
-  std::vector<const Executor*> result;
+std::vector<TacticTable::Estimate> TacticTable::estimates(std::int64_t tokens) const {
+  std::vector<Estimate> result;
   result.reserve(executors_.size());
-  for (const auto& executor : executors_) result.push_back(executor.get());
-  const Executor* chosen = &choice(tokens);
-  std::ranges::stable_sort(result, {}, [&](const Executor* executor) {
-    return std::pair(executor != chosen, executor->estimated_us(std::max<std::int64_t>(tokens, 1)));
-  });
+  for (const auto& executor : executors_) result.push_back({executor->estimated_us(tokens), executor.get()});
   return result;
+}
+
+std::vector<const Executor*> TacticTable::ranked(std::int64_t tokens) const {
+  std::vector<Estimate> sorted = estimates(std::max<std::int64_t>(tokens, 1));
+  std::ranges::stable_sort(sorted, {}, &Estimate::us);
+  std::vector<const Executor*> result{&choice(tokens)};
+  for (const Estimate& estimate : sorted) {
+    if (estimate.executor != result.front()) result.push_back(estimate.executor);
+  }
+  return result;
+}
+
+const Executor* TacticTable::find(std::string_view name) const {
+  const auto found = std::ranges::find(executors_, name, &Executor::name);
+  return found != executors_.end() ? found->get() : nullptr;
 }
 
 std::size_t TacticTable::workspace_size(std::int64_t max_tokens) const {

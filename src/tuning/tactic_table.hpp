@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "backend/executor.hpp"
@@ -17,6 +18,8 @@ class TacticTable {
   [[nodiscard]] const Executor& choice(std::int64_t tokens) const;
   /// All executors: the choice, then the others by their estimates.
   [[nodiscard]] std::vector<const Executor*> ranked(std::int64_t tokens) const;
+  /// Null if none has this name.
+  [[nodiscard]] const Executor* find(std::string_view name) const;
   /// The most that the choice for any count up to `max_tokens` needs.
   [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens) const;
 
@@ -25,6 +28,13 @@ class TacticTable {
     std::int64_t last_tokens;
     const Executor* executor;
   };
+
+  struct Estimate {
+    double us;
+    const Executor* executor;
+  };
+
+  [[nodiscard]] std::vector<Estimate> estimates(std::int64_t tokens) const;
 
   std::vector<std::unique_ptr<const Executor>> executors_;
   std::vector<Range> ranges_;  ///< Ascending; the last has no end.

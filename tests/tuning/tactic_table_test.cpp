@@ -54,6 +54,12 @@ TEST(TacticTable, RanksTheChoiceFirstAndTheRestByCost) {
   EXPECT_EQ(ranked[2]->name(), "never");
 }
 
+TEST(TacticTable, FindsByName) {
+  const TacticTable table = few_and_many();
+  EXPECT_EQ(table.find("few"), &table.choice(1));
+  EXPECT_EQ(table.find("other"), nullptr);
+}
+
 TEST(TacticTable, WorkspaceCoversEverySmallerCall) {
   const TacticTable table = few_and_many();
   EXPECT_EQ(table.workspace_size(3), 300U);
