@@ -51,8 +51,8 @@ struct IntegerFormat {
 using Int4 = IntegerFormat<4>;
 using Int8 = IntegerFormat<8>;
 
-/// What converting `code - zero` to the activation type multiplies it by: the type's least subnormal times its
-/// greatest power of two. In f16 the result is below 1, so no scale can make a weight overflow.
+/// What converting `code - zero` to the activation type multiplies it by: the type's least subnormal times
+/// its greatest power of two. In f16 the result is below 1, so no scale can make a weight overflow.
 constexpr float code_unit(DType activation_dtype) {
   return activation_dtype == DType::f16 ? 0x1p-9F : 0x1p-6F;
 }

@@ -7,18 +7,24 @@
 
 namespace garfish::detail::gpu {
 
-/// Turns integer codes into 16-bit floats. The low byte of such a float, taken alone, has a value proportional to
-/// that byte: a subnormal, or for bf16 the first binade after them. So a mask makes two codes two tiny floats,
-/// with no shift for a byte's high nibble, and one FMA both magnifies them and subtracts the zero point:
+/// Turns integer codes into 16-bit floats. The low byte of such a float, taken alone, has a value
+/// proportional to that byte: a subnormal, or for bf16 the first binade after them. So a mask makes two codes
+/// two tiny floats, with no shift for a byte's high nibble, and one FMA both magnifies them and subtracts the
+/// zero point:
 ///
 ///   (code - zero) * code_unit = tiny_codes * magnifier + negated_zeros,  exactly.
 template <class Format, class Element>
 struct Conversion {
-  /// The largest power of two, 2^15 or 2^127.
-  static constexpr std::uint32_t largest_power = is_half<Element> ? 0x7800 : 0x7F00;
-  static constexpr std::uint32_t sixteenth_of_it = is_half<Element> ? 0x6800 : 0x7D00;
-  /// For the even and the odd channel. The odd one has the high nibbles.
-  static constexpr std::uint32_t magnifiers = (Format::bits == 4 ? sixteenth_of_it : largest_power) << 16 | largest_power;
+  static constexpr int largest_exponent = is_half<Element> ? 15 : 127;
+  static constexpr int unit_exponent = is_half<Element> ? -9 : -6;
+  static constexpr std::uint32_t sign_bits = 0x80008000;
+
+  /// For the even and the odd channel. The odd one has the high nibbles, which are 16 times as large already.
+  static constexpr std::uint32_t magnifiers =
+      pair_of_powers<Element>(largest_exponent, largest_exponent - (Format::bits == 4 ? 4 : 0));
+  /// `negated_zeros` of the middle code.
+  static constexpr std::uint32_t negated_middles =
+      sign_bits | pair_of_powers<Element>(Format::bits - 1 + unit_exponent, Format::bits - 1 + unit_exponent);
 
   /// Register `reg` of the step whose words these are.
   static __device__ __forceinline__ std::uint32_t tiny_codes(const std::uint32_t* words, int reg) {
@@ -31,12 +37,10 @@ struct Conversion {
 
   /// From the bytes of the even and the odd channel's zero points.
   static __device__ __forceinline__ std::uint32_t negated_zeros(std::uint32_t points) {
-    return pair_multiply<Element>(__byte_perm(points, 0, 0x4140), (0x8000 | largest_power) * 0x10001);
+    constexpr std::uint32_t negating_magnifiers =
+        sign_bits | pair_of_powers<Element>(largest_exponent, largest_exponent);
+    return pair_multiply<Element>(__byte_perm(points, 0, 0x4140), negating_magnifiers);
   }
-
-  /// The same for the middle code: -2^3 or -2^7, times 2^-9 or 2^-6.
-  static constexpr std::uint32_t negated_middles =
-      (0x8000 | (is_half<Element> ? (15 - 9 + Format::bits - 1) << 10 : (127 - 6 + Format::bits - 1) << 7)) * 0x10001U;
 };
 
 }  // namespace garfish::detail::gpu

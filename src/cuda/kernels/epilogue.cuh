@@ -16,10 +16,9 @@ inline constexpr int tile_channel_pairs = tile_channels / 2;
 __device__ __forceinline__ void prefetch_epilogues(const PackedWeights& weights, const SharedMemory& shared,
                                                    const Patch& patch, Range tiles) {
   const int pair = tiles.begin * tile_channel_pairs + lane_index();
-  if (lane_index() < tiles.count * tile_channel_pairs) {
-    copy_16_async(shared_address(shared.epilogue_pairs() + pair),
-                  weights.epilogues + patch.channel_tiles.begin * tile_channels + pair * 2);
-  }
+  copy_16_async_if(lane_index() < tiles.count * tile_channel_pairs,
+                   shared_address(shared.epilogue_pairs() + pair),
+                   weights.epilogues + patch.channel_tiles.begin * tile_channels + pair * 2);
 }
 
 /// Finishes a lane's sums for one tile of a patch, and stores them.

@@ -10,7 +10,7 @@ namespace garfish::detail::gpu {
 
 /// Adds up a patch whose inputs were divided among the blocks of a cluster, among warps of a block, or both.
 ///
-/// The unit is a piece, one channel tile by `PieceOctets` octets, and pieces are dealt out to the blocks in
+/// The unit is a piece, one channel tile by a few octets, and pieces are dealt out to the blocks in
 /// turn. Each part of a piece is pushed to its owner, which adds them in a fixed order, so the result has the
 /// same bits on every run. Every consumer warp makes one of these, sends what it has, and calls
 /// `add_and_store`.

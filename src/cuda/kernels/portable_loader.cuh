@@ -17,19 +17,14 @@ struct PortableLoader {
   static __device__ __forceinline__ void load_weights(const ProductParams& params, Ring ring) {
     const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
     const int run_bytes = patch.channel_tiles.count * params.weights.tile_bytes;
-    const int first_byte = lane_index() * 16;
-    const std::byte* run = patch.first_tile(params.weights) + first_byte;
+    const int lane_bytes = run_bytes - lane_index() * 16;
+    const std::byte* from = patch.first_tile(params.weights) + lane_index() * 16;
     for_each_stage(params, patch, ring, [&](int rows) {
-      std::uint32_t row_start = shared_address(ring.weights(0));
+      std::uint32_t to = shared_address(ring.weights(0)) + lane_index() * 16;
 #pragma unroll 1
       for (; rows > 0;
-           --rows, run += params.weights.input_tile_stride, row_start += params.shared.weight_row_bytes) {
-        const std::byte* from = run;
-#pragma unroll 1
-        for (std::uint32_t to = row_start + first_byte; to < row_start + run_bytes;
-             to += chunk_bytes, from += chunk_bytes) {
-          copy_16_async(to, from);
-        }
+           --rows, from += params.weights.input_tile_stride, to += params.shared.weight_row_bytes) {
+        copy_run(to, from, lane_bytes);
       }
       arrive_after_copies(ring.weights_barrier());
     });
@@ -52,14 +47,28 @@ struct PortableLoader {
       for (; rows > 0; --rows, input += tile_inputs, to += tile_boxes * params.shared.box_bytes) {
         const int bytes = 2 * std::clamp(x.inputs - input, 0, 8);
         const std::uint16_t* from = first_row + (bytes > 0 ? input : 0);
-#pragma unroll 1
-        for (int token = 0; token < patch.tokens.count - first_token; token += 2, from += 2 * x.stride) {
-          copy_16_async(swizzled(to + token * box_row_bytes), from, bytes);
+#pragma unroll
+        for (int token = 0; token < BlockTokens; token += 2) {
+          copy_16_async_if(first_token + token < patch.tokens.count, swizzled(to + token * box_row_bytes),
+                           from + token * x.stride, bytes);
         }
       }
       arrive_after_copies(ring.activations_barrier());
     });
     wait_for_copies();
+  }
+
+ private:
+  /// Copies 16 of every 512 bytes. A copy holds its address registers for many clocks, so several share them.
+  static __device__ __forceinline__ void copy_run(std::uint32_t to, const std::byte* from, int bytes) {
+    constexpr int burst_bytes = 8 * chunk_bytes;
+#pragma unroll 1
+    for (; bytes > 0; bytes -= burst_bytes, to += burst_bytes, from += burst_bytes) {
+#pragma unroll
+      for (int offset = 0; offset < burst_bytes; offset += chunk_bytes) {
+        copy_16_async_if(offset < bytes, to + offset, from + offset);
+      }
+    }
   }
 };
 

@@ -89,8 +89,8 @@ __device__ __forceinline__ void wait_for_phase(std::uint64_t* barrier, std::uint
     while (!ptx::mbarrier_try_wait_parity(barrier, parity)) {
     }
   } else {
-    // This test does not suspend the warp, so without a pause it would take the loaders' turns to issue.
-    while (!ptx::mbarrier_test_wait_parity(barrier, parity)) __nanosleep(20);
+    while (!ptx::mbarrier_test_wait_parity(barrier, parity)) {
+    }
   }
 }
 

@@ -12,12 +12,18 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Functions that end in `_if` are predicated rather than branched around, so that a series issues back to
+// back.
+
 /// Copies the first `bytes` of 16, and writes zeros for the rest.
-__device__ __forceinline__ void copy_16_async(std::uint32_t to, const void* from, int bytes = 16) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+__device__ __forceinline__ void copy_16_async_if(bool condition, std::uint32_t to, const void* from,
+                                                 int bytes = 16) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(static_cast<int>(condition))
+      : "memory");
 }
 
-/// Predicated rather than branched around, so that a series of them issues back to back.
 __device__ __forceinline__ void store_if(bool condition, std::uint32_t* to, std::uint32_t value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to), "r"(value),
                "r"(static_cast<int>(condition)));
@@ -28,7 +34,7 @@ __device__ __forceinline__ void store_if(bool condition, std::uint16_t* to, std:
                "r"(static_cast<int>(condition)));
 }
 
-/// Arrives once this thread's `copy_16_async` calls so far have landed.
+/// Arrives once this thread's `copy_16_async_if` calls so far have landed.
 __device__ __forceinline__ void arrive_after_copies(std::uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }

@@ -12,6 +12,14 @@ namespace garfish::detail::gpu {
 template <class Element>
 inline constexpr bool is_half = std::is_same_v<Element, Half>;
 
+/// Two normal powers of two.
+template <class Element>
+constexpr std::uint32_t pair_of_powers(int low_exponent, int high_exponent) {
+  constexpr int bias = is_half<Element> ? 15 : 127;
+  constexpr int fraction_bits = is_half<Element> ? 10 : 7;
+  return static_cast<std::uint32_t>((low_exponent + bias) | (high_exponent + bias) << 16) << fraction_bits;
+}
+
 template <class Element>
 __device__ __forceinline__ std::uint32_t pair_fma(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
   std::uint32_t result = 0;
