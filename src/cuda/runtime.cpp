@@ -39,8 +39,9 @@ const ContextFunctions& contexts() {
 
 DeviceScope::DeviceScope(int device) {
   CUdevice current = -1;
-  if (contexts().get_device(&current) == CUDA_SUCCESS && current == device) return;
   contexts().get_current(&previous_);
+  // Without a context the second query would fail, which compute-sanitizer counts as an error.
+  if (previous_ != nullptr && contexts().get_device(&current) == CUDA_SUCCESS && current == device) return;
   check(cudaSetDevice(device), "select the GPU");
   switched_ = true;
 }
