@@ -83,7 +83,8 @@ class Problem {
 
 void report(const Case& chosen, std::int64_t outputs, std::int64_t inputs, Device device) {
   const Problem problem(chosen, outputs, inputs, device);
-  const double us = backend_of(device).time_us([&](std::int64_t, Stream stream) { problem.run(stream); }, 1);
+  const double us = backend_of(device).time_us([&](std::int64_t, Stream stream) { problem.run(stream); }, 1,
+                                               Effort::thorough);
   if (device.is_cuda()) {
     const Problem on_cpu(chosen, outputs, inputs, Device::cpu());
     on_cpu.run(nullptr);

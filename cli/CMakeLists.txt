@@ -8,7 +8,9 @@ add_executable(garfish_cli
   run.cpp
   sample_model.cpp
   terminal.cpp
-  verify.cpp)
+  tune.cpp
+  verify.cpp
+  workloads.cpp)
 garfish_compile_options(garfish_cli)
 set_target_properties(garfish_cli PROPERTIES OUTPUT_NAME garfish RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(garfish_cli PRIVATE garfish garfish_CLI11 garfish_fmt garfish_nlohmann_json)

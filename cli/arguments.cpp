@@ -1,10 +1,15 @@
 #include "arguments.hpp"
 
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cmath>
+#include <cstdlib>
 #include <memory>
 
 #include "terminal.hpp"
+#include "workloads.hpp"
 
 namespace garfish::cli {
 namespace {
@@ -42,8 +47,8 @@ void add_checkpoint(CLI::App& app, std::string& checkpoint) {
   app.add_option("CKPT", checkpoint, "The folder of a quantized checkpoint")->required()->type_name("");
 }
 
-void add_scheme(CLI::App& app, SchemeChoice& scheme) {
-  app.add_option("--scheme", scheme.name, "4-bit (the default) or 8-bit weights")->type_name("w4a16|w8a16");
+void add_scheme(CLI::App& app, SchemeChoice& scheme, const std::string& names) {
+  app.add_option("--scheme", scheme.name, "Of the weights (default w4a16)")->type_name(names);
   // Other quantizers spell a whole row as -1.
   const Choices<std::int32_t> sizes{{"16", 16},
                                     {"32", 32},
@@ -68,8 +73,22 @@ void add_repeatable(CLI::App& app, const std::string& name, std::vector<std::str
   app.add_option(name, values, help + "; may be repeated")->allow_extra_args(false)->type_name(kind);
 }
 
-void add_portable(CLI::App& app, bool& portable) {
-  app.add_flag("--portable", portable, "Use the code that serves any GPU or CPU");
+void add_options(CLI::App& app, OptionsChoice& options) {
+  app.add_option("--cache", options.cache_file, "The tuning cache (default: GARFISH_CACHE, or the user's)")
+      ->type_name("FILE");
+  app.add_flag("--batch-invariant", options.given.batch_invariant, "Give a row the same bits in any batch");
+  app.add_flag("--portable", options.given.portable, "Use the code that serves any GPU or CPU");
+}
+
+void add_workloads(CLI::App& app, WorkloadChoice& layers, const std::string& model_option) {
+  app.add_option(model_option, layers.model,
+                 fmt::format("A checkpoint's folder, or one of {} (default: the first)",
+                             fmt::join(model_names(), ", ")))
+      ->type_name("MODEL");
+  add_repeatable(app, "--shape", layers.shapes, "NxK", "A layer with N outputs and K inputs");
+  add_scheme(app, layers.scheme, "w4a16|w8a16|f32|tf32|f16|bf16");
+  add_dtype(app, layers.dtype, {DType::f32, DType::f16, DType::bf16},
+            "Of activations (default: that of dense weights, f16 beside f16 scales, or bf16)");
 }
 
 void describe(CLI::App& app, QuantizeCommand& command) {
@@ -77,7 +96,7 @@ void describe(CLI::App& app, QuantizeCommand& command) {
       ->required()
       ->type_name("");
   add_output(app, command.output, "OUT_DIR", "The checkpoint's folder");
-  add_scheme(app, command.scheme);
+  add_scheme(app, command.scheme, "w4a16|w8a16");
   const Choices<QuantizeMethod> methods{{"absmax", QuantizeMethod::absmax},
                                         {"minmax", QuantizeMethod::minmax},
                                         {"search", QuantizeMethod::search}};
@@ -97,6 +116,7 @@ void describe(CLI::App& app, RunCommand& command) {
   add_output(app, command.output, "FILE", "The safetensors file for the tensors L.y");
   add_dtype(app, command.dtype, {DType::f16, DType::bf16},
             "Of x and y (default: that of x, or bf16 if x is F32)");
+  add_options(app, command.options);
 }
 
 void describe(CLI::App& app, DequantizeCommand& command) {
@@ -112,24 +132,36 @@ void describe(CLI::App& app, VerifyCommand& command) {
   add_tokens(app, command.tokens);
   add_dtype(app, command.dtype, {DType::f16, DType::bf16},
             "Of activations (default: f16 beside f16 scales, or bf16)");
-  add_portable(app, command.portable);
+  add_options(app, command.options);
   app.add_flag("--all-tactics", command.all_tactics,
                "Check every tactic, not only the one that would be chosen");
 }
 
 void describe(CLI::App& app, BenchCommand& command) {
-  app.add_option("--model", command.model, "The layers to time (default llama3-8b)")
-      ->type_name("llama3-8b|llama3-70b|CKPT");
-  add_repeatable(app, "--shape", command.shapes, "NxK", "A layer with N outputs and K inputs");
+  add_workloads(app, command.layers, "--model");
   add_tokens(app, command.tokens);
-  add_scheme(app, command.scheme);
-  add_dtype(app, command.dtype, {DType::f16, DType::bf16}, "Of activations (default bf16)");
-  app.add_option("--tactics", command.tactics,
-                 "Report the fastest of the N most promising tactics; 0 is all (default 1)")
-      ->check(CLI::Range(0, 1 << 20).description(""))
-      ->type_name("N");
-  add_portable(app, command.portable);
+  add_options(app, command.options);
+  app.add_flag("--untuned", command.untuned, "Ignore the tuning cache")->excludes("--cache");
   app.add_flag("--json", command.json, "Print JSON instead of a table");
+}
+
+void describe(CLI::App& app, TuneCommand& command) {
+  add_workloads(app, command.layers, "CKPT,--model");
+  app.add_option("--max-m", command.max_tokens, "The most tokens (default 8192 on a GPU, 64 on a CPU)")
+      ->check(CLI::Range(1, 1 << 16).description(""))
+      ->type_name("M");
+  app.add_option("--budget", command.budget_seconds, "Time for all shapes together (default 5 for each)")
+      ->check([](const std::string& text) {
+        const double seconds = std::strtod(text.c_str(), nullptr);
+        return std::isfinite(seconds) && seconds >= 0 ? "" : "must be a number of seconds, 0 or more";
+      })
+      ->type_name("SECONDS");
+  add_options(app, command.options);
+  app.add_flag_callback(
+      "--plain", [&command] { command.options.given.dependent_launch = false; },
+      "Tune for calls without dependent launch");
+  app.add_flag("--retune", command.retune, "Time again what the cache already has");
+  app.add_flag("--verbose", command.verbose, "List every candidate");
 }
 
 void describe(CLI::App& app, SampleModelCommand& command) {
@@ -171,6 +203,8 @@ std::optional<Arguments> parse_arguments(int count, const char* const* values) {
                              "Check a checkpoint's layers against the float64 reference");
   add_command<BenchCommand>(program, arguments, "bench",
                             "Time layers beside cuBLASLt and the hardware's floor");
+  add_command<TuneCommand>(program, arguments, "tune",
+                           "Find the fastest tactics by timing them, and remember them");
   add_command<SampleModelCommand>(program, arguments, "sample-model",
                                   "Write a small Llama model with random weights");
   try {

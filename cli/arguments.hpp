@@ -9,7 +9,7 @@
 namespace garfish::cli {
 
 using Command = std::variant<InfoCommand, QuantizeCommand, RunCommand, DequantizeCommand, VerifyCommand,
-                             BenchCommand, SampleModelCommand>;
+                             BenchCommand, TuneCommand, SampleModelCommand>;
 
 struct Arguments {
   Command command;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "garfish/device.hpp"
+#include "garfish/linear.hpp"
 #include "garfish/matrix.hpp"
 #include "garfish/model.hpp"
 #include "garfish/quantize.hpp"
@@ -29,11 +30,36 @@ struct SchemeChoice {
 
   /// `usual`, changed as the arguments ask.
   [[nodiscard]] Scheme applied_to(Scheme usual) const {
+    if (name && Scheme::parse(*name).is_dense()) return Scheme::parse(*name);
     if (name) usual.weight_type = Scheme::parse(*name).weight_type;
     usual.group_size = group_size.value_or(usual.group_size);
     return usual;
   }
 };
+
+struct OptionsChoice {
+  LinearOptions given;
+  std::optional<std::string> cache_file;
+
+  /// Reads the cache file, if one is named.
+  [[nodiscard]] LinearOptions resolved() const {
+    LinearOptions options = given;
+    if (cache_file) options.cache = TuningCache::open(*cache_file);
+    return options;
+  }
+};
+
+struct WorkloadChoice {
+  std::optional<std::string> model;
+  std::vector<std::string> shapes;
+  SchemeChoice scheme;
+  std::optional<DType> dtype;
+};
+
+/// The activations that a checkpoint's layer gets unless the arguments say otherwise.
+inline DType usual_dtype(const Weights& weights) {
+  return weights.scales.dtype == DType::f16 ? DType::f16 : DType::bf16;
+}
 
 struct QuantizeCommand {
   std::string model;
@@ -51,6 +77,7 @@ struct RunCommand {
   std::string input;
   Output output;
   std::optional<DType> dtype;
+  OptionsChoice options;
 };
 void execute(const RunCommand& command, Device device);
 
@@ -68,22 +95,29 @@ struct VerifyCommand {
   std::string checkpoint;
   std::vector<std::int64_t> tokens;
   std::optional<DType> dtype;
-  bool portable = false;
+  OptionsChoice options;
   bool all_tactics = false;
 };
 void execute(const VerifyCommand& command, Device device);
 
 struct BenchCommand {
-  std::optional<std::string> model;
-  std::vector<std::string> shapes;
+  WorkloadChoice layers;
   std::vector<std::int64_t> tokens;
-  SchemeChoice scheme;
-  DType dtype = DType::bf16;
-  int tactics = 1;
-  bool portable = false;
+  OptionsChoice options;
+  bool untuned = false;
   bool json = false;
 };
 void execute(const BenchCommand& command, Device device);
+
+struct TuneCommand {
+  WorkloadChoice layers;
+  OptionsChoice options;
+  std::optional<std::int64_t> max_tokens;
+  std::optional<double> budget_seconds;
+  bool retune = false;
+  bool verbose = false;
+};
+void execute(const TuneCommand& command, Device device);
 
 struct SampleModelCommand {
   Output output;

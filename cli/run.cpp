@@ -1,7 +1,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "commands.hpp"
 #include "garfish/checkpoint.hpp"
@@ -38,40 +37,33 @@ Call plan_call(const Checkpoint& checkpoint, const std::string& name, const Tens
   return {layer, is_dense, y};
 }
 
-OwnedMatrix apply_quantized(const Weights& weights, const ConstMatrix& x) {
-  const Linear layer(weights, x.dtype, x.device);
-  const Buffer workspace(layer.workspace_size(x.rows), x.device);
-  OwnedMatrix y(x.dtype, x.rows, weights.outputs(), x.device);
-  layer.forward(x, y.view, workspace.bytes());
-  synchronize(x.device);
+OwnedMatrix apply(const Weights& weights, const ConstMatrix& x, Device device, const LinearOptions& options) {
+  const OwnedMatrix local = OwnedMatrix::converted(x, x.dtype, device);
+  const Linear layer(weights, x.dtype, device, options);
+  const Buffer workspace(layer.workspace_size(x.rows), device);
+  OwnedMatrix y(x.dtype, x.rows, weights.outputs(), device);
+  layer.forward(local.view, y.view, workspace.bytes());
+  synchronize(device);
   return y;
 }
 
-std::vector<float> floats_of(const ConstMatrix& matrix) {
-  std::vector<float> values(matrix.rows * matrix.columns);
-  convert(matrix, Matrix(values.data(), DType::f32, {matrix.rows, matrix.columns}));
-  return values;
-}
+/// A layer whose parts are not all of x's type runs in f32, so that none of them is rounded. On a GPU only
+/// cuBLASLt does that, so a batch-invariant one stays on the CPU.
+OwnedMatrix apply_dense(const TensorFile& tensors, const std::string& layer, const ConstMatrix& x,
+                        Device device, const LinearOptions& options) {
+  const Tensor values = tensors.read(layer + ".weight");
+  const Tensor bias = tensors.contains(layer + ".bias") ? tensors.read(layer + ".bias") : Tensor();
+  const bool has_bias = bias.matrix.data != nullptr;
+  if (values.matrix.dtype == x.dtype && (!has_bias || bias.matrix.dtype == x.dtype))
+    return apply(Weights::dense(values.matrix, bias.matrix), x, device, options);
 
-/// `Linear` takes only quantized weights, so a dense layer is a plain product on the host.
-OwnedMatrix apply_dense(const TensorFile& tensors, const std::string& layer, const ConstMatrix& x) {
-  const Tensor stored = tensors.read(layer + ".weight");
-  const std::int64_t outputs = stored.matrix.rows;
-  const std::vector<float> weights = floats_of(stored.matrix);
-  const std::vector<float> inputs = floats_of(x);
-  const std::vector<float> bias = tensors.contains(layer + ".bias")
-                                      ? floats_of(tensors.read(layer + ".bias").matrix)
-                                      : std::vector<float>(outputs);
-  std::vector<float> y(x.rows * outputs);
-  for (std::int64_t channel = 0; channel < outputs; ++channel) {
-    const float* row = weights.data() + channel * x.columns;
-    for (std::int64_t token = 0; token < x.rows; ++token) {
-      y[token * outputs + channel] = static_cast<float>(
-          std::inner_product(row, row + x.columns, inputs.data() + token * x.columns, double{bias[channel]},
-                             std::plus(), [](double weight, double input) { return weight * input; }));
-    }
-  }
-  return OwnedMatrix::converted(ConstMatrix(y.data(), DType::f32, {x.rows, outputs}), x.dtype);
+  const auto widened = [](const ConstMatrix& matrix) { return OwnedMatrix::converted(matrix, DType::f32); };
+  const OwnedMatrix wide = apply(Weights::dense(widened(values.matrix).view, widened(bias.matrix).view),
+                                 widened(x).view, options.batch_invariant ? Device::cpu() : device, options);
+  OwnedMatrix y(x.dtype, x.rows, wide.view.columns, wide.view.device);
+  convert(wide.view, y.view);
+  synchronize(y.view.device);
+  return y;
 }
 
 }  // namespace
@@ -91,13 +83,14 @@ void execute(const RunCommand& command, Device device) {
                                          command.input, checkpoint.layers().front(), input_suffix));
   }
 
+  const LinearOptions options = command.options.resolved();
   TensorFileWriter writer(command.output.path, outputs, command.output.if_exists());
   for (const Call& call : calls) {
-    const OwnedMatrix x = OwnedMatrix::converted(inputs.read(call.layer + std::string(input_suffix)).matrix,
-                                                 call.y.dtype, call.is_dense ? Device::cpu() : device);
-    if (call.is_dense) say("{} is dense, so it runs as a plain product on the CPU", call.layer);
-    const OwnedMatrix y = call.is_dense ? apply_dense(checkpoint.tensors(), call.layer, x.view)
-                                        : apply_quantized(checkpoint.weights(call.layer), x.view);
+    const OwnedMatrix x =
+        OwnedMatrix::converted(inputs.read(call.layer + std::string(input_suffix)).matrix, call.y.dtype);
+    const OwnedMatrix y = call.is_dense
+                              ? apply_dense(checkpoint.tensors(), call.layer, x.view, device, options)
+                              : apply(checkpoint.weights(call.layer), x.view, device, options);
     writer.write(call.y.name, y.view);
   }
   writer.commit();

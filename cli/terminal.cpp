@@ -49,6 +49,7 @@ void announce(Device device) {
 }
 
 std::string describe(const Scheme& scheme) {
+  if (scheme.is_dense()) return scheme.name();
   const std::string group =
       scheme.group_size == Scheme::whole_row ? "row" : fmt::format("g{}", scheme.group_size);
   return fmt::format("{} {}{}", scheme.name(), group, scheme.zero_kind == ZeroKind::point ? " zp" : "");

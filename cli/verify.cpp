@@ -35,8 +35,8 @@ struct Tally {
 
 void verify_layer(const VerifyCommand& command, const std::string& layer_name, const Weights& weights,
                   Device device, Tally& overall) {
-  const DType dtype = command.dtype.value_or(weights.scales.dtype == DType::f16 ? DType::f16 : DType::bf16);
-  const Linear layer(weights, dtype, device, {.portable = command.portable});
+  const DType dtype = command.dtype.value_or(usual_dtype(weights));
+  const Linear layer(weights, dtype, device, command.options.given);
   const Weights local = weights.to(device);
   Tally tally;
   const auto check = [&](const Linear& variant, std::int64_t tokens) {
@@ -66,6 +66,7 @@ void execute(const VerifyCommand& command, Device device) {
   announce(device);
   const Checkpoint checkpoint = Checkpoint::open(command.checkpoint);
   VerifyCommand settled = command;
+  settled.options.given = command.options.resolved();
   if (settled.tokens.empty()) settled.tokens = usual_tokens(device);
   Tally tally;
   for (const std::string& layer : checkpoint.layers())

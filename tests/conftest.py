@@ -38,6 +38,14 @@ class Garfish:
         return Garfish(self.program, device)
 
 
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Each test has a tuning cache of its own, and none touches the user's."""
+    file = tmp_path_factory.mktemp("cache") / "tuning.json"
+    monkeypatch.setenv("GARFISH_CACHE", str(file))
+    return file
+
+
 @pytest.fixture(scope="session")
 def garfish():
     program = Path(os.environ.get("GARFISH_CLI", Path(__file__).parents[1] / "build" / "garfish")).resolve()

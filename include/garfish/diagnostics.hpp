@@ -28,12 +28,6 @@ struct Verification {
 /// Runs `layer` on `tokens` rows of seeded random input, and compares it with `weights`, from any device.
 GARFISH_API Verification verify(const Linear& layer, const Weights& weights, std::int64_t tokens);
 
-struct BenchmarkOptions {
-  /// Times this many of the most promising tactics and reports the fastest. 1 is what `forward` chooses.
-  int tactics = 1;
-  bool portable = false;  ///< As in `LinearOptions`.
-};
-
 /// Microseconds for one call, with weights that are in no cache.
 struct Timing {
   double plain_us = 0;              ///< Each call starts when the one before has finished.
@@ -42,11 +36,15 @@ struct Timing {
   /// The longer of reading the weights and doing the arithmetic at the device's usual rates, where known.
   std::optional<double> floor_us;
   std::string tactic;  ///< The name of the one behind `chained_us`.
+  bool tuned = false;  ///< Whether the tuning cache had a result for so many rows, plain or chained.
 };
 
 /// Times a layer on `tokens` rows of random input. Throws if a timed output fails verification.
 GARFISH_API Timing benchmark(const Weights& weights, DType activation_dtype, Device device,
-                             std::int64_t tokens, const BenchmarkOptions& options = {});
+                             std::int64_t tokens, const LinearOptions& options = {});
+
+/// Seeded Gaussian weights for such a layer, quantized if its scheme is. Waits for them.
+GARFISH_API Weights sample_weights(const LayerSpec& spec, Device device);
 
 /// Fills a matrix of f32, f16 or bf16 with nearly Gaussian values of mean 0, in stream order. A seed gives
 /// the same values on every device.

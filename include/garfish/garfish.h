@@ -71,6 +71,8 @@ typedef struct garfish_buffer garfish_buffer;
 GARFISH_API garfish_status garfish_buffer_create(size_t size, garfish_device device, garfish_buffer** buffer);
 /// Null for a null or empty buffer.
 GARFISH_API void* garfish_buffer_data(const garfish_buffer* buffer);
+/// 0 for a null buffer.
+GARFISH_API size_t garfish_buffer_size(const garfish_buffer* buffer);
 GARFISH_API void garfish_buffer_destroy(garfish_buffer* buffer);
 
 // Matrices
@@ -107,7 +109,14 @@ GARFISH_API garfish_status garfish_convert(const garfish_matrix* from, const gar
 
 // Weights
 
-enum { GARFISH_WEIGHT_INT4 = 0, GARFISH_WEIGHT_INT8 = 1 };
+enum {
+  GARFISH_WEIGHT_INT4 = 0,
+  GARFISH_WEIGHT_INT8 = 1,
+  GARFISH_WEIGHT_F32 = 2,  ///< This and those after it are dense, and have no groups, scales or zeros.
+  GARFISH_WEIGHT_F16 = 3,
+  GARFISH_WEIGHT_BF16 = 4,
+  GARFISH_WEIGHT_TF32 = 5,  ///< f32, where a product may keep only 11 bits of each weight and activation.
+};
 enum { GARFISH_ZERO_SYMMETRIC = 0, GARFISH_ZERO_POINT = 1, GARFISH_ZERO_OFFSET = 2 };
 enum { GARFISH_GROUP_WHOLE_ROW = 0 };
 
@@ -122,15 +131,15 @@ typedef struct garfish_scheme {
 /// A layer with N outputs, K inputs and G groups a row. A part is absent when its `data` is null.
 typedef struct garfish_weights_parts {
   garfish_scheme scheme;
-  garfish_matrix codes;      ///< [N,K]: integers of the scheme's width.
-  garfish_matrix scales;     ///< [N,G]: f32, f16 or bf16.
+  garfish_matrix codes;      ///< [N,K]: integers of the scheme's width, or dense weights.
+  garfish_matrix scales;     ///< [N,G], unless dense: f32, f16 or bf16.
   garfish_matrix zeros;      ///< [N,G], unless symmetric: 8-bit points, or offsets of the scales' type.
   garfish_matrix pre_scale;  ///< [1,K], optional.
-  garfish_matrix bias;       ///< [1,N], optional.
+  garfish_matrix bias;       ///< [1,N], optional. Beside dense weights it has their type.
   int64_t reserved[64];
 } garfish_weights_parts;
 
-/// One quantized layer on one device.
+/// One layer on one device.
 typedef struct garfish_weights garfish_weights;
 /// Checks the parts and views them. Their memory stays the caller's, and must outlive the handle.
 GARFISH_API garfish_status garfish_weights_create(const garfish_weights_parts* parts,
@@ -183,7 +192,7 @@ typedef struct garfish_layer_spec {
   garfish_scheme scheme;
   int64_t outputs;
   int64_t inputs;
-  garfish_dtype activation_dtype;  ///< Of x and y: f16 or bf16.
+  garfish_dtype activation_dtype;  ///< Of x and y: f16 or bf16, or the type of dense weights.
   garfish_dtype scale_dtype;
   bool has_pre_scale;
   bool has_bias;
@@ -199,12 +208,28 @@ GARFISH_API garfish_status garfish_pack(const garfish_weights* weights, garfish_
                                         void* packed, size_t packed_size, garfish_device device,
                                         garfish_stream stream);
 
+// The tuning cache
+
+/// The tactics that garfish_tune has found. A bad cache costs a warning, and never an error.
+typedef struct garfish_cache garfish_cache;
+/// Reads a file, which need not exist, and which tuning adds to. With a null `file` it starts empty and has
+/// none.
+GARFISH_API garfish_status garfish_cache_open(const char* file, garfish_cache** cache);
+/// Holds what garfish_cache_to_bytes gave, and has no file.
+GARFISH_API garfish_status garfish_cache_from_bytes(const void* bytes, size_t size, garfish_cache** cache);
+/// Puts the entries in a new buffer on the host. A null `cache` is the user's.
+GARFISH_API garfish_status garfish_cache_to_bytes(const garfish_cache* cache, garfish_buffer** bytes);
+GARFISH_API void garfish_cache_destroy(garfish_cache* cache);
+
 // Layers
 
 typedef struct garfish_linear_options {
   bool no_dependent_launch;  ///< On Hopper, makes a call wait for the kernel before it to finish.
   bool portable;             ///< Uses the code that serves any GPU or CPU.
-  uint8_t reserved[62];
+  bool batch_invariant;      ///< Gives a row the same bits in a batch of any size, at any place in it.
+  uint8_t reserved[45];
+  size_t cublas_workspace_size;  ///< Bytes that cuBLASLt may use in a dense layer. 0 is the default, 32 MiB.
+  const garfish_cache* cache;    ///< Null is the user's. It is only needed during the call that takes it.
 } garfish_linear_options;
 
 typedef struct garfish_forward_options {
@@ -243,7 +268,8 @@ GARFISH_API garfish_status garfish_linear_workspace_size(const garfish_linear* l
                                                          size_t* size);
 /// Computes y = alpha * (x * pre_scale) * transpose(W) + bias, in stream order, for x [M,K] and y [M,N].
 /// The workspace may hold anything, serves one stream at a time, and may be null where none is needed.
-/// With null `options`, alpha is 1. Nothing is allocated or waited for.
+/// With null `options`, alpha is 1. Garfish itself allocates nothing and waits for nothing; cuBLASLt may,
+/// where a tactic uses it.
 GARFISH_API garfish_status garfish_linear_forward(const garfish_linear* layer, const garfish_matrix* x,
                                                   const garfish_matrix* y, void* workspace,
                                                   size_t workspace_size, garfish_stream stream,
@@ -253,6 +279,31 @@ GARFISH_API garfish_status garfish_linear_get_spec(const garfish_linear* layer, 
 /// Unpacks the weights on the layer's device, without loss, and waits.
 GARFISH_API garfish_status garfish_linear_unpack(const garfish_linear* layer, garfish_stream stream,
                                                  garfish_weights** weights);
+
+// Tuning
+
+/// Called before each range of token counts is timed. Returning false stops the tuning, and keeps what is
+/// done.
+typedef bool (*garfish_tune_progress)(int64_t tokens, size_t done, size_t total, void* context);
+
+typedef struct garfish_tune_options {
+  int64_t max_tokens;              ///< At most 65536. 0 is the default, 8192.
+  double budget_seconds;           ///< 0 is the default, 5.
+  garfish_tune_progress progress;  ///< May be null.
+  void* context;
+  bool retune;  ///< Times again the ranges that the cache already has.
+  uint8_t reserved[31];
+} garfish_tune_options;
+
+/// Times the tactics of such a layer, and adds the fastest to the cache of `layer_options`, for layers made
+/// afterwards with those options. `complete` says whether every range was reached. The last three may be
+/// null.
+GARFISH_API garfish_status garfish_tune(const garfish_layer_spec* spec, garfish_device device,
+                                        const garfish_linear_options* layer_options,
+                                        const garfish_tune_options* options, bool* complete);
+/// Whether the tuning cache had a result for the range that holds this many rows.
+GARFISH_API garfish_status garfish_linear_is_tuned(const garfish_linear* layer, int64_t tokens,
+                                                   bool* is_tuned);
 
 #ifdef __cplusplus
 }

@@ -12,4 +12,6 @@
 #include "garfish/quantize.hpp"
 #include "garfish/scheme.hpp"
 #include "garfish/tensor_file.hpp"
+#include "garfish/tuning.hpp"
+#include "garfish/tuning_cache.hpp"
 #include "garfish/weights.hpp"

@@ -12,13 +12,14 @@
 #include "garfish/export.h"
 #include "garfish/matrix.hpp"
 #include "garfish/scheme.hpp"
+#include "garfish/tuning_cache.hpp"
 #include "garfish/weights.hpp"
 
 namespace garfish {
 
 namespace detail {
 class Executor;
-struct LinearState;
+struct LayerPlan;
 }  // namespace detail
 
 /// All that decides the size and arrangement of a layer's packed buffer.
@@ -26,8 +27,8 @@ struct GARFISH_API LayerSpec {
   Scheme scheme;
   std::int64_t outputs = 0;
   std::int64_t inputs = 0;
-  DType activation_dtype = DType::bf16;  ///< Of x and y: f16 or bf16.
-  DType scale_dtype = DType::bf16;       ///< Of `Weights::scales`.
+  DType activation_dtype = DType::bf16;  ///< Of x and y: f16 or bf16, or the type of dense weights.
+  DType scale_dtype = DType::bf16;       ///< Of `Weights::scales`, where there are any.
   bool has_pre_scale = false;
   bool has_bias = false;
 
@@ -45,7 +46,7 @@ struct GARFISH_API LayerSpec {
 GARFISH_API void pack(const Weights& weights, DType activation_dtype, std::span<std::byte> packed,
                       Device device, Stream stream = nullptr);
 
-/// One way to run a layer: a kernel with its tile and its split of the inputs.
+/// One way to run a layer: a kernel with its tile and its split of the inputs, or a cuBLASLt algorithm.
 class Tactic {
  public:
   /// Words for people; their form may change in any version.
@@ -65,6 +66,12 @@ struct LinearOptions {
   bool dependent_launch = true;
   /// Uses the code that serves any GPU or CPU, even where there is faster code for this one.
   bool portable = false;
+  /// Gives a row the same bits in a batch of any size, at any place in it, whatever the cache holds.
+  bool batch_invariant = false;
+  /// Bytes of the workspace that cuBLASLt may use in a dense layer. NVIDIA recommends the default for Hopper.
+  std::size_t cublas_workspace_size = std::size_t{32} << 20;
+  /// Where the layer looks, once, for tactics that `tune` has found.
+  TuningCache cache = {};
 };
 
 struct ForwardOptions {
@@ -86,7 +93,8 @@ class GARFISH_API Linear {
 
   /// Computes y = alpha * (x * pre_scale) * transpose(W) + bias, in stream order, for x [M,K] and y [M,N].
   /// x may have any strides and y any row stride; they must not overlap each other or the workspace.
-  /// The workspace may hold anything, and serves one stream at a time. Nothing is allocated or waited for.
+  /// The workspace may hold anything, and serves one stream at a time. Garfish itself allocates nothing,
+  /// locks nothing and waits for nothing; cuBLASLt may, where a tactic uses it.
   void forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte> workspace, Stream stream = nullptr,
                const ForwardOptions& options = {}) const;
 
@@ -97,7 +105,7 @@ class GARFISH_API Linear {
   [[nodiscard]] Device device() const;
 
   /// Unpacks the weights on the layer's device, and waits. Values are as they were given (docs/numerics.md);
-  /// codes come unsigned, and bias and pre-scale as f32.
+  /// codes come unsigned, and the pre-scale and a quantized layer's bias as f32.
   [[nodiscard]] Weights weights(Stream stream = nullptr) const;
 
   /// This layer over another buffer packed for the same spec, not settled. Allocates nothing.
@@ -109,6 +117,8 @@ class GARFISH_API Linear {
 
   /// The tactic that `forward` uses for this many rows.
   [[nodiscard]] Tactic tactic(std::int64_t tokens) const;
+  /// Whether the tuning cache had a result for the range that holds this many rows.
+  [[nodiscard]] bool is_tuned(std::int64_t tokens) const;
   /// Every tactic of this layer, the most promising for this many rows first. Each can run any number.
   [[nodiscard]] std::vector<Tactic> tactics(std::int64_t tokens) const;
   /// This layer held to one of its tactics. Its workspace size may differ.
@@ -117,7 +127,7 @@ class GARFISH_API Linear {
  private:
   [[nodiscard]] const detail::Executor& executor(std::int64_t tokens) const;
 
-  std::shared_ptr<const detail::LinearState> state_;
+  std::shared_ptr<const detail::LayerPlan> plan_;
   std::shared_ptr<const void> owner_;
   const std::byte* packed_ = nullptr;
   const detail::Executor* forced_ = nullptr;

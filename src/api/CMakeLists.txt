@@ -3,13 +3,16 @@ garfish_objects(api
   c_api.cpp
   checkpoint.cpp
   device.cpp
+  layer_plan.cpp
   linear.cpp
   output_check.cpp
   packing.cpp
   quantize.cpp
   quantize_model.cpp
   sample_model.cpp
+  sample_weights.cpp
   tensor_file.cpp
+  tuning.cpp
   weights.cpp)
 target_link_libraries(garfish_api PRIVATE garfish_nlohmann_json)
 set_source_files_properties(device.cpp PROPERTIES COMPILE_DEFINITIONS

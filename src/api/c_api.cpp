@@ -127,6 +127,10 @@ void* garfish_buffer_data(const garfish_buffer* buffer) {
   return buffer != nullptr ? buffer->value.data() : nullptr;
 }
 
+size_t garfish_buffer_size(const garfish_buffer* buffer) {
+  return buffer != nullptr ? buffer->value.size() : 0;
+}
+
 void garfish_buffer_destroy(garfish_buffer* buffer) {
   delete buffer;
 }
@@ -223,6 +227,32 @@ garfish_status garfish_pack(const garfish_weights* weights, garfish_dtype activa
   });
 }
 
+garfish_status garfish_cache_open(const char* file, garfish_cache** cache) {
+  return create(cache, [&] {
+    return file != nullptr ? garfish::TuningCache::open(file) : garfish::TuningCache::in_memory();
+  });
+}
+
+garfish_status garfish_cache_from_bytes(const void* bytes, size_t size, garfish_cache** cache) {
+  return create(cache, [&] {
+    garfish::detail::require(bytes != nullptr || size == 0, "the argument 'bytes' is null");
+    return garfish::TuningCache::from_bytes({static_cast<const char*>(bytes), size});
+  });
+}
+
+garfish_status garfish_cache_to_bytes(const garfish_cache* cache, garfish_buffer** bytes) {
+  return create(bytes, [&] {
+    const std::string text = from_c(cache).to_bytes();
+    const garfish::Buffer buffer(text.size(), garfish::Device::cpu());
+    std::ranges::copy(std::as_bytes(std::span(text)), buffer.data());
+    return buffer;
+  });
+}
+
+void garfish_cache_destroy(garfish_cache* cache) {
+  delete cache;
+}
+
 garfish_status garfish_linear_create(const garfish_weights* weights, garfish_dtype activation_dtype,
                                      garfish_device device, const garfish_linear_options* options,
                                      garfish_linear** layer) {
@@ -283,4 +313,24 @@ garfish_status garfish_linear_get_spec(const garfish_linear* layer, garfish_laye
 garfish_status garfish_linear_unpack(const garfish_linear* layer, garfish_stream stream,
                                      garfish_weights** weights) {
   return create(weights, [&] { return GARFISH_ARGUMENT(layer).value.weights(stream); });
+}
+
+garfish_status garfish_tune(const garfish_layer_spec* spec, garfish_device device,
+                            const garfish_linear_options* layer_options, const garfish_tune_options* options,
+                            bool* complete) {
+  return guarded([&] {
+    bool reached_all = false;
+    try {
+      reached_all = garfish::tune(from_c(GARFISH_ARGUMENT(spec)), from_c(device), from_c(layer_options),
+                                  from_c(options))
+                        .complete;
+    } catch (const garfish::detail::TuningStopped&) {
+      reached_all = false;
+    }
+    if (complete != nullptr) *complete = reached_all;
+  });
+}
+
+garfish_status garfish_linear_is_tuned(const garfish_linear* layer, int64_t tokens, bool* is_tuned) {
+  return guarded([&] { GARFISH_ARGUMENT(is_tuned) = GARFISH_ARGUMENT(layer).value.is_tuned(tokens); });
 }

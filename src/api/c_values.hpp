@@ -9,6 +9,11 @@
 #include "core/errors.hpp"
 #include "garfish/garfish.h"
 #include "garfish/linear.hpp"
+#include "garfish/tuning.hpp"
+
+struct garfish_cache {
+  garfish::TuningCache value;
+};
 
 namespace garfish::detail {
 
@@ -111,10 +116,36 @@ inline garfish_layer_spec to_c(const LayerSpec& spec) {
           .reserved = {}};
 }
 
+inline TuningCache from_c(const garfish_cache* cache) {
+  return cache != nullptr ? cache->value : TuningCache();
+}
+
 inline LinearOptions from_c(const garfish_linear_options* options) {
   if (options == nullptr) return {};
   check_reserved("garfish_linear_options", *options);
-  return {.dependent_launch = !options->no_dependent_launch, .portable = options->portable};
+  LinearOptions result{.dependent_launch = !options->no_dependent_launch,
+                       .portable = options->portable,
+                       .batch_invariant = options->batch_invariant,
+                       .cache = from_c(options->cache)};
+  if (options->cublas_workspace_size != 0) result.cublas_workspace_size = options->cublas_workspace_size;
+  return result;
+}
+
+/// What a C progress callback throws by returning false.
+struct TuningStopped : std::exception {};
+
+inline TuneOptions from_c(const garfish_tune_options* options) {
+  if (options == nullptr) return {};
+  check_reserved("garfish_tune_options", *options);
+  TuneOptions result{.retune = options->retune};
+  if (options->max_tokens != 0) result.max_tokens = options->max_tokens;
+  if (options->budget_seconds != 0) result.budget_seconds = options->budget_seconds;
+  if (options->progress != nullptr) {
+    result.progress = [options](std::int64_t tokens, std::size_t done, std::size_t total) {
+      if (!options->progress(tokens, done, total, options->context)) throw TuningStopped();
+    };
+  }
+  return result;
 }
 
 inline ForwardOptions from_c(const garfish_forward_options* options) {

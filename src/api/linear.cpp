@@ -1,32 +1,19 @@
 #include "garfish/linear.hpp"
 
+#include <algorithm>
 #include <functional>
 
-#include "api/backends.hpp"
+#include "api/layer_plan.hpp"
 #include "api/packing.hpp"
+#include "core/elements.hpp"
 #include "core/errors.hpp"
-#include "core/float16.hpp"
 #include "core/matrix_checks.hpp"
 #include "core/sizes.hpp"
-#include "tuning/tactic_table.hpp"
+#include "tuning/ranges.hpp"
 
 namespace garfish {
 
 using detail::require;
-
-/// What copies of a layer share, whichever buffer they read.
-struct detail::LinearState {
-  LinearState(const LayerSpec& spec, Device location, const LinearOptions& chosen)
-      : layout(spec),
-        device(location),
-        options(chosen),
-        table(backend_of(device).executors(layout, options)) {}
-
-  PackedLayout layout;
-  Device device;
-  LinearOptions options;
-  TacticTable table;
-};
 
 namespace {
 
@@ -54,8 +41,7 @@ bool overlap(std::span<const std::byte> one, std::span<const std::byte> other) {
 bool are_side_by_side(const ConstMatrix& x, const ConstMatrix& y) {
   const std::int64_t stride = y.row_stride;
   if (x.row_stride != stride || x.column_stride != 1 || stride == 0) return false;
-  const std::int64_t distance =
-      (bytes_of(y).data() - bytes_of(x).data()) / std::int64_t{sizeof(detail::Half)};
+  const std::int64_t distance = (bytes_of(y).data() - bytes_of(x).data()) / detail::byte_width(y.dtype);
   const std::int64_t first_column = (distance % stride + stride) % stride;
   return first_column >= x.columns && first_column + y.columns <= stride;
 }
@@ -75,8 +61,7 @@ void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, 
 }  // namespace
 
 Linear::Linear(const Weights& weights, DType activation_dtype, Device device, const LinearOptions& options)
-    : state_(
-          std::make_shared<detail::LinearState>(LayerSpec::of(weights, activation_dtype), device, options)),
+    : plan_(std::make_shared<detail::LayerPlan>(LayerSpec::of(weights, activation_dtype), device, options)),
       settled_(true) {
   if (weights.device().is_cuda()) detail::check_device_group_values(weights);
   const Buffer buffer(spec().packed_size(), device);
@@ -88,8 +73,8 @@ Linear::Linear(const Weights& weights, DType activation_dtype, Device device, co
 
 Linear::Linear(const LayerSpec& spec, std::span<const std::byte> packed, Device device,
                const LinearOptions& options)
-    : state_(std::make_shared<detail::LinearState>(spec, device, options)), packed_(packed.data()) {
-  detail::check_packed_buffer(state_->layout, packed);
+    : plan_(std::make_shared<detail::LayerPlan>(spec, device, options)), packed_(packed.data()) {
+  detail::check_packed_buffer(plan_->layout, packed);
 }
 
 void Linear::forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte> workspace, Stream stream,
@@ -98,7 +83,7 @@ void Linear::forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte>
   if (x.rows == 0) return;
 
   const detail::Executor& chosen = executor(x.rows);
-  const std::size_t needed = chosen.workspace_used(x);
+  const std::size_t needed = chosen.workspace_used(x, y);
   void* aligned = workspace.data();
   if (needed > 0) {
     std::size_t available = workspace.size();
@@ -115,7 +100,7 @@ void Linear::forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte>
               .alpha = options.alpha,
               .workspace = static_cast<std::byte*>(aligned),
               .stream = stream,
-              .dependent_launch = state_->options.dependent_launch,
+              .dependent_launch = plan_->dependent_launch,
               .settled = settled_});
 }
 
@@ -123,23 +108,23 @@ std::size_t Linear::workspace_size(std::int64_t max_tokens) const {
   check_token_count(max_tokens);
   if (max_tokens == 0) return 0;
   return with_alignment_slack(forced_ != nullptr ? forced_->workspace_size(max_tokens)
-                                                 : state_->table.workspace_size(max_tokens));
+                                                 : plan_->table.workspace_size(max_tokens));
 }
 
 const LayerSpec& Linear::spec() const {
-  return state_->layout.spec;
+  return plan_->layout.spec;
 }
 
 Device Linear::device() const {
-  return state_->device;
+  return plan_->device;
 }
 
 Weights Linear::weights(Stream stream) const {
-  return detail::unpack(state_->layout, packed_, device(), stream);
+  return detail::unpack(plan_->layout, packed_, device(), stream);
 }
 
 Linear Linear::with_buffer(std::span<const std::byte> packed) const {
-  detail::check_packed_buffer(state_->layout, packed);
+  detail::check_packed_buffer(plan_->layout, packed);
   Linear layer = *this;
   layer.owner_.reset();
   layer.packed_ = packed.data();
@@ -158,22 +143,28 @@ Tactic Linear::tactic(std::int64_t tokens) const {
   return Tactic(executor(tokens).name());
 }
 
+bool Linear::is_tuned(std::int64_t tokens) const {
+  check_token_count(tokens);
+  return forced_ == nullptr &&
+         std::ranges::binary_search(plan_->tuned_ranges, detail::tuned_range_end(tokens));
+}
+
 std::vector<Tactic> Linear::tactics(std::int64_t tokens) const {
   check_token_count(tokens);
   std::vector<Tactic> result;
-  for (const detail::Executor* each : state_->table.ranked(tokens)) result.push_back(Tactic(each->name()));
+  for (const detail::Executor* each : plan_->table.ranked(tokens)) result.push_back(Tactic(each->name()));
   return result;
 }
 
 Linear Linear::with_tactic(const Tactic& tactic) const {
   Linear layer = *this;
-  layer.forced_ = state_->table.find(tactic.name());
+  layer.forced_ = plan_->table.find(tactic.name());
   require(layer.forced_ != nullptr, "this layer has no tactic '", tactic.name(), "'");
   return layer;
 }
 
 const detail::Executor& Linear::executor(std::int64_t tokens) const {
-  return forced_ != nullptr ? *forced_ : state_->table.choice(tokens);
+  return forced_ != nullptr ? *forced_ : plan_->table.choice(tokens);
 }
 
 }  // namespace garfish

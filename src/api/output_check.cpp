@@ -13,8 +13,11 @@ namespace detail {
 namespace {
 
 /// Rounding scale, weight and output each adds noise of at most 0.6 units; the error bound, being for the
-/// worst case, would let a wrong term among thousands pass.
-constexpr double noise_limit_in_units = 4;
+/// worst case, would let a wrong term among thousands pass. In f32 the additions make most of the noise.
+double noise_limit(const Weights& weights, DType activation_dtype) {
+  const double additions = unit_roundoff(DType::f32) * std::sqrt(static_cast<double>(weights.inputs()));
+  return 4 * std::max(operand_roundoff(weights.scheme, activation_dtype), additions);
+}
 
 OutputSample sample_of(const Weights& weights, std::int64_t tokens, std::int64_t max_products) {
   const std::int64_t total = tokens * weights.outputs();
@@ -22,10 +25,10 @@ OutputSample sample_of(const Weights& weights, std::int64_t tokens, std::int64_t
   return {.total = total, .run_length = std::max<std::int64_t>(ceil_div(total, affordable), 1)};
 }
 
-Buffer activation_buffer(std::int64_t tokens, std::int64_t columns, Device device) {
+Buffer activation_buffer(DType dtype, std::int64_t tokens, std::int64_t columns, Device device) {
   require(tokens >= 0 && tokens <= max_token_count, "cannot run ", tokens, " rows; the most is ",
           max_token_count);
-  return {static_cast<std::size_t>(tokens * columns) * sizeof(Half), device};
+  return {static_cast<std::size_t>(tokens * columns * byte_width(dtype)), device};
 }
 
 Matrix randomized(const Matrix& matrix) {
@@ -33,15 +36,16 @@ Matrix randomized(const Matrix& matrix) {
   return matrix;
 }
 
-/// About a tenth of a second on a CPU, and less on a GPU.
-std::int64_t affordable_products(Device device) {
-  return std::int64_t{1} << (device.is_cuda() ? 30 : 24);
+/// A thorough check takes about a tenth of a second on a CPU, and less on a GPU.
+std::int64_t affordable_products(Device device, Effort effort) {
+  return std::int64_t{1} << ((device.is_cuda() ? 30 : 24) - (effort == Effort::quick ? 4 : 0));
 }
 
 }  // namespace
 
 OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, float alpha, std::int64_t max_products)
     : sample_(sample_of(weights, x.rows, max_products)),
+      noise_limit_(noise_limit(weights, x.dtype)),
       expectations_(static_cast<std::size_t>(sample_.count()) * sizeof(Expectation), x.device),
       summaries_(static_cast<std::size_t>(sample_.batches()) * sizeof(ErrorSummary), x.device) {
   auto* expectations = reinterpret_cast<Expectation*>(expectations_.data());
@@ -63,20 +67,20 @@ Verification OutputCheck::operator()(const ConstMatrix& y) const {
     all.squared_typical += summary.squared_typical;
   }
   const double noise = all.squared_errors == 0 ? 0 : std::sqrt(all.squared_errors / all.squared_typical);
-  return {
-      .passed = all.worst_fraction_of_bound <= 1 && noise <= noise_limit_in_units * unit_roundoff(y.dtype),
-      .worst_error = all.worst_fraction_of_bound,
-      .relative_error = noise,
-      .compared = sample_.count(),
-      .total = sample_.total};
+  return {.passed = all.worst_fraction_of_bound <= 1 && noise <= noise_limit_,
+          .worst_error = all.worst_fraction_of_bound,
+          .relative_error = noise,
+          .compared = sample_.count(),
+          .total = sample_.total};
 }
 
-Trial::Trial(const Weights& weights, DType activation_dtype, Device device, std::int64_t tokens)
-    : x_memory_(activation_buffer(tokens, weights.inputs(), device)),
-      y_memory_(activation_buffer(tokens, weights.outputs(), device)),
+Trial::Trial(const Weights& weights, DType activation_dtype, Device device, std::int64_t tokens,
+             Effort effort)
+    : x_memory_(activation_buffer(activation_dtype, tokens, weights.inputs(), device)),
+      y_memory_(activation_buffer(activation_dtype, tokens, weights.outputs(), device)),
       x_(randomized({x_memory_.data(), activation_dtype, {tokens, weights.inputs()}, device})),
       y_(y_memory_.data(), activation_dtype, {tokens, weights.outputs()}, device),
-      check_(weights.to(device), x_, 1, affordable_products(device)) {}
+      check_(weights.to(device), x_, 1, affordable_products(device, effort)) {}
 
 void Trial::poison() const {
   if (y_memory_.size() == 0) return;

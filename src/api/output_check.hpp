@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "backend/backend.hpp"
 #include "garfish/diagnostics.hpp"
 #include "weights/reference.hpp"
 
@@ -18,6 +19,7 @@ class OutputCheck {
 
  private:
   OutputSample sample_;
+  double noise_limit_;
   Buffer expectations_;
   Buffer summaries_;
 };
@@ -25,7 +27,8 @@ class OutputCheck {
 /// Seeded random input for a layer, room for its output, and the reference to judge that output by.
 class Trial {
  public:
-  Trial(const Weights& weights, DType activation_dtype, Device device, std::int64_t tokens);
+  Trial(const Weights& weights, DType activation_dtype, Device device, std::int64_t tokens,
+        Effort effort = Effort::thorough);
 
   /// Makes every output NaN, so that one left unwritten fails.
   void poison() const;

@@ -14,7 +14,7 @@ LayerSpec LayerSpec::of(const Weights& weights, DType activation_dtype) {
           .outputs = view.outputs(),
           .inputs = view.inputs(),
           .activation_dtype = activation_dtype,
-          .scale_dtype = view.scales.dtype,
+          .scale_dtype = view.scheme.is_dense() ? view.codes.dtype : view.scales.dtype,
           .has_pre_scale = view.pre_scale.data != nullptr,
           .has_bias = view.bias.data != nullptr};
 }
@@ -48,13 +48,21 @@ void pack(const Weights& weights, DType activation_dtype, std::span<std::byte> p
   const detail::WeightsView view(needs_copy ? copied : weights);
 
   backend.run(detail::PackEpilogues{layout, view, packed.data()}, stream);
-  backend.run(detail::PackRecords{layout, view, packed.data()}, stream);
-  backend.run(detail::PackCodes{layout, view, packed.data()}, stream);
+  if (view.scheme.is_dense()) {
+    if (layout.padded_channels() != view.outputs() || layout.padded_inputs() != view.inputs())
+      backend.fill(packed.data(), 0, static_cast<std::size_t>(layout.epilogue_offset), stream);
+    backend.run(detail::Convert{view.codes, layout.dense_matrix<void>(packed.data(), device)}, stream);
+  } else {
+    backend.run(detail::PackRecords{layout, view, packed.data()}, stream);
+    backend.run(detail::PackCodes{layout, view, packed.data()}, stream);
+  }
   const auto keep = [&](const ConstMatrix& part, std::int64_t offset, DType dtype) {
     const Matrix section(packed.data() + offset, dtype, {part.rows, part.columns}, device);
     backend.run(detail::Convert{part, section}, stream);
   };
   if (layout.spec.has_pre_scale) keep(view.pre_scale, layout.pre_scale_offset, DType::f32);
+  if (layout.spec.has_bias && view.scheme.is_dense())
+    keep(view.bias, layout.dense_bias_offset, activation_dtype);
   if (layout.keeps_given_scales) {
     keep(view.scales, layout.given_scales_offset, view.scales.dtype);
     if (view.scheme.zero_kind == ZeroKind::offset)
@@ -76,20 +84,24 @@ Weights detail::unpack(const PackedLayout& layout, const std::byte* packed, Devi
     return matrix;
   };
 
-  const int bits = spec.scheme.weight_bits();
-  const Matrix codes = allocate(weights.codes, bits == 4 ? DType::uint4 : DType::uint8, spec.outputs,
-                                round_up(spec.inputs, 32 / bits));
-  weights.codes.columns = spec.inputs;
-  backend.run(UnpackCodes{layout, packed, codes.data}, stream);
+  if (spec.scheme.is_dense()) {
+    const Matrix values = allocate(weights.codes, spec.activation_dtype, spec.outputs, spec.inputs);
+    backend.run(Convert{layout.dense_matrix<const void>(packed, device), values}, stream);
+  } else {
+    const Matrix codes = allocate(weights.codes, spec.scheme.dtype(), spec.outputs,
+                                  round_up(spec.inputs, 32 / spec.scheme.weight_bits()));
+    weights.codes.columns = spec.inputs;
+    backend.run(UnpackCodes{layout, packed, codes.data}, stream);
 
-  const std::int64_t groups = spec.scheme.group_count(spec.inputs);
-  const Matrix scales = allocate(weights.scales, spec.scale_dtype, spec.outputs, groups);
-  Matrix zeros;
-  if (spec.scheme.zero_kind != ZeroKind::symmetric) {
-    const DType dtype = spec.scheme.zero_kind == ZeroKind::point ? DType::uint8 : spec.scale_dtype;
-    zeros = allocate(weights.zeros, dtype, spec.outputs, groups);
+    const std::int64_t groups = spec.scheme.group_count(spec.inputs);
+    const Matrix scales = allocate(weights.scales, spec.scale_dtype, spec.outputs, groups);
+    Matrix zeros;
+    if (spec.scheme.zero_kind != ZeroKind::symmetric) {
+      const DType dtype = spec.scheme.zero_kind == ZeroKind::point ? DType::uint8 : spec.scale_dtype;
+      zeros = allocate(weights.zeros, dtype, spec.outputs, groups);
+    }
+    backend.run(UnpackGroups{layout, packed, scales.data, zeros.data}, stream);
   }
-  backend.run(UnpackGroups{layout, packed, scales.data, zeros.data}, stream);
 
   if (spec.has_pre_scale) {
     const ConstMatrix stored(layout.pre_scale(packed), DType::f32, {spec.inputs}, device);
@@ -98,7 +110,8 @@ Weights detail::unpack(const PackedLayout& layout, const std::byte* packed, Devi
   if (spec.has_bias) {
     ConstMatrix stored(&layout.epilogues(packed)->bias, DType::f32, {spec.outputs}, device);
     stored.column_stride = sizeof(ChannelEpilogue) / sizeof(float);
-    backend.run(Convert{stored, allocate(weights.bias, DType::f32, 1, spec.outputs)}, stream);
+    const DType dtype = spec.scheme.is_dense() ? spec.activation_dtype : DType::f32;
+    backend.run(Convert{stored, allocate(weights.bias, dtype, 1, spec.outputs)}, stream);
   }
   backend.synchronize(stream);
   return weights;

@@ -61,7 +61,7 @@ void run_and_wait(Quantization job, Stream stream) {
 }  // namespace
 
 Weights quantize(const ConstMatrix& dense, const Scheme& scheme, QuantizeMethod method, Stream stream) {
-  detail::check_layer(scheme, dense.rows, dense.columns);
+  detail::check_quantized_layer(scheme, dense.rows, dense.columns);
   detail::check_matrix(dense_role, dense, dense.rows, dense.columns, dense.device);
   detail::check_float(dense_role, dense);
   check_method(method, scheme.zero_kind);

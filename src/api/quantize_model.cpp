@@ -106,7 +106,7 @@ void write_tensors(const TensorMap& tensors, const QuantizeModelOptions& options
 }
 
 void check_request(const Path& model_folder, const Json& config, const Scheme& scheme) {
-  check_layer(scheme, 1, 1);
+  check_quantized_layer(scheme, 1, 1);
   if (scheme.zero_kind == ZeroKind::offset) {
     fail(ErrorCode::unsupported, "a checkpoint cannot hold real offsets; use zero points");
   }

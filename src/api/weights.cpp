@@ -16,6 +16,16 @@ void check_dense_output(std::string_view role, const Matrix& matrix, std::int64_
 
 }  // namespace
 
+Weights Weights::dense(const ConstMatrix& values, const ConstMatrix& bias) {
+  detail::check_float("the dense matrix", values);
+  Weights weights;
+  weights.scheme = Scheme::parse(name(values.dtype));
+  weights.codes = values;
+  weights.bias = bias;
+  const detail::WeightsView checked(weights);
+  return weights;
+}
+
 Weights Weights::to(Device target, Stream stream) const {
   const detail::WeightsView checked(*this);
   if (device() == target) return *this;

@@ -25,13 +25,14 @@ using Job = std::variant<PackEpilogues, PackRecords, PackCodes, UnpackCodes, Unp
 
 struct Quantization;
 
-using Executors = std::vector<std::unique_ptr<const Executor>>;
-
 /// Enqueues call number `index` of a series to be timed.
 using TimedCall = std::function<void(std::int64_t index, Stream stream)>;
 
-/// Enqueues y = x * transpose(W) for row-major dense weights.
-using DenseProduct = std::function<void(const void* weights, Stream stream)>;
+/// The tactic of a dense layer on a GPU that takes cuBLASLt's own first choice for each call.
+inline constexpr std::string_view heuristic_tactic = "cuBLASLt heuristic";
+
+/// How much time a measurement deserves: a candidate's among many, or a figure to report.
+enum class Effort { quick, thorough };
 
 /// What a device reaches in practice.
 struct DeviceRates {
@@ -61,17 +62,26 @@ class Backend {
   /// In stream order, and capturable.
   virtual void quantize(const Quantization& job, Stream stream) const = 0;
 
-  /// Every way to run such a layer here, ready for use; at least one.
+  /// The tactics that the cost model chooses among, ready for use; at least one.
   [[nodiscard]] virtual Executors executors(const PackedLayout& layout,
                                             const LinearOptions& options) const = 0;
+  /// Enters tactics that are too many to list, or too slow to make for every layer, the most promising first.
+  virtual void search(const PackedLayout& /*layout*/, const LinearOptions& /*options*/,
+                      std::int64_t /*tokens*/, Contest& /*contest*/) const {}
+  /// Makes a tactic of `search` again from its name. Null unless it is one that can run this many tokens.
+  [[nodiscard]] virtual std::unique_ptr<const Executor> restore(const PackedLayout& /*layout*/,
+                                                                const LinearOptions& /*options*/,
+                                                                std::int64_t /*tokens*/,
+                                                                const std::string& /*name*/) const {
+    return nullptr;
+  }
+  /// All about the hardware, our kernels and the vendor's that can change which tactic is fastest.
+  [[nodiscard]] virtual std::string tuning_environment() const = 0;
 
   /// Median microseconds per call, for calls that come back to the same weights every `period`.
-  [[nodiscard]] virtual double time_us(const TimedCall& call, std::int64_t period) const = 0;
+  [[nodiscard]] virtual double time_us(const TimedCall& call, std::int64_t period, Effort effort) const = 0;
+  /// For 16-bit arithmetic.
   [[nodiscard]] virtual std::optional<DeviceRates> rates() const { return std::nullopt; }
-  /// The baseline of benchmarks, for contiguous x and y. Empty where the device has no such library.
-  [[nodiscard]] virtual DenseProduct vendor_product(const ConstMatrix& /*x*/, const Matrix& /*y*/) const {
-    return {};
-  }
 };
 
 }  // namespace garfish::detail

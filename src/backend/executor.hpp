@@ -2,8 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
+#include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "garfish/matrix.hpp"
 
@@ -33,18 +35,37 @@ class Executor {
   Executor& operator=(const Executor&) = delete;
   virtual ~Executor() = default;
 
-  /// Unique among a layer's executors.
+  /// Unique among a layer's executors. The tuning cache stores it.
   [[nodiscard]] virtual std::string name() const = 0;
-  /// The cost model. Only comparisons among a layer's executors matter.
+  /// The cost model. It ranks a layer's executors, and paces the tuner.
   [[nodiscard]] virtual double estimated_us(std::int64_t tokens) const = 0;
   /// Never less for more tokens.
   [[nodiscard]] virtual std::size_t workspace_size(std::int64_t tokens) const = 0;
-  /// What a call with this very x uses of that.
-  [[nodiscard]] virtual std::size_t workspace_used(const ConstMatrix& x) const {
+  /// What a call with these very operands uses of that.
+  [[nodiscard]] virtual std::size_t workspace_used(const ConstMatrix& x, const ConstMatrix& /*y*/) const {
     return workspace_size(x.rows);
   }
-  /// Does not allocate, lock or wait for the device.
+  /// Executors of a layer that name the same order give a row the same bits, in any batch and at any place in
+  /// it. Empty if this one cannot promise that even alone.
+  [[nodiscard]] virtual std::string summation_order() const { return {}; }
+  /// Our code in it does not allocate, lock or wait for the device.
   virtual void run(const Call& call) const = 0;
+};
+
+using Executors = std::vector<std::unique_ptr<const Executor>>;
+
+/// Where a back end enters the tactics that it searches for.
+class Contest {
+ public:
+  Contest() = default;
+  Contest(const Contest&) = delete;
+  Contest& operator=(const Contest&) = delete;
+  virtual ~Contest() = default;
+
+  /// Whether there is time for another.
+  [[nodiscard]] virtual bool is_open() const = 0;
+  /// Its microseconds for a call, or nothing if it failed.
+  virtual std::optional<double> enter(std::unique_ptr<const Executor> executor) = 0;
 };
 
 }  // namespace garfish::detail

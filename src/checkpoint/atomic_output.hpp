@@ -16,6 +16,8 @@ class AtomicFile {
  public:
   AtomicFile(const Path& target, IfExists if_exists);
 
+  /// Where the file will be, with links followed.
+  [[nodiscard]] const Path& target() const { return target_; }
   [[nodiscard]] const File& file() const { return file_; }
   void commit() const;
 

@@ -16,6 +16,11 @@ constexpr bool is_float(DType dtype) {
   return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
 }
 
+/// For f32, f16 and bf16.
+constexpr int byte_width(DType dtype) {
+  return dtype == DType::f32 ? 4 : 2;
+}
+
 constexpr bool is_signed_integer(DType dtype) {
   return dtype == DType::int4 || dtype == DType::int8;
 }

@@ -86,6 +86,15 @@ struct BFloat16 {
   }
 };
 
+/// Lets code that is written for those two take f32 as well.
+struct Single {
+  static constexpr DType dtype = DType::f32;
+  float value;
+
+  static constexpr Single from(float given) { return {given}; }
+  [[nodiscard]] constexpr float to_float() const { return value; }
+};
+
 /// `value` rounded to f32, f16 or bf16.
 GARFISH_HOST_DEVICE float round_to(DType dtype, float value) {
   if (dtype == DType::f16) return Half::from(value).to_float();
@@ -102,8 +111,9 @@ GARFISH_HOST_DEVICE float narrow_for(DType dtype, double value) {
   return float_from_bits(std::fabs(nearest) < std::fabs(value) ? bits + 1 : bits - 1);
 }
 
-/// The largest relative error of rounding to a 16-bit type.
+/// The largest relative error of rounding to f32, f16 or bf16.
 constexpr double unit_roundoff(DType dtype) {
+  if (dtype == DType::f32) return 0x1p-24;
   return dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
 }
 

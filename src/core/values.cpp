@@ -1,6 +1,7 @@
 // Names, parsing and checks for the public value types.
 
 #include <charconv>
+#include <utility>
 
 #include "core/errors.hpp"
 #include "core/sizes.hpp"
@@ -9,6 +10,17 @@
 #include "garfish/scheme.hpp"
 
 namespace garfish {
+namespace {
+
+constexpr std::pair<std::string_view, Scheme> named_schemes[] = {
+    {"w4a16", {WeightType::int4}},
+    {"w8a16", {WeightType::int8}},
+    {"f32", {WeightType::f32, Scheme::whole_row}},
+    {"tf32", {WeightType::tf32, Scheme::whole_row}},
+    {"f16", {WeightType::f16, Scheme::whole_row}},
+    {"bf16", {WeightType::bf16, Scheme::whole_row}}};
+
+}  // namespace
 
 std::string_view name(DType dtype) {
   switch (dtype) {
@@ -56,13 +68,18 @@ std::string Device::name() const {
 }
 
 Scheme Scheme::parse(std::string_view name) {
-  if (name == "w4a16") return {.weight_type = WeightType::int4};
-  if (name == "w8a16") return {.weight_type = WeightType::int8};
-  detail::fail(ErrorCode::invalid_argument, "unknown scheme ", detail::quoted(name), "; use w4a16 or w8a16");
+  for (const auto& [word, scheme] : named_schemes) {
+    if (word == name) return scheme;
+  }
+  detail::fail(ErrorCode::invalid_argument, "unknown scheme ", detail::quoted(name),
+               "; use w4a16, w8a16, f32, tf32, f16 or bf16");
 }
 
 std::string Scheme::name() const {
-  return detail::concat("w", weight_bits(), "a16");
+  for (const auto& [word, scheme] : named_schemes) {
+    if (scheme.weight_type == weight_type) return std::string(word);
+  }
+  return "an unknown scheme";
 }
 
 }  // namespace garfish

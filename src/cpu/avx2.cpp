@@ -8,6 +8,7 @@
 #include <cstring>
 #include <vector>
 
+#include "core/elements.hpp"
 #include "cpu/kernel.hpp"
 #include "formats/integer.hpp"
 

@@ -70,9 +70,14 @@ class CpuBackend final : public Backend {
     return result;
   }
 
-  [[nodiscard]] double time_us(const TimedCall& call, std::int64_t period) const override {
+  [[nodiscard]] std::string tuning_environment() const override {
+    constexpr int kernel_revision = 1;  // Raise it when a change makes other tactics the fastest.
+    return concat(description(), ", kernels ", kernel_revision);
+  }
+
+  [[nodiscard]] double time_us(const TimedCall& call, std::int64_t period, Effort effort) const override {
     using Clock = std::chrono::steady_clock;
-    constexpr std::chrono::milliseconds budget(200);
+    const std::chrono::milliseconds budget(effort == Effort::quick ? 2 : 200);
     constexpr std::size_t fewest_calls = 3;
     call(period - 1, nullptr);
     std::vector<double> times;

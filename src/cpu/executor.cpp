@@ -8,7 +8,6 @@
 #include "core/errors.hpp"
 #include "core/parallel.hpp"
 #include "core/sizes.hpp"
-#include "formats/integer.hpp"
 
 namespace garfish::detail::cpu {
 namespace {
@@ -29,12 +28,10 @@ struct Slab {
 class TiledExecutor final : public Executor {
  public:
   TiledExecutor(const PackedLayout& layout, const Kernel& kernel) : layout_(layout), kernel_(kernel) {
-    with_format(layout.spec.scheme.weight_type, [&]<class Format>(Format) {
-      for (int position = 0; position < tile_inputs; ++position) {
-        const int strand = position % kernel.strands;
-        places_[input_at<Format>(position)] = (position - strand) * kernel.panel_tokens + strand;
-      }
-    });
+    for (int position = 0; position < tile_inputs; ++position) {
+      const int strand = position % kernel.strands;
+      places_[kernel.input_at(position)] = (position - strand) * kernel.panel_tokens + strand;
+    }
   }
 
   [[nodiscard]] std::string name() const override {
@@ -45,7 +42,8 @@ class TiledExecutor final : public Executor {
     constexpr double cycles_per_us = 3000;
     const std::int64_t cycles = ceil_div(tokens, slab_tokens()) * kernel_.tile_cycles +
                                 ceil_div(tokens, kernel_.panel_tokens) * kernel_.panel_cycles;
-    return static_cast<double>(cycles) * static_cast<double>(layout_.tile_count()) / cycles_per_us;
+    return static_cast<double>(cycles) * static_cast<double>(layout_.tile_count()) /
+           (cycles_per_us * threads_);
   }
 
   [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override {
@@ -53,11 +51,15 @@ class TiledExecutor final : public Executor {
     return static_cast<std::size_t>(staged_tokens * layout_.padded_inputs()) * sizeof(float);
   }
 
+  [[nodiscard]] std::string summation_order() const override {
+    return kernel_.strands == 1 ? "block" : name();
+  }
+
   void run(const Call& call) const override {
-    if (layout_.spec.activation_dtype == DType::f16) {
-      run_as<Half>(call);
-    } else {
-      run_as<BFloat16>(call);
+    switch (layout_.spec.activation_dtype) {
+      case DType::f16: run_as<Half>(call); break;
+      case DType::bf16: run_as<BFloat16>(call); break;
+      default: run_as<Single>(call);
     }
   }
 
@@ -121,7 +123,9 @@ class TiledExecutor final : public Executor {
   void compute(const Call& call, const Slab& slab, std::int64_t begin, std::int64_t end) const {
     alignas(64) Sums sums;
     const std::int64_t tile_sums = sums_per_tile(slab);
-    const std::int64_t runs = ceil_div(end - begin, std::ssize(sums) / tile_sums);
+    // Dense tiles follow each other along the inputs, so memory is read in order only by runs of one.
+    const std::int64_t longest_run = layout_.spec.scheme.is_dense() ? 1 : std::ssize(sums) / tile_sums;
+    const std::int64_t runs = ceil_div(end - begin, longest_run);
     const std::int64_t run_length = ceil_div(end - begin, runs);
     for (std::int64_t first = begin; first < end; first += run_length) {
       const std::int64_t tiles = std::min(run_length, end - first);
@@ -178,6 +182,7 @@ class TiledExecutor final : public Executor {
 
   PackedLayout layout_;
   Kernel kernel_;
+  int threads_ = std::min(cpu_threads(), layout_.channel_tiles);
   std::array<int, tile_inputs> places_{};  ///< Of each input of a tile, in a panel's first token.
 };
 

@@ -11,27 +11,6 @@
 
 namespace garfish::detail::cpu {
 
-/// A pair of channels has this many adjacent words in each chunk of a tile.
-inline constexpr int pair_words = chunk_bytes / 4 / (tile_channels / 2);
-
-/// Kernels take a tile's inputs in the order in which masks peel them off a pair's words: by chunk, half of
-/// the word, field of the half, and word. Activations are staged in that order, so no weight is ever
-/// shuffled.
-template <class Format>
-constexpr int input_at(int position) {
-  constexpr int channel_fields = Format::word_registers / 2;
-  const int word = position % pair_words;
-  const int field = position / pair_words % channel_fields;
-  const int half = position / pair_words / channel_fields % 2;
-  const int chunk = position / pair_words / channel_fields / 2;
-  const int lane_word = chunk * chunk_words + word % chunk_words;
-  return position_of({.lane = word / chunk_words,
-                      .step = lane_word / Format::step_words,
-                      .reg = lane_word % Format::step_words * Format::word_registers + 2 * field,
-                      .half = half})
-      .input;
-}
-
 /// One tile of weights times some panels of tokens.
 struct TileProduct {
   const PackedLayout* layout;
@@ -52,6 +31,7 @@ struct Kernel {
   /// The cost model, in cycles: for each tile, and for each panel that it meets.
   int tile_cycles;
   int panel_cycles;
+  int (*input_at)(int position);  ///< The order in which it takes a tile's inputs.
   void (*accumulate)(const TileProduct& product);
 };
 

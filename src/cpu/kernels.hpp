@@ -3,6 +3,7 @@
 #include <array>
 #include <vector>
 
+#include "cpu/dense_reader.hpp"
 #include "cpu/kernel.hpp"
 #include "cpu/tile_reader.hpp"
 
@@ -22,6 +23,7 @@ class DotKernel {
             .most_panels = 1,
             .tile_cycles = vectors * 9 / 8,
             .panel_cycles = vectors * Tokens * 3 / 4,
+            .input_at = Reader::input_at,
             .accumulate = accumulate};
   }
 
@@ -129,6 +131,7 @@ class BlockKernel {
             .most_panels = most_tokens / panel_tokens,
             .tile_cycles = weights / Isa::lanes,
             .panel_cycles = weights * Vectors / 2 + weights / 16,
+            .input_at = Reader::input_at,
             .accumulate = accumulate};
   }
 
@@ -154,6 +157,12 @@ std::vector<Kernel> kernels_with() {
 
 template <class Isa>
 std::vector<Kernel> kernels_for(const PackedLayout& layout) {
+  switch (layout.spec.scheme.dtype()) {
+    case DType::f32: return kernels_with<Isa, DenseReader<Isa, DType::f32>>();
+    case DType::f16: return kernels_with<Isa, DenseReader<Isa, DType::f16>>();
+    case DType::bf16: return kernels_with<Isa, DenseReader<Isa, DType::bf16>>();
+    default: break;
+  }
   return with_format(layout.spec.scheme.weight_type, [&layout]<class Format>(Format) {
     const bool has_offsets = layout.spec.scheme.zero_kind == ZeroKind::offset;
     if (layout.record_inputs() < Format::chunk_steps * step_inputs) {

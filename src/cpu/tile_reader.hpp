@@ -33,6 +33,23 @@ class TileReader {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
 
+  /// Kernels take a tile's inputs in the order in which masks peel them off a pair's words: by chunk, half of
+  /// the word, field of the half, and word. Activations are staged in that order, so no weight is ever
+  /// shuffled.
+  static constexpr int input_at(int position) {
+    constexpr int channel_fields = fields / 2;
+    const int word = position % pair_words;
+    const int field = position / pair_words % channel_fields;
+    const int half = position / pair_words / channel_fields % 2;
+    const int chunk = position / pair_words / channel_fields / 2;
+    const int lane_word = chunk * chunk_words + word % chunk_words;
+    return position_of({.lane = word / chunk_words,
+                        .step = lane_word / Format::step_words,
+                        .reg = lane_word % Format::step_words * fields + 2 * field,
+                        .half = half})
+        .input;
+  }
+
   [[gnu::always_inline]] explicit TileReader(const TileProduct& product)
       : tile_(product.tile), upcoming_(product.upcoming_tile), records_(product.layout->tile_records) {
     const PackedLayout& layout = *product.layout;
@@ -83,6 +100,8 @@ class TileReader {
   }
 
  private:
+  /// A pair of channels has this many adjacent words in each chunk of a tile.
+  static constexpr int pair_words = chunk_bytes / 4 / (tile_channels / 2);
   static constexpr int chunks = Format::tile_code_bytes / chunk_bytes;
   static constexpr int fields = Format::word_registers;  ///< In each half of a word. Channels alternate.
   static constexpr auto middle_code = static_cast<float>(Format::middle_code);

@@ -10,16 +10,19 @@ function(garfish_cuda_objects name architectures)
 endfunction()
 
 garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
+  aligned_rows.cu
   backend.cpp
   components.cpp
-  cublas_lt.cpp
-  input_stage.cu
+  cublas/library.cpp
+  cublas/product.cpp
+  cublas/settings.cpp
   jobs.cu
   launch.cpp
   quantize/quantize.cu
   runtime.cpp
   shared_library.cpp
   tactics/cost_model.cpp
+  tactics/cublas_executor.cpp
   tactics/executors.cpp
   tactics/expanding_executor.cu
   tactics/geometry.cpp
@@ -34,6 +37,7 @@ set_source_files_properties(quantize/quantize.cu PROPERTIES COMPILE_OPTIONS -fma
 # runs them from their PTX, as later GPUs do.
 set(type_of_int4 Int4)
 set(type_of_int8 Int8)
+set(type_of_dense Dense)
 foreach(format IN LISTS GARFISH_FORMATS)
   foreach(target IN ITEMS hopper portable)
     garfish_cuda_objects(${target}_${format} "${${target}_architectures}" kernels/${target}.cu)

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "core/errors.hpp"
-#include "cuda/cublas_lt.hpp"
+#include "cuda/cublas/library.hpp"
 #include "cuda/jobs.hpp"
 #include "cuda/quantize/quantize.hpp"
 #include "cuda/runtime.hpp"
@@ -64,13 +64,32 @@ class GpuBackend final : public Backend {
 
   [[nodiscard]] Executors executors(const PackedLayout& layout, const LinearOptions& options) const override {
     const DeviceScope scope(gpu_.index);
-    if (gpu_.capability == 90 && !options.portable) return hopper_executors(gpu_, layout);
-    return portable_executors(gpu_, layout, cublas());
+    return list_executors(gpu_, layout, options);
   }
 
-  [[nodiscard]] double time_us(const TimedCall& call, std::int64_t period) const override {
+  void search(const PackedLayout& layout, const LinearOptions& options, std::int64_t tokens,
+              Contest& contest) const override {
     const DeviceScope scope(gpu_.index);
-    return time_in_graph(call, period);
+    search_executors(gpu_, layout, options, tokens, contest);
+  }
+
+  [[nodiscard]] std::unique_ptr<const Executor> restore(const PackedLayout& layout,
+                                                        const LinearOptions& options, std::int64_t tokens,
+                                                        const std::string& name) const override {
+    const DeviceScope scope(gpu_.index);
+    return restore_executor(gpu_, layout, options, tokens, name);
+  }
+
+  [[nodiscard]] std::string tuning_environment() const override {
+    constexpr int kernel_revision = 1;  // Raise it when a change makes other tactics the fastest.
+    return concat(gpu_.name, ", sm_", gpu_.capability, ", ", gpu_.multiprocessors,
+                  " multiprocessors, kernels ", kernel_revision, ", ",
+                  has_cublas() ? concat("cuBLASLt ", cublas().version()) : "no cuBLASLt");
+  }
+
+  [[nodiscard]] double time_us(const TimedCall& call, std::int64_t period, Effort effort) const override {
+    const DeviceScope scope(gpu_.index);
+    return time_in_graph(call, period, effort);
   }
 
   [[nodiscard]] std::optional<DeviceRates> rates() const override {
@@ -80,35 +99,8 @@ class GpuBackend final : public Backend {
         .operations_per_us = gpu_.multiprocessors * hopper_operations_per_us_per_multiprocessor};
   }
 
-  [[nodiscard]] DenseProduct vendor_product(const ConstMatrix& x, const Matrix& y) const override {
-    constexpr std::size_t workspace_size = std::size_t{32} << 20;  // What NVIDIA recommends for Hopper.
-    const DeviceScope scope(gpu_.index);
-    const CublasLt* library = cublas();
-    if (library == nullptr) return {};
-    const DenseShape shape{x.dtype, y.dtype, x.rows, y.columns, x.columns, x.columns, x.columns, y.columns};
-    return [=, index = gpu_.index, algorithm = library->choose(shape, workspace_size),
-            workspace = allocate(workspace_size)](const void* weights, Stream stream) {
-      const DeviceScope call_scope(index);
-      library->multiply(shape, algorithm, {x.data, weights, y.data, workspace.get()}, workspace_size, stream);
-    };
-  }
-
  private:
-  /// Null, after one warning, if the library is missing or will not start.
-  [[nodiscard]] const CublasLt* cublas() const {
-    std::call_once(cublas_tried_, [this] {
-      try {
-        cublas_.emplace();
-      } catch (const Error& error) {
-        warn(concat("going on without cuBLASLt: ", error.what()));
-      }
-    });
-    return cublas_ ? &*cublas_ : nullptr;
-  }
-
   GpuProperties gpu_;
-  mutable std::once_flag cublas_tried_;
-  mutable std::optional<CublasLt> cublas_;
 };
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include "core/errors.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/cublas_lt.hpp"
+#include "cuda/cublas/library.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/shared_library.hpp"
 
@@ -73,7 +73,7 @@ std::vector<Component> components() {
   std::vector<Component> result{{"CUDA back end", true, concat("built with ", cuda_version(CUDART_VERSION))},
                                 probe("CUDA driver", describe_driver)};
   for (Component& gpu : probe_gpus()) result.push_back(std::move(gpu));
-  result.push_back(probe("cuBLASLt", [] { return three_part_version(CublasLt::version()); }));
+  result.push_back(probe("cuBLASLt", [] { return three_part_version(cublas().version()); }));
   result.push_back(probe("NCCL", describe_nccl));
   return result;
 }

@@ -18,7 +18,7 @@ void check(cudaError_t status, std::string_view action);
 void* driver_function(const char* name);
 
 #define GARFISH_DRIVER_FUNCTION(name) \
-  reinterpret_cast<decltype(&name)>(::garfish::detail::gpu::driver_function(#name))
+  reinterpret_cast<decltype(&(name))>(::garfish::detail::gpu::driver_function(#name))
 
 /// Makes a GPU current for a scope, unless it is already, and leaves the thread's context as it was.
 class DeviceScope {

@@ -58,9 +58,12 @@ double median_replay_us(const OwnedExecutable& graph, cudaStream_t stream) {
 
 }  // namespace
 
-double time_in_graph(const TimedCall& call, std::int64_t period) {
+double time_in_graph(const TimedCall& call, std::int64_t period, Effort effort) {
   constexpr double shortest_replay_us = 1000;
   const OwnedStream stream = make_stream();
+  if (effort == Effort::quick)
+    return median_replay_us<3>(capture(call, period, stream.get()), stream.get()) /
+           static_cast<double>(period);
   const double period_us = median_replay_us<1>(capture(call, period, stream.get()), stream.get());
   const std::int64_t calls = period * static_cast<std::int64_t>(std::ceil(shortest_replay_us / period_us));
   return median_replay_us<5>(capture(call, calls, stream.get()), stream.get()) / static_cast<double>(calls);

@@ -6,8 +6,8 @@
 
 namespace garfish::detail::gpu {
 
-/// Captures at least a millisecond of back-to-back calls in a graph, a whole number of periods, and gives the
-/// median replay's microseconds per call on the current GPU.
-double time_in_graph(const TimedCall& call, std::int64_t period);
+/// Captures whole periods of back-to-back calls in a graph, and gives the median replay's microseconds per
+/// call on the current GPU. A quick graph is one period long, and a thorough one at least a millisecond.
+double time_in_graph(const TimedCall& call, std::int64_t period, Effort effort);
 
 }  // namespace garfish::detail::gpu

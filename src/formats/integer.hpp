@@ -57,7 +57,7 @@ constexpr float code_unit(DType activation_dtype) {
   return activation_dtype == DType::f16 ? 0x1p-9F : 0x1p-6F;
 }
 
-/// Calls `function` with a value of the format's type. This is the list of formats.
+/// Calls `function` with a value of the format's type. This is the list of packed formats.
 template <class Function>
 GARFISH_HOST_DEVICE decltype(auto) with_format(WeightType type, const Function& function) {
   if (type == WeightType::int4) return function(Int4{});

@@ -1,1 +1,9 @@
-garfish_objects(tuning tactic_table.cpp)
+garfish_objects(tuning
+  cache_file.cpp
+  cache_format.cpp
+  exploration.cpp
+  invariance.cpp
+  range_contest.cpp
+  store.cpp
+  tactic_table.cpp
+  tuner.cpp)

@@ -1,32 +1,34 @@
 #include "tuning/tactic_table.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 #include <utility>
 
+#include "tuning/ranges.hpp"
+
 namespace garfish::detail {
-namespace {
 
-constexpr std::int64_t last_modelled_tokens = 16384;
-
-/// Ranges double up to 8 tokens, and then widen from 8 so that each ends on a tile edge, 8 to a doubling.
-std::int64_t next_range_end(std::int64_t end) {
-  if (end < 8) return 2 * end;
-  return end + std::max<std::int64_t>(
-                   8, static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(end)) / 8));
-}
-
-}  // namespace
-
-TacticTable::TacticTable(std::vector<std::unique_ptr<const Executor>> executors)
-    : executors_(std::move(executors)) {
-  for (std::int64_t end = 1; end <= last_modelled_tokens; end = next_range_end(end)) {
+TacticTable::TacticTable(Executors executors) : executors_(std::move(executors)) {
+  constexpr std::int64_t last_modelled_tokens = 16384;
+  for (std::int64_t end = 1; end <= last_modelled_tokens; end = modelled_range_end(end + 1)) {
     const Executor* best = std::ranges::min(estimates(end), {}, &Estimate::us).executor;
     if (ranges_.empty() || ranges_.back().executor != best) ranges_.push_back({end, best});
     ranges_.back().last_tokens = end;
   }
   ranges_.back().last_tokens = std::numeric_limits<std::int64_t>::max();
+}
+
+const Executor* TacticTable::adopt(std::unique_ptr<const Executor> executor) {
+  return executor ? executors_.emplace_back(std::move(executor)).get() : nullptr;
+}
+
+void TacticTable::prefer(std::int64_t first_tokens, std::int64_t last_tokens, const Executor& executor) {
+  if (first_tokens > 1) ranges_.push_back({first_tokens - 1, &choice(first_tokens - 1)});
+  std::erase_if(ranges_, [&](const Range& range) {
+    return range.last_tokens >= first_tokens && range.last_tokens <= last_tokens;
+  });
+  ranges_.push_back({last_tokens, &executor});
+  std::ranges::sort(ranges_, {}, &Range::last_tokens);
 }
 
 const Executor& TacticTable::choice(std::int64_t tokens) const {

@@ -10,10 +10,16 @@
 
 namespace garfish::detail {
 
-/// A layer's executors, and the cost model's choice among them for each range of token counts.
+/// A layer's executors, and the choice among them for each range of token counts. At first the cost model
+/// makes every choice.
 class TacticTable {
  public:
-  explicit TacticTable(std::vector<std::unique_ptr<const Executor>> executors);
+  explicit TacticTable(Executors executors);
+
+  /// Adds an executor, without choosing it for any range. Null stays null.
+  const Executor* adopt(std::unique_ptr<const Executor> executor);
+  /// Chooses one of the table's executors for these token counts.
+  void prefer(std::int64_t first_tokens, std::int64_t last_tokens, const Executor& executor);
 
   [[nodiscard]] const Executor& choice(std::int64_t tokens) const;
   /// All executors: the choice, then the others by their estimates.
@@ -36,7 +42,7 @@ class TacticTable {
 
   [[nodiscard]] std::vector<Estimate> estimates(std::int64_t tokens) const;
 
-  std::vector<std::unique_ptr<const Executor>> executors_;
+  Executors executors_;
   std::vector<Range> ranges_;  ///< Ascending; the last has no end.
 };
 

@@ -34,7 +34,7 @@ struct Dequantize {
     const std::int64_t channel = index / to.columns;
     const std::int64_t input = index % to.columns;
     const std::int64_t group = weights.group_of(input);
-    const double level = weights.code(channel, input) - weights.zero_point(channel, group);
+    const double level = weights.level(channel, input, weights.zero_point(channel, group));
     const double weight = level * weights.scale(channel, group) + weights.offset(channel, group);
     store_float(to, channel, input, narrow_for(to.dtype, weight));
   }

@@ -27,10 +27,12 @@ struct ChannelEpilogue {
 ///    A tile is its codes, then a record for each group that it touches: 16 scales in the activation type,
 ///    then 16 one-byte zero points or 16 offsets, if the scheme has them. Codes past K may mean anything. The
 ///    sum over a channel is of activation * ((code - zero) * code_unit * scale + offset).
+///    Dense weights are instead one row-major matrix, padded with zeros to whole tiles, as cuBLASLt reads it.
 ///  - A `ChannelEpilogue` for each channel, padded to whole tiles.
 ///  - The pre-scale in f32, if there is one.
 ///  - The scales and offsets as they were given, if the records cannot hold them exactly. Only unpacking
 ///    reads these.
+///  - A dense layer's bias once more, in the activation type, as cuBLASLt reads it.
 struct PackedLayout {
   static constexpr int record_scale_bytes = tile_channels * 2;
 
@@ -42,10 +44,13 @@ struct PackedLayout {
   int record_bytes = 0;
   int tile_bytes = 0;
   bool keeps_given_scales = false;
+  std::int64_t channel_tile_stride = 0;
+  std::int64_t input_tile_stride = 0;
   std::int64_t epilogue_offset = 0;
   std::int64_t pre_scale_offset = 0;
   std::int64_t given_scales_offset = 0;
   std::int64_t given_offsets_offset = 0;
+  std::int64_t dense_bias_offset = 0;
   std::int64_t size = 0;
 
   /// Throws if the spec is invalid.
@@ -60,7 +65,7 @@ struct PackedLayout {
   [[nodiscard]] constexpr int record_inputs() const { return tile_inputs / tile_records; }
 
   [[nodiscard]] constexpr std::int64_t tile_offset(std::int64_t channel_tile, std::int64_t input_tile) const {
-    return (input_tile * channel_tiles + channel_tile) * tile_bytes;
+    return channel_tile * channel_tile_stride + input_tile * input_tile_stride;
   }
 
   /// The record with the scale of this weight.
@@ -71,6 +76,13 @@ struct PackedLayout {
 
   [[nodiscard]] GARFISH_HOST_DEVICE const ChannelEpilogue* epilogues(const std::byte* packed) const {
     return reinterpret_cast<const ChannelEpilogue*>(packed + epilogue_offset);
+  }
+
+  /// The weights of a dense layer.
+  template <class Void>
+  [[nodiscard]] MatrixView<Void> dense_matrix(Void* packed, Device device) const {
+    return MatrixView<Void>(packed, spec.activation_dtype, {spec.outputs, spec.inputs}, device)
+        .with_row_stride(padded_inputs());
   }
 
   /// Null if the layer has none.

@@ -34,6 +34,7 @@ struct PackEpilogues {
   /// none overflows, and small weights stay clear of the subnormals. In bf16 it goes below 2, so that kernels
   /// can multiply it by 2^127.
   [[nodiscard]] GARFISH_HOST_DEVICE float factor(std::int64_t channel) const {
+    if (weights.scheme.is_dense()) return 1;
     const float unit = code_unit(layout.spec.activation_dtype);
     float largest = 0;
     for (std::int64_t group = 0; group < weights.groups(); ++group) {

@@ -23,6 +23,11 @@ struct Expectation {
   double typical;
 };
 
+/// The largest relative error of an operand as a tactic multiplies it. Tensor cores may truncate to tf32.
+constexpr double operand_roundoff(const Scheme& scheme, DType activation_dtype) {
+  return scheme.weight_type == WeightType::tf32 ? 0x1p-10 : unit_roundoff(activation_dtype);
+}
+
 GARFISH_HOST_DEVICE Expectation expect_output(const WeightsView& weights, const ConstMatrix& x, float alpha,
                                               std::int64_t token, std::int64_t channel) {
   double sum = 0;
@@ -43,7 +48,7 @@ GARFISH_HOST_DEVICE Expectation expect_output(const WeightsView& weights, const 
       if (weights.pre_scale.data != nullptr) {
         activation = round_to(x.dtype, activation * load_float(weights.pre_scale, 0, input));
       }
-      const double scaled = (weights.code(channel, input) - zero) * scale;
+      const double scaled = weights.level(channel, input, zero) * scale;
       const double magnitude = std::fabs(activation) * (std::fabs(scaled) + std::fabs(offset));
       sum += activation * (scaled + offset);
       magnitudes += magnitude;
@@ -54,16 +59,17 @@ GARFISH_HOST_DEVICE Expectation expect_output(const WeightsView& weights, const 
 
   const bool is_half = x.dtype == DType::f16;
   const double unit = unit_roundoff(x.dtype);
+  const double operand_unit = operand_roundoff(weights.scheme, x.dtype);
   const double bias = weights.bias_of(channel);
   const double value = alpha * sum + bias;
-  const double rounded_weights = (2 * unit + unit * unit) * magnitudes;
+  const double rounded_operands = (2 + operand_unit) * operand_unit * magnitudes;
   const double underflow =
       largest_scale *
       (is_half ? 0x1p-28 * activations : 0x1p-116 * (activations + static_cast<double>(weights.inputs())));
   // Tensor cores truncate, so an addition in f32 can lose a whole last place.
   const double additions = static_cast<double>(weights.inputs() + 8) * 0x1p-23 * magnitudes;
   const double unrounded =
-      std::fabs(alpha) * (rounded_weights + underflow + additions) + 0x1p-23 * std::fabs(bias);
+      std::fabs(alpha) * (rounded_operands + underflow + additions) + 0x1p-23 * std::fabs(bias);
   const double smallest_normal = is_half ? 0x1p-14 : 0x1p-126;
   return {.value = value,
           .bound = unrounded + unit * (std::fabs(value) + unrounded + smallest_normal),

@@ -36,7 +36,9 @@ static_assert(same(DType::f32, GARFISH_DTYPE_F32) && same(DType::f16, GARFISH_DT
               same(DType::bf16, GARFISH_DTYPE_BF16) && same(DType::uint8, GARFISH_DTYPE_UINT8) &&
               same(DType::int8, GARFISH_DTYPE_INT8) && same(DType::uint4, GARFISH_DTYPE_UINT4) &&
               same(DType::int4, GARFISH_DTYPE_INT4));
-static_assert(same(WeightType::int4, GARFISH_WEIGHT_INT4) && same(WeightType::int8, GARFISH_WEIGHT_INT8));
+static_assert(same(WeightType::int4, GARFISH_WEIGHT_INT4) && same(WeightType::int8, GARFISH_WEIGHT_INT8) &&
+              same(WeightType::f32, GARFISH_WEIGHT_F32) && same(WeightType::f16, GARFISH_WEIGHT_F16) &&
+              same(WeightType::bf16, GARFISH_WEIGHT_BF16) && same(WeightType::tf32, GARFISH_WEIGHT_TF32));
 static_assert(same(ZeroKind::symmetric, GARFISH_ZERO_SYMMETRIC) &&
               same(ZeroKind::point, GARFISH_ZERO_POINT) && same(ZeroKind::offset, GARFISH_ZERO_OFFSET) &&
               same(Scheme::whole_row, GARFISH_GROUP_WHOLE_ROW));
@@ -47,7 +49,8 @@ static_assert(same(QuantizeMethod::absmax, GARFISH_METHOD_ABSMAX) &&
 // Compiled programs depend on these sizes. A new member takes its bytes from `reserved`.
 static_assert(sizeof(garfish_device) == 8 && sizeof(garfish_matrix) == 56 && sizeof(garfish_scheme) == 64 &&
               sizeof(garfish_weights_parts) == 856 && sizeof(garfish_layer_spec) == 152 &&
-              sizeof(garfish_linear_options) == 64 && sizeof(garfish_forward_options) == 64);
+              sizeof(garfish_linear_options) == 64 && sizeof(garfish_forward_options) == 64 &&
+              sizeof(garfish_tune_options) == 64);
 
 constexpr garfish_device host{};
 constexpr std::int64_t outputs = 3;
@@ -151,7 +154,8 @@ class CApi : public DeviceTest {
 GARFISH_ON_EACH_DEVICE(CApi);
 
 TEST_P(CApi, RunsALayerWithEveryPart) {
-  const garfish_linear_options options{.no_dependent_launch = true, .portable = true, .reserved = {}};
+  garfish_linear_options options{};
+  options.no_dependent_launch = options.portable = true;
   const garfish_forward_options doubled{.alpha = 2, .reserved = {}};
   const auto weights = weights_with_scale(1);
   EXPECT_THAT(forward(layer_of(weights.get()).get()), ElementsAre(33, 34, 35));
@@ -288,6 +292,38 @@ TEST(CApiErrors, BelongToTheirThread) {
     expect_failure(garfish_preferred_device(nullptr), GARFISH_ERROR_INVALID_ARGUMENT, "'device'");
   }).join();
   EXPECT_THAT(garfish_last_error(), HasSubstr("'layer'"));
+}
+
+TEST(CApiTuning, StopsWhenAskedAndHandsItsResultsOnAsBytes) {
+  const std::vector<float> values(std::size_t{64} * 512);
+  garfish_weights_parts parts{};
+  parts.scheme.weight_type = GARFISH_WEIGHT_F32;
+  parts.codes = garfish_matrix_of(values.data(), GARFISH_DTYPE_F32, 64, 512, host);
+  const auto weights = own(garfish_weights_destroy, garfish_weights_create, &parts);
+  garfish_layer_spec spec{};
+  succeeds(garfish_layer_spec_of(weights.get(), GARFISH_DTYPE_F32, &spec));
+
+  const auto cache = own(garfish_cache_destroy, garfish_cache_open, nullptr);
+  garfish_linear_options layer_options{};
+  layer_options.cache = cache.get();
+  garfish_tune_options options{};
+  options.budget_seconds = 1000;
+  options.progress = [](std::int64_t tokens, std::size_t, std::size_t, void*) { return tokens <= 2; };
+  bool complete = true;
+  succeeds(garfish_tune(&spec, host, &layer_options, &options, &complete));
+  EXPECT_FALSE(complete);
+
+  const auto bytes = own(garfish_buffer_destroy, garfish_cache_to_bytes, cache.get());
+  const auto copy = own(garfish_cache_destroy, garfish_cache_from_bytes, garfish_buffer_data(bytes.get()),
+                        garfish_buffer_size(bytes.get()));
+  layer_options.cache = copy.get();
+  const auto layer = own(garfish_linear_destroy, garfish_linear_create, weights.get(), GARFISH_DTYPE_F32,
+                         host, &layer_options);
+  for (const std::int64_t tokens : {2, 3}) {
+    bool is_tuned = false;
+    succeeds(garfish_linear_is_tuned(layer.get(), tokens, &is_tuned));
+    EXPECT_EQ(is_tuned, tokens == 2);
+  }
 }
 
 TEST(CApiSettings, RouteWarnings) {

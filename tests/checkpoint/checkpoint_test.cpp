@@ -4,10 +4,10 @@
 #include <vector>
 
 #include "checkpoint/safetensors_writer.hpp"
-#include "checkpoint/scratch.hpp"
 #include "core/elements.hpp"
 #include "garfish/model.hpp"
 #include "support/environment.hpp"
+#include "support/scratch.hpp"
 
 namespace garfish::testing {
 namespace {

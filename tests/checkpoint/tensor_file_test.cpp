@@ -3,10 +3,10 @@
 #include <array>
 #include <random>
 
-#include "checkpoint/scratch.hpp"
 #include "core/elements.hpp"
 #include "core/matrix_checks.hpp"
 #include "core/sizes.hpp"
+#include "support/scratch.hpp"
 
 namespace garfish::testing {
 namespace {

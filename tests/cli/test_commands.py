@@ -94,10 +94,13 @@ def test_verify(on_each_device, checkpoint):
 
 
 def test_verify_fails_on_a_miss(garfish, checkpoint):
-    # Weights past the range of f32, whose products only the float64 reference can hold.
-    scales = {f"{UP}.weight_scale": np.full((37, 2), 3e38, np.float32)}
-    edit_tensors(checkpoint, lambda tensors: tensors.update(scales))
-    result = garfish.attempt("verify", checkpoint, "--m", 3)
+    def add_a_vast_scale_to_weights_of_zero(tensors):
+        """Beside it, the channel's other weights underflow in f16."""
+        tensors[f"{UP}.weight_scale"] = np.tile(np.float32([1e30, 1]), (37, 1))
+        tensors[f"{UP}.weight_packed"][:, :16] = tensors[f"{UP}.weight_zero_point"][:, 0] = 0
+
+    edit_tensors(checkpoint, add_a_vast_scale_to_weights_of_zero)
+    result = garfish.attempt("verify", checkpoint, "--m", 3, "--dtype", "f16")
     assert (result.returncode, result.stderr) == (1, "garfish: 1 of 2 runs missed the reference\n")
     assert f"MISS  {UP} at M = 3" in result.stdout
 
@@ -121,7 +124,7 @@ def test_bench_json(on_each_device):
     assert list(result) == ["device", "rows"]
     assert result["device"].startswith(on_each_device.device)
     (row,) = result["rows"]
-    assert list(row) == ["scheme", "n", "k", "m", "us", "chained_us", "cublas_us", "floor_us"]
+    assert list(row) == ["scheme", "n", "k", "m", "us", "chained_us", "cublas_us", "floor_us", "tuned"]
     assert list(row.values())[:4] == ["w8a16", 1024, 2048, 3]
     assert min(row["us"], row["chained_us"]) > 0
     if on_each_device.device == "cpu":
@@ -153,8 +156,8 @@ def test_bench_sums_over_the_layers_of_a_checkpoint(garfish, tmp_path):
         ("bench --shape 0x128", "must be NxK"),
         ("bench --shape 16777216x16777216", "cannot allocate"),
         ("bench --m 1,0", "--m"),
-        ("bench --model llama3-7b", "llama3-8b, llama3-70b or"),
-        ("bench --dtype f32", "f16|bf16"),
+        ("bench --model llama3-7b", "must be llama3-8b, llama3-70b, "),
+        ("bench --dtype f32", "must be f16 or bf16"),
         ("sample-model -o unused --hidden-size 100", "multiple of 64"),
     ],
 )

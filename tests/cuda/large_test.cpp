@@ -14,7 +14,8 @@ class GpuLarge : public GpuTest {};
 
 TEST_F(GpuLarge, EveryTacticIsRightWithFullPatchesAndSeveralWaves) {
   for (const LayerSpec& spec : {LayerSpec{{}, 70000, 1024},
-                                LayerSpec{{WeightType::int8, 32, ZeroKind::point}, 9000, 1024, DType::f16}}) {
+                                LayerSpec{{WeightType::int8, 32, ZeroKind::point}, 9000, 1024, DType::f16},
+                                LayerSpec{Scheme::parse("f16"), 40000, 1024, DType::f16}}) {
     expect_all_tactics_right(random_weights(spec), spec.activation_dtype, gpu, {1, 16, 130});
   }
 }
@@ -58,10 +59,12 @@ TEST_F(GpuLarge, RunningOutOfMemoryIsAnErrorThatPasses) {
 
 /// Small enough to run under compute-sanitizer, with every edge ragged.
 TEST_F(GpuLarge, EveryTacticForTheSanitizer) {
-  for (const LayerSpec& spec : {LayerSpec{{}, 601, 1099, DType::bf16, DType::f32, true, true},
-                                LayerSpec{{WeightType::int4, 16, ZeroKind::point}, 40, 1096, DType::f16},
-                                LayerSpec{{WeightType::int8, 64, ZeroKind::offset}, 40, 1096, DType::f16},
-                                LayerSpec{{WeightType::int8, 32}, 33, 1096}}) {
+  for (const LayerSpec& spec :
+       {LayerSpec{{}, 601, 1099, DType::bf16, DType::f32, true, true},
+        LayerSpec{{WeightType::int4, 16, ZeroKind::point}, 40, 1096, DType::f16},
+        LayerSpec{{WeightType::int8, 64, ZeroKind::offset}, 40, 1096, DType::f16},
+        LayerSpec{{WeightType::int8, 32}, 33, 1096},
+        LayerSpec{Scheme::parse("bf16"), 201, 1099, DType::bf16, DType::bf16, false, true}}) {
     expect_all_tactics_right(random_weights(spec), spec.activation_dtype, gpu, {19});
   }
 }

@@ -53,10 +53,11 @@ TEST_F(GpuOrdering, AThousandCallsBesideABusyStreamGiveTheSameBits) {
 /// The layer is deep enough for every ring to wrap many times.
 TEST_F(GpuOrdering, LongReplaysOfEveryTacticGiveTheSameBits) {
   const MemoryLoad load;
-  for (const LayerSpec& spec : {LayerSpec{{}, 2304, 16384},
-                                LayerSpec{{WeightType::int4, 32, ZeroKind::offset}, 2304, 16384, DType::f16},
-                                LayerSpec{{WeightType::int8, 64, ZeroKind::point}, 2304, 16384, DType::f16},
-                                LayerSpec{{WeightType::int8, 16}, 2304, 16384}}) {
+  for (const LayerSpec& spec :
+       {LayerSpec{{}, 2304, 16384},
+        LayerSpec{{WeightType::int4, 32, ZeroKind::offset}, 2304, 16384, DType::f16},
+        LayerSpec{{WeightType::int8, 64, ZeroKind::point}, 2304, 16384, DType::f16},
+        LayerSpec{{WeightType::int8, 16}, 2304, 16384}, LayerSpec{Scheme::parse("bf16"), 2304, 8192}}) {
     const Weights weights = random_weights(spec).to(gpu);
     const Tensor x = Tensor::random(spec.activation_dtype, 13, spec.inputs, gpu);
     const detail::OutputCheck check(weights, x.view(), 1, every_output);
@@ -66,14 +67,14 @@ TEST_F(GpuOrdering, LongReplaysOfEveryTacticGiveTheSameBits) {
   }
 }
 
-TEST_F(GpuOrdering, TheFirstCallOfALayerCanBeCaptured) {
-  const LayerSpec spec{.scheme = {}, .outputs = 512, .inputs = 1024, .has_pre_scale = true};
+void expect_first_call_to_be_captured(const Scheme& scheme) {
+  const LayerSpec spec{.scheme = scheme, .outputs = 512, .inputs = 1000, .has_pre_scale = true};
   const Weights weights = random_weights(spec).to(gpu);
   for (const bool portable : {false, true}) {
     for (const std::int64_t tokens : {0, 3, 300}) {
       const Buffer packed = poisoned_buffer(spec.packed_size(), gpu);
       const Linear layer(spec, packed.bytes(), gpu, {.portable = portable});
-      const Tensor x(DType::bf16, tokens, 1024, gpu);
+      const Tensor x(DType::bf16, tokens, 1000, gpu);
       const Tensor y(DType::bf16, tokens, 512, gpu);
       const Tensor eager(DType::bf16, tokens, 512, gpu);
       const Buffer workspace(layer.workspace_size(tokens), gpu);
@@ -90,6 +91,10 @@ TEST_F(GpuOrdering, TheFirstCallOfALayerCanBeCaptured) {
       EXPECT_TRUE(passed(detail::OutputCheck(weights, x.view(), 1, every_output)(y.view())));
     }
   }
+}
+
+TEST_F(GpuOrdering, TheFirstCallOfALayerCanBeCaptured) {
+  for (const char* scheme : {"w4a16", "bf16"}) expect_first_call_to_be_captured(Scheme::parse(scheme));
 }
 
 /// Each round packs other weights into one buffer, and runs it between two settled layers. All three share a

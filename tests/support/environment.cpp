@@ -7,6 +7,13 @@
 
 namespace garfish::testing {
 
+namespace {
+
+/// Whatever the user has tuned must not change what the tests run.
+[[maybe_unused]] const int hides_the_users_cache = setenv("GARFISH_CACHE", "/dev/null/tuning.json", 1);
+
+}  // namespace
+
 void need_gpu() {
   try {
     static_cast<void>(Device::cuda().description());

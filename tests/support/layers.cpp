@@ -36,6 +36,7 @@ void set_part(Weights& weights, ConstMatrix Weights::* part, const Tensor& tenso
 }
 
 Weights random_weights(const LayerSpec& spec, std::uint64_t seed) {
+  if (spec.scheme.is_dense()) return sample_weights(spec, Device::cpu());
   const std::int64_t groups = spec.scheme.group_count(spec.inputs);
   const int code_count = 1 << spec.scheme.weight_bits();
   const ValueAt any_code = [=](std::int64_t row, std::int64_t column) {
@@ -87,6 +88,15 @@ std::vector<LayerSpec> all_schemes(std::int64_t outputs, std::int64_t inputs,
   return specs;
 }
 
+std::vector<LayerSpec> dense_schemes(std::int64_t outputs, std::int64_t inputs) {
+  std::vector<LayerSpec> specs;
+  for (const char* name : {"f32", "tf32", "f16", "bf16"}) {
+    const Scheme scheme = Scheme::parse(name);
+    specs.push_back({scheme, outputs, inputs, scheme.dtype(), scheme.dtype()});
+  }
+  return specs;
+}
+
 std::string describe(const LayerSpec& spec) {
   std::ostringstream text;
   text << spec.scheme.name() << " " << spec.outputs << "x" << spec.inputs << ", group "
@@ -106,7 +116,7 @@ std::vector<Linear> all_tactics(const Weights& weights, DType activation_dtype, 
 
 void run(const Linear& layer, const ConstMatrix& x, const Matrix& y, float alpha) {
   // Allocating on a GPU takes far longer than a small call, so the memory is kept from one to the next.
-  thread_local Buffer memory;
+  static thread_local Buffer memory;
   const std::size_t size = layer.workspace_size(x.rows);
   if (memory.device() != layer.device() || memory.size() < size) memory = Buffer(size, layer.device());
   if (size > 0) detail::backend_of(layer.device()).fill(memory.data(), 0xFF, size, nullptr);

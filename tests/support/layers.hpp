@@ -16,7 +16,7 @@ namespace garfish::testing {
 /// Makes `tensor` one of the parts of `weights`, which then keep it alive.
 void set_part(Weights& weights, ConstMatrix Weights::* part, const Tensor& tensor);
 
-/// Host weights that use every code and zero point, with scales of both signs.
+/// Host weights that use every code and zero point, with scales of both signs. Dense ones are Gaussian.
 Weights random_weights(const LayerSpec& spec, std::uint64_t seed = 1);
 
 /// Symmetric host weights with these levels (code less zero) and f32 scales.
@@ -26,6 +26,9 @@ Weights weights_of(const Scheme& scheme, std::int64_t outputs, std::int64_t inpu
 /// Every weight type, kind of zero and activation type, at each of these group sizes.
 std::vector<LayerSpec> all_schemes(std::int64_t outputs, std::int64_t inputs,
                                    const std::vector<int>& group_sizes);
+
+/// f32, tf32, f16 and bf16.
+std::vector<LayerSpec> dense_schemes(std::int64_t outputs, std::int64_t inputs);
 
 std::string describe(const LayerSpec& spec);
 

@@ -2,35 +2,18 @@
 
 #include <gtest/gtest.h>
 
+#include <random>
 #include <utility>
+
+#include "tuning/invariance.hpp"
+#include "tuning/modelled.hpp"
+#include "tuning/ranges.hpp"
 
 namespace garfish::detail {
 namespace {
 
-/// Costs a fixed time and a time for each token, and needs some bytes for each token.
-class Modelled final : public Executor {
- public:
-  Modelled(std::string name, double fixed_us, double token_us, std::size_t token_bytes)
-      : name_(std::move(name)), fixed_us_(fixed_us), token_us_(token_us), token_bytes_(token_bytes) {}
-
-  [[nodiscard]] std::string name() const override { return name_; }
-  [[nodiscard]] double estimated_us(std::int64_t tokens) const override {
-    return fixed_us_ + token_us_ * static_cast<double>(tokens);
-  }
-  [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override {
-    return token_bytes_ * tokens;
-  }
-  void run(const Call& /*call*/) const override { ADD_FAILURE() << "a table runs nothing"; }
-
- private:
-  std::string name_;
-  double fixed_us_;
-  double token_us_;
-  std::size_t token_bytes_;
-};
-
 TacticTable few_and_many() {
-  std::vector<std::unique_ptr<const Executor>> executors;
+  Executors executors;
   executors.push_back(std::make_unique<Modelled>("never", 1000, 10, 1000));
   executors.push_back(std::make_unique<Modelled>("many", 20, 0, 1));
   executors.push_back(std::make_unique<Modelled>("few", 0, 1, 100));
@@ -65,6 +48,52 @@ TEST(TacticTable, WorkspaceCoversEverySmallerCall) {
   EXPECT_EQ(table.workspace_size(3), 300U);
   EXPECT_EQ(table.workspace_size(100), 1600U);
   EXPECT_EQ(table.workspace_size(100000), 100000U);
+}
+
+TEST(TacticTable, EachPreferenceHoldsExactlyForItsRange) {
+  std::mt19937 random(5);
+  for (int round = 0; round < 100; ++round) {
+    TacticTable table = few_and_many();
+    std::vector<const Executor*> expected(200);
+    for (int tokens = 1; tokens < 200; ++tokens) expected[tokens] = &table.choice(tokens);
+    for (int step = 0; step < 6; ++step) {
+      const auto first = static_cast<int>(1 + random() % 100);
+      const auto last = first + static_cast<int>(random() % 40);
+      const Executor* adopted = table.adopt(std::make_unique<Modelled>("tuned", 1, 1, random() % 1000));
+      table.prefer(first, last, *adopted);
+      std::fill(expected.begin() + first, expected.begin() + last + 1, adopted);
+    }
+    std::size_t workspace = 0;
+    for (int tokens = 1; tokens < 200; ++tokens) {
+      workspace = std::max(workspace, expected[tokens]->workspace_size(tokens));
+      ASSERT_EQ(&table.choice(tokens), expected[tokens]);
+      ASSERT_EQ(table.workspace_size(tokens), workspace);
+    }
+  }
+}
+
+TEST(TokenRanges, TileEveryCountAndEndOnTheEdgesOfTiles) {
+  for (std::int64_t tokens = 1; tokens <= max_tuned_tokens; ++tokens) {
+    const std::int64_t end = tuned_range_end(tokens);
+    ASSERT_GE(end, tokens);
+    ASSERT_LE(end, std::max(tokens + 7, tokens * 3 / 2));
+    ASSERT_EQ(tuned_range_end(end), end);
+    ASSERT_EQ(modelled_range_end(end), end);
+  }
+  for (const std::int64_t edge : {1, 2, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 384, 8192})
+    EXPECT_EQ(tuned_range_end(edge), edge);
+}
+
+TEST(SummationOrders, TheOneThatIsBestOverAllBatchSizesIsKept) {
+  Executors executors;
+  executors.push_back(std::make_unique<Modelled>("fastest, but in no fixed order", 0.1, 0));
+  executors.push_back(std::make_unique<Modelled>("best for one token", 0, 1, 0, "a"));
+  executors.push_back(std::make_unique<Modelled>("few", 1, 1, 0, "b"));
+  executors.push_back(std::make_unique<Modelled>("many", 20, 0, 0, "b"));
+  const Executors kept = keep_one_summation_order(std::move(executors));
+  ASSERT_EQ(kept.size(), 2U);
+  EXPECT_EQ(kept[0]->name(), "few");
+  EXPECT_EQ(kept[1]->name(), "many");
 }
 
 }  // namespace

@@ -49,7 +49,7 @@ struct Batch {
   static constexpr int consumer_registers =
       (launch_registers + (launch_registers - loader_registers) / Tile.warpgroups) / 8 * 8;
 
-  using Loader = TmaLoader<tokens>;
+  using Loader = TmaLoader<Format, tokens>;
   using Sums = SumFragment[warp_tiles][octets];
 
   static __device__ __forceinline__ void pin_all(Sums& sums) {
@@ -171,8 +171,7 @@ struct Batch {
 
 template <class Config>
 __global__ void __launch_bounds__(Config::threads, Config::blocks_per_multiprocessor)
-    batch_kernel(const __grid_constant__ ProductParams params,
-                 const __grid_constant__ CUtensorMap activations) {
+    batch_kernel(const __grid_constant__ ProductParams params, const __grid_constant__ TensorMaps maps) {
   const int warp = warp_index();
   const SharedMemory shared(params.shared);
   shared.initialize_barriers(warp, Config::Loader::arrivals, Config::consumer_warps);
@@ -180,9 +179,8 @@ __global__ void __launch_bounds__(Config::threads, Config::blocks_per_multiproce
 
   if (warp >= Config::consumer_warps) {
     shrink_warpgroup_registers<Config::loader_registers>();
-    if (warp == Config::consumer_warps) Config::Loader::load_weights(params, Ring(shared));
-    if (warp == Config::consumer_warps + 1)
-      Config::Loader::load_activations(params, &activations, Ring(shared));
+    if (warp == Config::consumer_warps) Config::Loader::load_weights(params, maps, Ring(shared));
+    if (warp == Config::consumer_warps + 1) Config::Loader::load_activations(params, maps, Ring(shared));
   } else {
     grow_warpgroup_registers<Config::consumer_registers>();
     Config::consume(params, shared, warp);

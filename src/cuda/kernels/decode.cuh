@@ -22,7 +22,8 @@ struct Decode {
   using Reader = TileReader<Format, Element, Records>;
   static constexpr int tokens = Tokens;
   static constexpr int octets = Tokens / octet_tokens;
-  static constexpr int warp_tiles = octets == 1 ? 4 : 2;
+  /// With more than one dense tile a warp, too few stages would fit.
+  static constexpr int warp_tiles = Format::bits == 16 ? 1 : 4 / octets;
   static constexpr int consumer_warps = 8;
   static constexpr int threads = (consumer_warps + 2) * warp_lanes;
   static constexpr int blocks_per_multiprocessor = 2;
@@ -144,17 +145,16 @@ struct Decode {
 
 template <class Config>
 __global__ void __launch_bounds__(Config::threads, Config::blocks_per_multiprocessor)
-    decode_kernel(const __grid_constant__ ProductParams params,
-                  const __grid_constant__ CUtensorMap activations) {
+    decode_kernel(const __grid_constant__ ProductParams params, const __grid_constant__ TensorMaps maps) {
   const int warp = warp_index();
   const SharedMemory shared(params.shared);
   shared.initialize_barriers(warp, Config::Loader::arrivals, Config::consumer_warps);
   if (!params.weights.settled) wait_for_previous_kernel();
 
   if (warp == Config::consumer_warps) {
-    Config::Loader::load_weights(params, Ring(shared));
+    Config::Loader::load_weights(params, maps, Ring(shared));
   } else if (warp > Config::consumer_warps) {
-    Config::Loader::load_activations(params, &activations, Ring(shared));
+    Config::Loader::load_activations(params, maps, Ring(shared));
   } else {
     Config::consume(params, shared, warp);
   }

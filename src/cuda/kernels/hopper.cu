@@ -2,6 +2,7 @@
 
 #include "cuda/kernels/batch.cuh"
 #include "cuda/kernels/catalog.cuh"
+#include "cuda/kernels/dense_reader.cuh"
 
 namespace garfish::detail::gpu {
 namespace {
@@ -16,7 +17,7 @@ Kernel describe_batch() {
 
 template <class Format, class Element, RecordKind Records, BatchTile... Tiles>
 void add_kernels(std::vector<Kernel>& kernels) {
-  kernels.push_back(describe_decode<Format, Element, Records, 8, TmaLoader<8>>());
+  kernels.push_back(describe_decode<Format, Element, Records, 8, TmaLoader<Format, 8>>());
   (kernels.push_back(describe_batch<Format, Element, Records, Tiles>()), ...);
 }
 
@@ -37,10 +38,16 @@ void add_all_tiles(std::vector<Kernel>& kernels) {
 
 template <class Format, class Element>
 void add_all_records(std::vector<Kernel>& kernels) {
-  add_all_tiles<Format, Element, symmetric_records>(kernels);
-  add_all_tiles<Format, Element, coarse_records>(kernels);
-  add_kernels<Format, Element, fine_records, BatchTile{32, 2, 1, 2}, BatchTile{64, 3, 1, 1},
-              BatchTile{128, 2, 1, 1}, BatchTile{256, 2, 1, 1}>(kernels);
+  if constexpr (std::is_same_v<Format, Dense>) {
+    add_kernels<Format, Element, symmetric_records, BatchTile{16, 2, 1, 2}, BatchTile{32, 2, 1, 2},
+                BatchTile{64, 2, 1, 2}, BatchTile{96, 2, 1, 1}, BatchTile{128, 2, 1, 1},
+                BatchTile{256, 2, 1, 1}>(kernels);
+  } else {
+    add_all_tiles<Format, Element, symmetric_records>(kernels);
+    add_all_tiles<Format, Element, coarse_records>(kernels);
+    add_kernels<Format, Element, fine_records, BatchTile{32, 2, 1, 2}, BatchTile{64, 3, 1, 1},
+                BatchTile{128, 2, 1, 1}, BatchTile{256, 2, 1, 1}>(kernels);
+  }
 }
 
 }  // namespace

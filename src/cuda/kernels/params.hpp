@@ -138,6 +138,12 @@ struct ProductParams {
   SharedLayout shared;
 };
 
+/// Only kernels with a `TmaLoader` read these.
+struct TensorMaps {
+  CUtensorMap activations;
+  CUtensorMap dense_weights;
+};
+
 inline constexpr int expand_warps = 4;
 
 struct ExpandParams {

@@ -3,6 +3,7 @@
 #include "cuda/kernels/catalog.cuh"
 #include "cuda/kernels/expand.cuh"
 #include "cuda/kernels/portable_loader.cuh"
+#include "formats/dense.hpp"
 
 namespace garfish::detail::gpu {
 namespace {
@@ -15,10 +16,12 @@ void add_decode_kernels(std::vector<Kernel>& kernels) {
 
 template <class Format, class Element>
 void add_kernels(std::vector<Kernel>& kernels) {
-  add_decode_kernels<Format, Element, symmetric_records, coarse_records, fine_records>(kernels);
-  kernels.push_back({.function = reinterpret_cast<const void*>(&expand_kernel<Format, Element>),
-                     .family = Family::expand,
-                     .activation_dtype = Element::dtype});
+  if constexpr (!std::is_same_v<Format, Dense>) {  // Those are left to cuBLASLt.
+    add_decode_kernels<Format, Element, symmetric_records, coarse_records, fine_records>(kernels);
+    kernels.push_back({.function = reinterpret_cast<const void*>(&expand_kernel<Format, Element>),
+                       .family = Family::expand,
+                       .activation_dtype = Element::dtype});
+  }
 }
 
 }  // namespace

@@ -14,7 +14,8 @@ template <int BlockTokens>
 struct PortableLoader {
   static constexpr int arrivals = warp_lanes;
 
-  static __device__ __forceinline__ void load_weights(const ProductParams& params, Ring ring) {
+  static __device__ __forceinline__ void load_weights(const ProductParams& params, const TensorMaps& /*maps*/,
+                                                      Ring ring) {
     const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
     const int run_bytes = patch.channel_tiles.count * params.weights.tile_bytes;
     const int lane_bytes = run_bytes - lane_index() * 16;
@@ -33,7 +34,7 @@ struct PortableLoader {
 
   /// Each half of the warp copies one token's part of a tile at a time. Inputs past the end become zeros.
   static __device__ __forceinline__ void load_activations(const ProductParams& params,
-                                                          const CUtensorMap* /*map*/, Ring ring) {
+                                                          const TensorMaps& /*maps*/, Ring ring) {
     const Activations& x = params.x;
     const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
     const int first_token = lane_index() / 16;

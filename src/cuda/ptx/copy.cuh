@@ -24,6 +24,7 @@ __device__ __forceinline__ void copy_16_async_if(bool condition, std::uint32_t t
       : "memory");
 }
 
+// NOLINTBEGIN(readability-non-const-parameter): the assembly writes through them.
 __device__ __forceinline__ void store_if(bool condition, std::uint32_t* to, std::uint32_t value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to), "r"(value),
                "r"(static_cast<int>(condition)));
@@ -33,6 +34,7 @@ __device__ __forceinline__ void store_if(bool condition, std::uint16_t* to, std:
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(to), "h"(value),
                "r"(static_cast<int>(condition)));
 }
+// NOLINTEND(readability-non-const-parameter)
 
 /// Arrives once this thread's `copy_16_async_if` calls so far have landed.
 __device__ __forceinline__ void arrive_after_copies(std::uint64_t* barrier) {
@@ -61,6 +63,17 @@ __device__ __forceinline__ void copy_bulk(void* to, const void* from, int bytes,
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
       "[%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+/// The same for the box of a four-dimensional tensor that starts at `corner`.
+__device__ __forceinline__ void copy_box(void* to, const CUtensorMap* map, int4 corner,
+                                         std::uint64_t* barrier, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+      "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(shared_address(barrier)),
+      "l"(policy)
       : "memory");
 }
 

@@ -41,13 +41,25 @@ __device__ __forceinline__ void mma(SumFragment& sums, const WeightFragment& wei
 #undef GARFISH_MMA
 }
 
+/// Loads four matrices of 8 by 8 from shared memory. Lane l points at row l % 8 of matrix l / 8.
+__device__ __forceinline__ void load_matrices(std::uint32_t& first, std::uint32_t& second,
+                                              std::uint32_t& third, std::uint32_t& fourth,
+                                              std::uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(first), "=r"(second), "=r"(third), "=r"(fourth)
+               : "r"(row)
+               : "memory");
+}
+
+/// Loads one step of a tile. Lane l points at fragment row l % 16, from input l / 16 * 8 on.
+__device__ __forceinline__ void load_step(WeightFragment& weights, std::uint32_t row) {
+  load_matrices(weights.pairs[0], weights.pairs[1], weights.pairs[2], weights.pairs[3], row);
+}
+
 /// Loads two consecutive steps of 8 tokens. Lane l points at token l % 8, from input l / 8 * 8 on.
 __device__ __forceinline__ void load_two_steps(ActivationFragment& first, ActivationFragment& second,
                                                std::uint32_t row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(first.pairs[0]), "=r"(first.pairs[1]), "=r"(second.pairs[0]), "=r"(second.pairs[1])
-               : "r"(row)
-               : "memory");
+  load_matrices(first.pairs[0], first.pairs[1], second.pairs[0], second.pairs[1], row);
 }
 
 }  // namespace garfish::detail::gpu

@@ -6,9 +6,9 @@
 
 #include "core/sizes.hpp"
 
-// The constants were fitted to the times of chained calls on an H100 SXM, by least squares and then for how
-// much slower the estimate's choice was than the best tactic. Other GPUs use them too, with their own
-// multiprocessor count and bandwidth.
+// The constants were fitted to the times of chained calls on an H100 SXM, which `garfish tune --verbose`
+// lists, by least squares and then for how much slower the estimate's choice was than the best tactic. Other
+// GPUs use them too, with their own multiprocessor count and bandwidth.
 
 namespace garfish::detail::gpu {
 namespace {
@@ -20,17 +20,21 @@ struct LoopCosts {
   double tile;
   double stage_latency;
 };
-constexpr LoopCosts decode_costs{.tile = 43, .stage_latency = 397};
-constexpr LoopCosts batch_costs{.tile = 54, .stage_latency = 358};
-constexpr double tensor_clocks_per_tile_and_token = 1.03;
-constexpr double loader_clocks_per_row = 207;
-constexpr double load_latency_clocks = 1690;
+constexpr LoopCosts decode_costs{.tile = 44.3, .stage_latency = 457};
+constexpr LoopCosts batch_costs{.tile = 55.5, .stage_latency = 393};
+constexpr double tensor_clocks_per_tile_and_token = 0.993;
+constexpr double cublas_clocks_per_tile_and_token = 1.22;
+constexpr double loader_clocks_per_row = 179;
+constexpr double load_latency_clocks = 1640;
 
-constexpr double call_us = 0.42;
-constexpr double no_room_for_next_kernel_us = 0.51;
-constexpr double cluster_us = 0.76;
-constexpr double crowded_cluster_us_per_peer = 0.17;
-constexpr double partial_fragment_us = 0.021;
+/// Blocks that leave half of a multiprocessor free are now and then placed two on one, beside an idle one.
+constexpr double doubling_up_ratio = 1.04;
+constexpr double no_room_for_next_kernel_us = 1.04;
+constexpr double cluster_us = 0.45;
+constexpr double crowded_cluster_us_per_peer = 0.127;
+constexpr double partial_fragment_us = 0.0199;
+/// The share of a stage's time that passes before a patch's loop is up to speed.
+constexpr double filling_stages = 0.426;
 
 /// Limits that overlap, but not perfectly. The higher the power, the nearer this is to the largest.
 double soft_maximum(std::initializer_list<double> limits, double power) {
@@ -41,9 +45,10 @@ double soft_maximum(std::initializer_list<double> limits, double power) {
 
 /// The work of converting a tile, against that for symmetric int4 and bf16.
 double conversion_work(const Kernel& kernel, const Scheme& scheme) {
-  const double width = scheme.weight_bits() == 8 ? 1.16 : 1;
-  if (kernel.records == fine_records) return 1.54 * width;
-  return kernel.records.symmetric && kernel.activation_dtype == DType::bf16 ? width : 1.2 * width;
+  if (scheme.is_dense()) return 2.14;  // Nothing is converted, but four times the bytes come from L2.
+  const double width = scheme.weight_bits() == 8 ? 1.15 : 1;
+  if (kernel.records == fine_records) return 1.45 * width;
+  return kernel.records.symmetric && kernel.activation_dtype == DType::bf16 ? width : 1.14 * width;
 }
 
 /// How the busiest multiprocessor gets through its patches.
@@ -95,17 +100,30 @@ double estimate_us(const KernelTactic& tactic, const PackedLayout& layout, const
   const Occupancy occupancy(tactic, geometry, gpu);
   const double rows =
       occupancy.patches * round_up(geometry.schedule.input_tiles.largest(), tactic.stage_rows());
-  const double loop_us =
-      rows * row_clocks(tactic, geometry, layout.spec.scheme, occupancy.concurrent) / clocks_per_us;
+  const double row_us =
+      row_clocks(tactic, geometry, layout.spec.scheme, occupancy.concurrent) / clocks_per_us;
+  const double patch_overhead_us =
+      filling_stages * tactic.stage_rows() * row_us + adding_us(tactic, geometry, occupancy.concurrent);
   const double memory_us = static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
   const bool leaves_room = occupancy.concurrent < tactic.blocks_per_multiprocessor;
-  return call_us + (leaves_room ? 0 : no_room_for_next_kernel_us) + soft_maximum({loop_us, memory_us}, 7.66) +
-         occupancy.rounds * adding_us(tactic, geometry, occupancy.concurrent);
+  return (leaves_room ? 0 : no_room_for_next_kernel_us) +
+         soft_maximum({rows * row_us, memory_us}, 5.77) *
+             (tactic.blocks_per_multiprocessor > 1 ? doubling_up_ratio : 1) +
+         occupancy.rounds * patch_overhead_us;
+}
+
+double estimate_cublas_us(const PackedLayout& layout, const GpuProperties& gpu, std::int64_t tokens) {
+  constexpr double launch_us = 3.1;
+  const Scheme& scheme = layout.spec.scheme;
+  const double f32_slowdown = scheme.weight_type == WeightType::tf32 ? 2 : 15;
+  const double clocks = static_cast<double>(layout.tile_count()) * static_cast<double>(tokens) *
+                        cublas_clocks_per_tile_and_token * (scheme.dtype() == DType::f32 ? f32_slowdown : 1);
+  const double memory_us = static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
+  return launch_us + soft_maximum({clocks / (gpu.multiprocessors * clocks_per_us), memory_us}, 2.3);
 }
 
 double estimate_expanded_us(const PackedLayout& layout, const GpuProperties& gpu, std::int64_t tokens) {
   constexpr double launches_us = 10;
-  constexpr double cublas_clocks_per_tile_and_token = 1.2;
   const auto tiles = static_cast<double>(layout.tile_count());
   const auto rows = static_cast<double>(tokens);
   const double dense_bytes = tiles * tile_channels * tile_inputs * 2;

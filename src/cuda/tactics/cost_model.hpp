@@ -11,6 +11,9 @@ namespace garfish::detail::gpu {
 double estimate_us(const KernelTactic& tactic, const PackedLayout& layout, const GpuProperties& gpu,
                    std::int64_t tokens);
 
+/// The same for cuBLASLt on a dense layer.
+double estimate_cublas_us(const PackedLayout& layout, const GpuProperties& gpu, std::int64_t tokens);
+
 /// The same for dequantizing and then multiplying with cuBLASLt.
 double estimate_expanded_us(const PackedLayout& layout, const GpuProperties& gpu, std::int64_t tokens);
 

@@ -1,8 +1,10 @@
 #include "cuda/tactics/executors.hpp"
 
 #include <algorithm>
+#include <atomic>
 
 #include "core/errors.hpp"
+#include "cuda/tactics/cublas_executor.hpp"
 #include "cuda/tactics/expanding_executor.hpp"
 #include "cuda/tactics/kernel_executor.hpp"
 
@@ -16,13 +18,17 @@ int shared_budget(const GpuProperties& gpu, int blocks_per_multiprocessor) {
 }
 
 void add_kernel_tactics(Executors& executors, const GpuProperties& gpu, const PackedLayout& layout,
-                        const LoadedKernel& kernel, Target target) {
+                        const LoadedKernel& kernel, Target target, bool batch_invariant) {
   const int column_multiple = kernel.family == Family::batch ? 4 : 1;
   for (int rows = 1; kernel.consumer_warps % (rows * column_multiple) == 0; rows *= 2) {
     for (const int split : splits) {
       for (int blocks = 1; blocks <= kernel.blocks_per_multiprocessor; ++blocks) {
-        const KernelTactic tactic{kernel, split, kernel.consumer_warps / rows, blocks,
-                                  shared_budget(gpu, blocks)};
+        const KernelTactic tactic{kernel,
+                                  split,
+                                  kernel.consumer_warps / rows,
+                                  blocks,
+                                  shared_budget(gpu, blocks),
+                                  batch_invariant && kernel.family == Family::decode};
         if (fits(tactic, layout))
           executors.push_back(std::make_unique<KernelExecutor>(gpu, layout, tactic, target));
       }
@@ -30,30 +36,71 @@ void add_kernel_tactics(Executors& executors, const GpuProperties& gpu, const Pa
   }
 }
 
+/// What `make` returns, or null if cuBLASLt is missing, will not start or has no algorithm for the layer.
+template <class Make>
+std::unique_ptr<const Executor> unless_cublas_fails(const Make& make) {
+  try {
+    return make();
+  } catch (const Error& error) {
+    static std::atomic_flag warned;
+    if (!warned.test_and_set()) warn(concat("going on without cuBLASLt: ", error.what()));
+    return nullptr;
+  }
+}
+
+std::unique_ptr<const Executor> try_expanding(const GpuProperties& gpu, const PackedLayout& layout) {
+  return unless_cublas_fails([&] {
+    const std::vector<LoadedKernel> kernels = load_kernels(gpu, layout, Target::portable);
+    return std::make_unique<ExpandingExecutor>(gpu, layout,
+                                               *std::ranges::find(kernels, Family::expand, &Kernel::family));
+  });
+}
+
 }  // namespace
 
-Executors hopper_executors(const GpuProperties& gpu, const PackedLayout& layout) {
+Executors list_executors(const GpuProperties& gpu, const PackedLayout& layout, const LinearOptions& options) {
+  const Target target = gpu.capability == 90 && !options.portable ? Target::hopper : Target::portable;
   Executors executors;
-  for (const LoadedKernel& kernel : load_kernels(gpu, layout, Target::hopper)) {
-    add_kernel_tactics(executors, gpu, layout, kernel, Target::hopper);
+  for (const LoadedKernel& kernel : load_kernels(gpu, layout, target)) {
+    if (kernel.family != Family::expand)
+      add_kernel_tactics(executors, gpu, layout, kernel, target, options.batch_invariant);
   }
+  if (options.batch_invariant) return executors;
+
+  std::unique_ptr<const Executor> with_cublas;
+  if (layout.spec.scheme.is_dense()) {
+    const auto make = [&] {
+      return std::make_unique<CublasExecutor>(gpu, layout, options.cublas_workspace_size);
+    };
+    with_cublas = executors.empty() ? make() : unless_cublas_fails(make);
+  } else if (target == Target::portable) {
+    // On Hopper only the tuner tries this, so that an untuned layer never has to load cuBLASLt.
+    with_cublas = try_expanding(gpu, layout);
+  }
+  if (with_cublas) executors.push_back(std::move(with_cublas));
   return executors;
 }
 
-Executors portable_executors(const GpuProperties& gpu, const PackedLayout& layout, const CublasLt* cublas) {
-  Executors executors;
-  for (const LoadedKernel& kernel : load_kernels(gpu, layout, Target::portable)) {
-    if (kernel.family != Family::expand) {
-      add_kernel_tactics(executors, gpu, layout, kernel, Target::portable);
-    } else if (cublas != nullptr) {
-      try {
-        executors.push_back(std::make_unique<ExpandingExecutor>(gpu, layout, kernel, *cublas));
-      } catch (const Error& error) {
-        warn(concat("a layer goes without cuBLASLt: ", error.what()));
-      }
-    }
+void search_executors(const GpuProperties& gpu, const PackedLayout& layout, const LinearOptions& options,
+                      std::int64_t tokens, Contest& contest) {
+  constexpr std::int64_t fewest_expanded_tokens = 1024;
+  if (layout.spec.scheme.is_dense()) {
+    unless_cublas_fails([&] {
+      CublasExecutor(gpu, layout, options.cublas_workspace_size).search(tokens, contest);
+      return nullptr;
+    });
+  } else if (tokens >= fewest_expanded_tokens) {
+    if (auto expanding = try_expanding(gpu, layout)) contest.enter(std::move(expanding));
   }
-  return executors;
+}
+
+std::unique_ptr<const Executor> restore_executor(const GpuProperties& gpu, const PackedLayout& layout,
+                                                 const LinearOptions& options, std::int64_t tokens,
+                                                 const std::string& name) {
+  if (!layout.spec.scheme.is_dense())
+    return name == ExpandingExecutor::tactic ? try_expanding(gpu, layout) : nullptr;
+  return unless_cublas_fails(
+      [&] { return CublasExecutor(gpu, layout, options.cublas_workspace_size).restore(tokens, name); });
 }
 
 }  // namespace garfish::detail::gpu

@@ -1,16 +1,19 @@
 #pragma once
 
 #include "backend/backend.hpp"
-#include "cuda/cublas_lt.hpp"
 #include "cuda/runtime.hpp"
 
-// The tactics of a layer on the current GPU. The properties and cuBLASLt outlive them.
+// The tactics of a layer on the current GPU, as `Backend` asks for them. The properties outlive them.
 
 namespace garfish::detail::gpu {
 
-Executors hopper_executors(const GpuProperties& gpu, const PackedLayout& layout);
+Executors list_executors(const GpuProperties& gpu, const PackedLayout& layout, const LinearOptions& options);
 
-/// Without cuBLASLt, the decode kernel takes any number of tokens.
-Executors portable_executors(const GpuProperties& gpu, const PackedLayout& layout, const CublasLt* cublas);
+void search_executors(const GpuProperties& gpu, const PackedLayout& layout, const LinearOptions& options,
+                      std::int64_t tokens, Contest& contest);
+
+std::unique_ptr<const Executor> restore_executor(const GpuProperties& gpu, const PackedLayout& layout,
+                                                 const LinearOptions& options, std::int64_t tokens,
+                                                 const std::string& name);
 
 }  // namespace garfish::detail::gpu

@@ -5,6 +5,7 @@
 
 #include "core/elements.hpp"
 #include "core/sizes.hpp"
+#include "cuda/cublas/library.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/tactics/cost_model.hpp"
 #include "cuda/tactics/geometry.hpp"
@@ -41,9 +42,9 @@ int count_chunk_tiles(const PackedLayout& layout) {
 }  // namespace
 
 ExpandingExecutor::ExpandingExecutor(const GpuProperties& gpu, const PackedLayout& layout,
-                                     const Kernel& expand, const CublasLt& cublas)
+                                     const Kernel& expand)
     : gpu_(gpu),
-      cublas_(cublas),
+      handle_(cublas_handle(gpu)),
       layout_(layout),
       expand_(expand.function),
       input_stage_(layout),
@@ -52,8 +53,9 @@ ExpandingExecutor::ExpandingExecutor(const GpuProperties& gpu, const PackedLayou
   // An odd multiple of 8 is the least aligned stride that the input stage lets through.
   const std::int64_t x_stride = round_up(layout.spec.inputs, 16) + 8;
   for (std::size_t index = 0; index < algorithms_.size(); ++index) {
-    algorithms_[index] = cublas.choose(
-        shape(std::int64_t{1} << index, chunk_tiles_ * tile_channels, x_stride), cublas_workspace_size);
+    algorithms_[index] =
+        CublasProduct(handle_, shape(std::int64_t{1} << index, chunk_tiles_ * tile_channels, x_stride))
+            .first_choice();
   }
 }
 
@@ -65,7 +67,8 @@ DenseShape ExpandingExecutor::shape(std::int64_t tokens, std::int64_t channels, 
           .inputs = layout_.spec.inputs,
           .x_stride = x_stride,
           .weights_stride = layout_.padded_inputs(),
-          .y_stride = chunk_tiles_ * tile_channels};
+          .y_stride = chunk_tiles_ * tile_channels,
+          .workspace_size = cublas_workspace_size};
 }
 
 std::size_t ExpandingExecutor::dense_bytes() const {
@@ -85,8 +88,8 @@ void ExpandingExecutor::run(const Call& call) const {
   const DeviceScope scope(gpu_.index);
   Call plain = call;
   plain.dependent_launch = false;
-  const Activations x = input_stage_.prepare(plain);
-  std::byte* cublas_workspace = call.workspace + input_stage_.workspace_size(x.tokens);
+  const ConstMatrix x = input_stage_.prepare(plain);
+  std::byte* cublas_workspace = call.workspace + input_stage_.workspace_size(x.rows);
   auto* dense = reinterpret_cast<std::uint16_t*>(cublas_workspace + cublas_workspace_size);
   auto* sums = reinterpret_cast<float*>(cublas_workspace + cublas_workspace_size + dense_bytes());
 
@@ -98,12 +101,16 @@ void ExpandingExecutor::run(const Call& call) const {
                   params);
 
     const int channel = tile * tile_channels;
-    for (std::int64_t token = 0; token < x.tokens; token += chunk_tokens) {
-      const std::int64_t tokens = std::min(chunk_tokens, x.tokens - token);
-      const DenseShape product = shape(tokens, tiles * tile_channels, x.stride);
-      cublas_.multiply(product, algorithms_[std::bit_width(static_cast<std::uint64_t>(tokens - 1))],
-                       {x.data + token * x.stride, dense, sums, cublas_workspace}, cublas_workspace_size,
-                       call.stream);
+    for (std::int64_t token = 0; token < x.rows; token += chunk_tokens) {
+      const std::int64_t tokens = std::min(chunk_tokens, x.rows - token);
+      const DenseShape product = shape(tokens, tiles * tile_channels, x.row_stride);
+      CublasProduct(handle_, product)
+          .enqueue(algorithms_[std::bit_width(static_cast<std::uint64_t>(tokens - 1))],
+                   {.x = static_cast<const std::uint16_t*>(x.data) + token * x.row_stride,
+                    .weights = dense,
+                    .y = sums,
+                    .workspace = cublas_workspace},
+                   call.stream);
 
       Matrix y = call.y;
       y.data = static_cast<std::uint16_t*>(y.data) + token * y.row_stride + channel;

@@ -2,9 +2,10 @@
 
 #include <array>
 #include <cstdint>
+#include <string_view>
 
 #include "backend/executor.hpp"
-#include "cuda/cublas_lt.hpp"
+#include "cuda/cublas/product.hpp"
 #include "cuda/input_stage.hpp"
 #include "cuda/tactics/kernel_loader.hpp"
 
@@ -14,11 +15,12 @@ namespace garfish::detail::gpu {
 /// cuBLASLt multiplies it into f32 sums, and a last kernel finishes those as every other tactic does.
 class ExpandingExecutor final : public Executor {
  public:
-  /// `gpu` and `cublas` outlive the executor.
-  ExpandingExecutor(const GpuProperties& gpu, const PackedLayout& layout, const Kernel& expand,
-                    const CublasLt& cublas);
+  static constexpr std::string_view tactic = "dequantize + cuBLASLt";
 
-  [[nodiscard]] std::string name() const override { return "portable dequantize + cuBLASLt"; }
+  /// `gpu` outlives the executor.
+  ExpandingExecutor(const GpuProperties& gpu, const PackedLayout& layout, const Kernel& expand);
+
+  [[nodiscard]] std::string name() const override { return std::string(tactic); }
   [[nodiscard]] double estimated_us(std::int64_t tokens) const override;
   [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override;
   void run(const Call& call) const override;
@@ -31,7 +33,7 @@ class ExpandingExecutor final : public Executor {
   [[nodiscard]] std::size_t dense_bytes() const;
 
   const GpuProperties& gpu_;
-  const CublasLt& cublas_;
+  cublasLtHandle_t handle_;
   PackedLayout layout_;
   const void* expand_;
   InputStage input_stage_;

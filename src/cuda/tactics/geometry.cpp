@@ -63,7 +63,7 @@ int count_stages_in_flight(const KernelTactic& tactic, const SharedLayout& share
 
 Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t tokens) {
   const std::int64_t token_blocks = ceil_div(tokens, tactic.kernel.tokens);
-  const int channel_blocks = count_channel_blocks(tactic, layout, token_blocks);
+  const int channel_blocks = count_channel_blocks(tactic, layout, tactic.fixed_patches ? 1 : token_blocks);
   const std::int64_t patches = channel_blocks * token_blocks;
   const std::int64_t resident =
       std::int64_t{tactic.kernel.clusters_at_once[1]} * tactic.blocks_per_multiprocessor;

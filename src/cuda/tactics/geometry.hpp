@@ -17,6 +17,9 @@ struct KernelTactic {
   /// 2 leaves half of the shared memory to another block, which may be of the next kernel.
   int blocks_per_multiprocessor = 1;
   int shared_budget = 0;  ///< Bytes that a block may therefore take.
+  /// Divides the channels as for one token, however many there are. How many tiles a decode warp has decides
+  /// the order of its sums.
+  bool fixed_patches = false;
 
   /// Input tiles in a stage.
   [[nodiscard]] int stage_rows() const { return kernel.consumer_warps / warp_columns; }

@@ -10,6 +10,13 @@
 namespace garfish::detail::gpu {
 namespace {
 
+Activations activations_of(const ConstMatrix& x) {
+  return {.data = static_cast<const std::uint16_t*>(x.data),
+          .stride = x.row_stride,
+          .tokens = static_cast<int>(x.rows),
+          .inputs = static_cast<int>(x.columns)};
+}
+
 Destination destination_of(const Call& call) {
   const Matrix& y = call.y;
   return {.data = static_cast<std::uint16_t*>(y.data),
@@ -44,8 +51,16 @@ std::size_t KernelExecutor::workspace_size(std::int64_t tokens) const {
   return input_stage_.workspace_size(tokens);
 }
 
-std::size_t KernelExecutor::workspace_used(const ConstMatrix& x) const {
-  return input_stage_.copies(x) ? workspace_size(x.rows) : 0;
+std::size_t KernelExecutor::workspace_used(const ConstMatrix& x, const ConstMatrix& /*y*/) const {
+  return input_stage_.workspace_used(x);
+}
+
+/// The width of `wgmma` does not change how it adds, so batch kernels differ only in how they divide the
+/// inputs.
+std::string KernelExecutor::summation_order() const {
+  if (tactic_.kernel.family == Family::batch)
+    return concat("batch ", tactic_.split, " ", tactic_.stage_rows());
+  return tactic_.fixed_patches ? name() : "";
 }
 
 void KernelExecutor::run(const Call& call) const {
@@ -58,13 +73,16 @@ void KernelExecutor::run(const Call& call) const {
 
   ProductParams params{
       .weights = kernel_view(layout_, call.packed, call.settled),
-      .x = input_stage_.prepare(allowed),
+      .x = activations_of(input_stage_.prepare(allowed)),
       .y = destination_of(call),
       .schedule = geometry.schedule,
       .shared = geometry.shared,
   };
-  CUtensorMap activations =
-      encode_ ? (*encode_)(params.x, geometry.shared.box_bytes / box_row_bytes) : CUtensorMap{};
+  TensorMaps maps{};
+  if (encode_) {
+    maps.activations = encode_->activations(params.x, geometry.shared.box_bytes / box_row_bytes);
+    if (layout_.spec.scheme.is_dense()) maps.dense_weights = encode_->dense_weights(layout_, call.packed);
+  }
   launch_kernel(tactic_.kernel.function,
                 {.grid = dim3(static_cast<unsigned>(geometry.schedule.clusters * tactic_.split)),
                  .threads = tactic_.kernel.threads,
@@ -72,7 +90,7 @@ void KernelExecutor::run(const Call& call) const {
                  .cluster_size = tactic_.split,
                  .dependent = allowed.dependent_launch,
                  .stream = call.stream},
-                params, activations);
+                params, maps);
 }
 
 }  // namespace garfish::detail::gpu

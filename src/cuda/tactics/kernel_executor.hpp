@@ -19,7 +19,8 @@ class KernelExecutor final : public Executor {
   [[nodiscard]] std::string name() const override;
   [[nodiscard]] double estimated_us(std::int64_t tokens) const override;
   [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override;
-  [[nodiscard]] std::size_t workspace_used(const ConstMatrix& x) const override;
+  [[nodiscard]] std::size_t workspace_used(const ConstMatrix& x, const ConstMatrix& y) const override;
+  [[nodiscard]] std::string summation_order() const override;
   void run(const Call& call) const override;
 
  private:

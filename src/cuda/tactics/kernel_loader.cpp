@@ -8,6 +8,7 @@
 
 #include "core/errors.hpp"
 #include "cuda/launch.hpp"
+#include "formats/dense.hpp"
 #include "formats/integer.hpp"
 
 namespace garfish::detail::gpu {
@@ -17,14 +18,16 @@ template <class Format, class... Built>
 constexpr bool is_one_of = (std::is_same_v<Format, Built> || ...);
 
 std::vector<Kernel> compiled_kernels(const Scheme& scheme, Target target) {
-  return with_format(scheme.weight_type, [&]<class Format>(Format) -> std::vector<Kernel> {
+  const auto of_format = [&]<class Format>(Format) -> std::vector<Kernel> {
     if constexpr (is_one_of<Format, GARFISH_BUILT_FORMATS>) {
       return target == Target::hopper ? hopper_kernels<Format>() : portable_kernels<Format>();
     } else {
+      if (scheme.is_dense()) return {};  // cuBLASLt can run those.
       fail(ErrorCode::unavailable, "this build has no GPU kernels for ", scheme.name(),
            "; see GARFISH_FORMATS");
     }
-  });
+  };
+  return scheme.is_dense() ? of_format(Dense{}) : with_format(scheme.weight_type, of_format);
 }
 
 RecordKind record_kind(const PackedLayout& layout) {

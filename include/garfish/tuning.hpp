@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "garfish/device.hpp"
+#include "garfish/export.h"
+#include "garfish/linear.hpp"
+
+namespace garfish {
+
+struct TuneOptions {
+  /// Tunes every range of token counts that starts at or below this, which is at most 65536.
+  std::int64_t max_tokens = 8192;
+  /// Time to spend on candidates. Ranges that it does not reach are left to the cost model, or a later call.
+  double budget_seconds = 5;
+  /// Times again the ranges that the cache already has.
+  bool retune = false;
+  /// Called before each range is timed. If it throws, tuning stops, and the finished ranges are kept.
+  std::function<void(std::int64_t tokens, std::size_t done, std::size_t total)> progress = {};
+};
+
+/// A tactic that was tried.
+struct Candidate {
+  std::string tactic;
+  double us = 0;  ///< For a call, unless it failed.
+  std::size_t workspace_size = 0;
+  std::string failure;  ///< Empty unless it could not run or gave a wrong result.
+};
+
+/// The result for one range of token counts. Times are for a call with `tokens` rows.
+struct TunedRange {
+  std::int64_t tokens = 0;  ///< The last of the range.
+  /// The winner serves from here on. In any part of the range below, it lost to the cost model's choice.
+  std::int64_t first_tokens = 0;
+  std::string tactic;
+  double us = 0;
+  std::optional<double> untuned_us;   ///< Of the cost model's choice, unless that failed.
+  std::vector<Candidate> candidates;  ///< The fastest first. Empty if the result came from the cache.
+};
+
+struct TuningReport {
+  std::vector<TunedRange> ranges;  ///< Ascending.
+  bool complete = false;           ///< Whether the budget reached every range.
+  bool saved = true;               ///< False if the cache's file could not be written.
+};
+
+/// Times the tactics of such a layer on random data, and adds the fastest to `layer_options.cache`. Layers
+/// made afterwards with these options use them. It blocks, and needs the device to itself to time well.
+GARFISH_API TuningReport tune(const LayerSpec& spec, Device device, const LinearOptions& layer_options = {},
+                              const TuneOptions& options = {});
+
+}  // namespace garfish

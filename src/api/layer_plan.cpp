@@ -1,0 +1,85 @@
+#include "api/layer_plan.hpp"
+
+#include "api/backends.hpp"
+#include "core/errors.hpp"
+#include "tuning/invariance.hpp"
+#include "tuning/store.hpp"
+
+namespace garfish::detail {
+namespace {
+
+std::string describe_groups(const Scheme& scheme) {
+  constexpr std::string_view zero_kinds[] = {"symmetric", "zero points", "offsets"};
+  return concat("group ", scheme.group_size, ", ", zero_kinds[static_cast<int>(scheme.zero_kind)]);
+}
+
+/// Tuning for dependent launch is also a better guide to plain calls than the cost model is.
+Choices find_choices(const LayerSpec& spec, const Backend& backend, LinearOptions options) {
+  const auto find = [&] {
+    return TuningStore::of(options.cache).find(describe_problem(spec, options), [&] {
+      return backend.tuning_environment();
+    });
+  };
+  Choices choices = find();
+  if (!options.dependent_launch) {
+    options.dependent_launch = true;
+    choices.merge(find());
+  }
+  return choices;
+}
+
+}  // namespace
+
+TacticTable untuned_table(const PackedLayout& layout, Device device, const LinearOptions& options) {
+  constexpr std::size_t most_workspace = std::size_t{1} << 40;
+  require(options.cublas_workspace_size <= most_workspace, "cublas_workspace_size is ",
+          options.cublas_workspace_size, " but may be at most ", most_workspace);
+  Executors executors = backend_of(device).executors(layout, options);
+  if (options.batch_invariant) executors = keep_one_summation_order(std::move(executors));
+  if (executors.empty()) {
+    fail(ErrorCode::unsupported, layout.spec.scheme.name(), " layers cannot be batch-invariant on ",
+         device.name(), ", where only cuBLASLt runs them");
+  }
+  return TacticTable(std::move(executors));
+}
+
+std::unique_ptr<const Executor> restore_tactic(const PackedLayout& layout, Device device,
+                                               const LinearOptions& options, std::int64_t tokens,
+                                               const std::string& tactic) {
+  return options.batch_invariant ? nullptr : backend_of(device).restore(layout, options, tokens, tactic);
+}
+
+std::string describe_problem(const LayerSpec& spec, const LinearOptions& options) {
+  const Scheme& scheme = spec.scheme;
+  return concat("linear ", spec.outputs, "x", spec.inputs, ", ", scheme.name(), ", ",
+                scheme.is_dense() ? concat("workspace ", options.cublas_workspace_size)
+                                  : concat(describe_groups(scheme), ", ", name(spec.activation_dtype)),
+                spec.has_pre_scale ? ", pre-scale" : "", spec.has_bias ? ", bias" : "",
+                options.dependent_launch ? "" : ", plain", options.portable ? ", portable" : "",
+                options.batch_invariant ? ", batch-invariant" : "");
+}
+
+LayerPlan::LayerPlan(const LayerSpec& spec, Device location, const LinearOptions& options)
+    : layout(spec),
+      device(location),
+      dependent_launch(options.dependent_launch),
+      table(untuned_table(layout, device, options)) {
+  std::string unusable;
+  for (const auto& [last, choice] : find_choices(spec, backend_of(device), options)) {
+    const Executor* executor = table.find(choice.tactic);
+    if (executor == nullptr)
+      executor = table.adopt(restore_tactic(layout, device, options, last, choice.tactic));
+    if (executor != nullptr) {
+      table.prefer(choice.first_tokens, last, *executor);
+      tuned_ranges.push_back(last);
+    } else {
+      unusable = choice.tactic;
+    }
+  }
+  if (!unusable.empty()) {
+    warn(concat("ignoring the cached tactic ", detail::quoted(unusable), ", which cannot run ",
+                describe_problem(spec, options)));
+  }
+}
+
+}  // namespace garfish::detail

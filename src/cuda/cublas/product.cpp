@@ -1,0 +1,101 @@
+#include "cuda/cublas/product.hpp"
+
+#include "cuda/cublas/library.hpp"
+
+namespace garfish::detail::gpu {
+namespace {
+
+cublasLtMatrixLayoutOpaque_t row_major(DType dtype, std::int64_t rows, std::int64_t columns,
+                                       std::int64_t stride) {
+  cublasLtMatrixLayoutOpaque_t layout{};
+  check(cublas().init_layout(&layout, sizeof layout, CublasProduct::data_type(dtype), columns, rows, stride),
+        "describe a matrix");
+  return layout;
+}
+
+}  // namespace
+
+template <class Value>
+void CublasProduct::set(cublasLtMatmulDescAttributes_t attribute, Value value) {
+  check(cublas().set_operation(&operation_, attribute, &value, sizeof value), "describe a product");
+}
+
+CublasProduct::CublasProduct(cublasLtHandle_t handle, const DenseShape& shape)
+    : handle_(handle),
+      shape_(shape),
+      weights_(row_major(shape.input_dtype, shape.outputs, shape.inputs, shape.weights_stride)),
+      x_(row_major(shape.input_dtype, shape.tokens, shape.inputs, shape.x_stride)),
+      y_(row_major(shape.output_dtype, shape.tokens, shape.outputs, shape.y_stride)) {
+  check(cublas().init_operation(&operation_, sizeof operation_, compute_type(shape), CUDA_R_32F),
+        "describe a product");
+  set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+  if (shape.has_bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+}
+
+cudaDataType CublasProduct::data_type(DType dtype) {
+  if (dtype == DType::f32) return CUDA_R_32F;
+  return dtype == DType::f16 ? CUDA_R_16F : CUDA_R_16BF;
+}
+
+cublasComputeType_t CublasProduct::compute_type(const DenseShape& shape) {
+  return shape.allows_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+}
+
+std::uint32_t CublasProduct::reduction_schemes(const DenseShape& shape) {
+  return shape.output_dtype == DType::f32 ? CUBLASLT_REDUCTION_SCHEME_MASK
+                                          : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+}
+
+std::uint64_t CublasProduct::inexact_numerics(const DenseShape& shape) {
+  constexpr std::uint64_t narrow_sums = CUBLASLT_NUMERICAL_IMPL_FLAGS_ACCUMULATOR_16F;
+  if (shape.input_dtype != DType::f32) return narrow_sums;
+  return narrow_sums | CUBLASLT_NUMERICAL_IMPL_FLAGS_INPUT_16F | CUBLASLT_NUMERICAL_IMPL_FLAGS_INPUT_16BF |
+         (shape.allows_tf32 ? 0 : CUBLASLT_NUMERICAL_IMPL_FLAGS_INPUT_TF32);
+}
+
+std::span<cublasLtMatmulHeuristicResult_t> CublasProduct::suggest(
+    std::span<cublasLtMatmulHeuristicResult_t> results) {
+  cublasLtMatmulPreferenceOpaque_t preference{};
+  check(cublas().init_preference(&preference, sizeof preference), "describe a search");
+  const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    check(cublas().set_preference(&preference, attribute, &value, sizeof value), "describe a search");
+  };
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{shape_.workspace_size});
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, reduction_schemes(shape_));
+  prefer(CUBLASLT_MATMUL_PREF_IMPL_MASK, ~inexact_numerics(shape_));
+  for (const auto operand :
+       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    prefer(operand, cublas_alignment);
+  }
+  int found = 0;
+  check(cublas().heuristic(handle_, &operation_, &weights_, &x_, &y_, &y_, &preference,
+                           static_cast<int>(results.size()), results.data(), &found),
+        "choose an algorithm");
+  return results.first(static_cast<std::size_t>(found));
+}
+
+cublasLtMatmulAlgo_t CublasProduct::first_choice() {
+  cublasLtMatmulHeuristicResult_t result{};
+  if (suggest({&result, 1}).empty()) check(CUBLAS_STATUS_NOT_SUPPORTED, "choose an algorithm");
+  return result.algo;
+}
+
+bool CublasProduct::accepts(const cublasLtMatmulAlgo_t& algorithm) {
+  cublasLtMatmulHeuristicResult_t result{};
+  return cublas().check_algorithm(handle_, &operation_, &weights_, &x_, &y_, &y_, &algorithm, &result) ==
+             CUBLAS_STATUS_SUCCESS &&
+         result.workspaceSize <= shape_.workspace_size;
+}
+
+void CublasProduct::enqueue(const cublasLtMatmulAlgo_t& algorithm, const DenseOperands& operands,
+                            Stream stream) {
+  const float zero = 0;
+  if (shape_.has_bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands.bias);
+  check(cublas().matmul(handle_, &operation_, &operands.alpha, operands.weights, &weights_, operands.x, &x_,
+                        &zero, operands.y, &y_, operands.y, &y_, &algorithm, operands.workspace,
+                        shape_.workspace_size, stream),
+        "multiply");
+}
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "garfish/matrix.hpp"
+
+namespace garfish::detail::gpu {
+
+/// Of every operand's address, and of its rows.
+inline constexpr std::uint32_t cublas_alignment = 16;
+
+/// y[tokens, outputs] = alpha * x[tokens, inputs] * transpose(W[outputs, inputs]) + bias, all row-major,
+/// summed in f32.
+struct DenseShape {
+  DType input_dtype;
+  DType output_dtype;  ///< Also of the bias.
+  bool allows_tf32 = false;
+  bool has_bias = false;
+  std::int64_t tokens;
+  std::int64_t outputs;
+  std::int64_t inputs;
+  std::int64_t x_stride;
+  std::int64_t weights_stride;
+  std::int64_t y_stride;
+  std::size_t workspace_size;
+};
+
+struct DenseOperands {
+  const void* x;
+  const void* weights;
+  const void* bias = nullptr;
+  void* y;
+  void* workspace;  ///< Aligned to 256 bytes.
+  float alpha = 1;
+};
+
+/// A product as cuBLASLt sees it. Being column-major, it sees every matrix transposed, and computes
+/// transpose(y) = W * transpose(x). Nothing here allocates.
+class CublasProduct {
+ public:
+  CublasProduct(cublasLtHandle_t handle, const DenseShape& shape);
+
+  static cudaDataType data_type(DType dtype);
+  static cublasComputeType_t compute_type(const DenseShape& shape);
+  /// A mask of the ways to add up a split that keep to f32. Each of them has a fixed order.
+  static std::uint32_t reduction_schemes(const DenseShape& shape);
+  /// The implementation flags of algorithms that keep fewer bits than the shape asks for.
+  static std::uint64_t inexact_numerics(const DenseShape& shape);
+
+  /// Fills the start of `results` with the heuristic's choices, the best first, and returns that part.
+  std::span<cublasLtMatmulHeuristicResult_t> suggest(std::span<cublasLtMatmulHeuristicResult_t> results);
+  cublasLtMatmulAlgo_t first_choice();
+  /// Whether the algorithm can run this shape within its workspace.
+  bool accepts(const cublasLtMatmulAlgo_t& algorithm);
+  void enqueue(const cublasLtMatmulAlgo_t& algorithm, const DenseOperands& operands, Stream stream);
+
+ private:
+  template <class Value>
+  void set(cublasLtMatmulDescAttributes_t attribute, Value value);
+
+  cublasLtHandle_t handle_;
+  DenseShape shape_;
+  cublasLtMatmulDescOpaque_t operation_{};
+  cublasLtMatrixLayoutOpaque_t weights_;
+  cublasLtMatrixLayoutOpaque_t x_;
+  cublasLtMatrixLayoutOpaque_t y_;
+};
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "backend/backend.hpp"
+#include "cuda/cublas/product.hpp"
+#include "cuda/input_stage.hpp"
+#include "cuda/runtime.hpp"
+#include "tuning/exploration.hpp"
+
+namespace garfish::detail::gpu {
+
+/// Runs a dense layer with cuBLASLt. Operands whose rows are not aligned pass through the workspace, so
+/// every algorithm sees the alignment that it was chosen for.
+class CublasExecutor final : public Executor {
+ public:
+  /// Takes the heuristic's first choice for each call. `gpu` outlives the executor.
+  CublasExecutor(const GpuProperties& gpu, const PackedLayout& layout, std::size_t cublas_workspace_size);
+
+  /// Enters the algorithms that can run this many tokens, until the contest closes.
+  void search(std::int64_t tokens, Contest& contest) const;
+  /// One of those, from its name. Null if there is none.
+  [[nodiscard]] std::unique_ptr<const Executor> restore(std::int64_t tokens, const std::string& name) const;
+
+  [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] double estimated_us(std::int64_t tokens) const override;
+  [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override;
+  [[nodiscard]] std::size_t workspace_used(const ConstMatrix& x, const ConstMatrix& y) const override;
+  void run(const Call& call) const override;
+
+ private:
+  /// For operands as the workspace holds them.
+  [[nodiscard]] DenseShape shape(std::int64_t tokens) const;
+  [[nodiscard]] std::unique_ptr<const Executor> pinned(std::int64_t tokens, const Setting& setting) const;
+
+  const GpuProperties& gpu_;
+  cublasLtHandle_t handle_;
+  PackedLayout layout_;
+  std::size_t cublas_workspace_size_;
+  InputStage input_stage_;
+  std::string name_{heuristic_tactic};
+  /// Checked against each call's shape; the heuristic serves those that it cannot run.
+  std::optional<cublasLtMatmulAlgo_t> algorithm_;
+};
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "checkpoint/file.hpp"
+#include "garfish/tuning_cache.hpp"
+#include "tuning/choices.hpp"
+
+namespace garfish::detail {
+
+/// What a `TuningCache` holds. Every failure of its file becomes a warning, whose handler may call back, and
+/// so none is given under the mutex.
+class TuningStore {
+ public:
+  TuningStore() = default;
+  explicit TuningStore(const Path& file) { open(file); }
+
+  static TuningStore& of(const TuningCache& cache);
+  /// Takes in the entries of `to_bytes`.
+  void load(std::string_view bytes);
+
+  [[nodiscard]] const Path& file() const { return file_; }
+  [[nodiscard]] CacheEntries entries() const;
+
+  /// Asks for the environment only if the problem has entries, because that can load a library.
+  [[nodiscard]] Choices find(const std::string& problem,
+                             const std::function<std::string()>& environment) const;
+  /// Adds to the key's ranges, here and in the file, and takes in what others have saved there. False if the
+  /// file could not be written.
+  bool record(const TuningKey& key, const Choices& choices);
+
+ private:
+  void open(const Path& file);
+  void take_in(const std::function<CacheEntries()>& read);
+
+  Path file_;
+  mutable std::mutex mutex_;
+  CacheEntries entries_;
+  CacheEntries recorded_;  ///< By this process, which trusts its own times over those in the file.
+  mutable std::set<std::string> warned_environments_;
+};
+
+}  // namespace garfish::detail

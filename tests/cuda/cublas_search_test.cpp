@@ -1,0 +1,124 @@
+// The tactics that only a search finds.
+
+#include <gmock/gmock.h>
+
+#include <set>
+
+#include "api/backends.hpp"
+#include "api/output_check.hpp"
+#include "cuda/cublas/settings.hpp"
+#include "support/environment.hpp"
+#include "support/layers.hpp"
+
+namespace garfish::testing {
+namespace {
+
+using detail::gpu::describe_cublas_setting;
+using detail::gpu::parse_cublas_setting;
+
+const Device gpu = Device::cuda();
+
+/// Takes the names of the first few entrants, as if each were slower than the one before.
+class Roll final : public detail::Contest {
+ public:
+  explicit Roll(std::size_t most) : most_(most) {}
+
+  [[nodiscard]] bool is_open() const override { return names.size() < most_ && ++polls_ < 100'000; }
+  std::optional<double> enter(std::unique_ptr<const detail::Executor> executor) override {
+    names.push_back(executor->name());
+    return 100 + static_cast<double>(names.size());
+  }
+
+  std::vector<std::string> names;
+
+ private:
+  std::size_t most_;
+  mutable int polls_ = 0;
+};
+
+class GpuSearch : public GpuTest {
+ protected:
+  static std::vector<std::string> search(const LayerSpec& spec, std::int64_t tokens,
+                                         const LinearOptions& options = {}) {
+    Roll roll(30);
+    detail::backend_of(gpu).search(detail::PackedLayout(spec), options, tokens, roll);
+    return roll.names;
+  }
+
+  static auto restore(const LayerSpec& spec, std::int64_t tokens, const std::string& name,
+                      const LinearOptions& options = {}) {
+    return detail::backend_of(gpu).restore(detail::PackedLayout(spec), options, tokens, name);
+  }
+
+  /// Each tactic that is found for one number of tokens comes back from its name, and is right for all of
+  /// them.
+  static void expect_found_tactics_right(const LayerSpec& spec, const std::vector<std::int64_t>& token_counts,
+                                         const LinearOptions& options = {}) {
+    const Weights weights = sample_weights(spec, gpu);
+    const Buffer packed(spec.packed_size(), gpu);
+    pack(weights, spec.activation_dtype, packed.bytes(), gpu);
+    const std::vector<std::string> names = search(spec, token_counts.front(), options);
+    ASSERT_FALSE(names.empty()) << describe(spec);
+    for (const std::int64_t tokens : token_counts) {
+      const detail::Trial trial(weights, spec.activation_dtype, gpu, tokens);
+      Buffer workspace;
+      for (const std::string& name : names) {
+        const auto executor = restore(spec, token_counts.front(), name, options);
+        ASSERT_NE(executor, nullptr) << name;
+        if (workspace.size() == 0) workspace = poisoned_buffer(executor->workspace_size(tokens), gpu);
+        trial.poison();
+        executor->run({packed.data(), trial.x(), trial.y(), 1, workspace.data(), nullptr, true, true});
+        EXPECT_TRUE(passed(trial.judge())) << describe(spec) << ", " << tokens << " rows, " << name;
+      }
+    }
+  }
+};
+
+TEST_F(GpuSearch, AlgorithmsAreRightForOtherNumbersOfTokensToo) {
+  for (LayerSpec spec : dense_schemes(264, 4096)) {
+    expect_found_tactics_right(spec, {1, 2, 100});
+    spec.has_bias = true;
+    expect_found_tactics_right(spec, {64, 1, 49, 700});
+  }
+}
+
+TEST_F(GpuSearch, AlgorithmsCanDoWithoutAWorkspace) {
+  expect_found_tactics_right({Scheme::parse("bf16"), 64, 8192}, {16, 9}, {.cublas_workspace_size = 0});
+}
+
+TEST_F(GpuSearch, DequantizingIsACandidateForManyTokens) {
+  const LayerSpec spec{.scheme = {}, .outputs = 200, .inputs = 520, .has_bias = true};
+  EXPECT_THAT(search(spec, 2048), ::testing::ElementsAre("dequantize + cuBLASLt"));
+  expect_found_tactics_right(spec, {2048, 3});
+}
+
+TEST_F(GpuSearch, NoNameRestoresAnAlgorithmThatLosesBits) {
+  const LayerSpec half{Scheme::parse("f16"), 64, 8192, DType::f16};
+  int splits = 0;
+  for (const std::string& name : search(half, 32)) {
+    if (!name.ends_with("reduction 2")) continue;
+    ++splits;
+    for (const char scheme : {'1', '4'})
+      EXPECT_EQ(restore(half, 32, name.substr(0, name.size() - 1) + scheme), nullptr);
+  }
+  EXPECT_GT(splits, 0);
+
+  const std::vector<std::string> tf32_names = search({Scheme::parse("tf32"), 1024, 1024, DType::f32}, 1024);
+  ASSERT_FALSE(tf32_names.empty());
+  EXPECT_EQ(restore({Scheme::parse("f32"), 1024, 1024, DType::f32}, 1024, tf32_names.front()), nullptr);
+}
+
+TEST(CublasSettingWords, AreReadBackOnlyAsTheyAreWritten) {
+  for (const std::string split : {"1, reduction 0", "12, reduction 2", "-2, reduction 0"}) {
+    const std::string words =
+        "cuBLASLt algorithm 66, tile 23, stages 35, cluster 3, inner 0, option 1, swizzle 0, split " + split;
+    EXPECT_EQ(describe_cublas_setting(parse_cublas_setting(words).value_or(detail::Setting{0, {0}})), words);
+    EXPECT_FALSE(parse_cublas_setting(words + " ").has_value());
+    EXPECT_FALSE(parse_cublas_setting(words + "99999999999").has_value());
+    EXPECT_FALSE(parse_cublas_setting(words.substr(0, 50)).has_value());
+  }
+  EXPECT_FALSE(parse_cublas_setting("").has_value());
+}
+
+}  // namespace
+}  // namespace garfish::testing
