@@ -1,0 +1,94 @@
+"""The peers that peers.py times, each made from the same dense bf16 weights."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+GROUP_SIZE = 128
+
+Call = Callable[[], torch.Tensor]
+
+
+@dataclass
+class Peer:
+    weights: torch.Tensor
+    """What its parts stand for, in f32."""
+    parts: list[torch.Tensor]
+    bind: Callable[[torch.Tensor, list[torch.Tensor]], Call]
+    """Makes a call from an input and a copy of the parts."""
+    round_input: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.bfloat16
+    most_tokens: int = sys.maxsize
+
+
+def humming(dense: torch.Tensor, token_counts: list[int], *, chained: bool) -> Peer:
+    """With the tiles that its own heuristic chooses."""
+    from humming.forward import humming_forward
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+
+    config = {"dtype": "int4", "group_size": GROUP_SIZE}
+    layer = HummingLayer(*dense.shape, weight_config=config, torch_dtype=dense.dtype).cuda()
+    layer.load_from_unquantized(dense)
+    weights = layer.weight_schema.dequant_tensors(layer.state_dict()).float()
+    layer.transform()
+    # It compiles a kernel for each range that it is given.
+    ranges = [
+        (first, last, settings | {"use_pdl": chained})
+        for first, last, settings in get_heuristics_config(layer.humming_config)
+        if any(first <= tokens <= last for tokens in token_counts)
+    ]
+    forward = partial(
+        humming_forward, layer.humming_config, locks=layer.locks, tuning_config=json.dumps(ranges)
+    )
+    return Peer(
+        weights,
+        [layer.weight.data, layer.weight_scale.data],
+        lambda x, parts: partial(forward, inputs=x, weight=parts[0], weight_scale=parts[1]),
+    )
+
+
+def pytorch_int4(dense: torch.Tensor, _: list[int]) -> Peer:
+    """`_weight_int4pack_mm`. Its time grows with every eight tokens, so it is timed on few."""
+    groups = dense.float().unflatten(1, (-1, GROUP_SIZE))
+    scales = (groups.abs().amax(2, keepdim=True) / 7).bfloat16()
+    levels = (groups / scales).round().clamp(-8, 7)
+    codes = (levels + 8).flatten(1).to(torch.uint8)
+    packed = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
+    scales_and_offsets = torch.cat([scales, torch.zeros_like(scales)], 2).transpose(0, 1).contiguous()
+    return Peer(
+        (levels * scales).flatten(1),
+        [packed, scales_and_offsets],
+        lambda x, parts: partial(torch._weight_int4pack_mm, x, parts[0], GROUP_SIZE, parts[1]),
+        most_tokens=128,
+    )
+
+
+def cublas_fp8(dense: torch.Tensor, _: list[int]) -> Peer:
+    """With fast accumulation, on input that is already FP8."""
+    scale = dense.abs().max().float() / 448
+    codes = (dense.float() / scale).to(torch.float8_e4m3fn)
+    multiply = partial(
+        torch._scaled_mm,
+        scale_a=torch.ones_like(scale),
+        scale_b=scale,
+        out_dtype=dense.dtype,
+        use_fast_accum=True,
+    )
+    return Peer(
+        codes.float() * scale,
+        [codes],
+        lambda x, parts: partial(multiply, x, parts[0].T),
+        round_input=lambda x: x.to(torch.float8_e4m3fn),
+    )
+
+
+PEERS: dict[str, Callable[[torch.Tensor, list[int]], Peer]] = {
+    "Humming": partial(humming, chained=False),
+    "Humming, chained": partial(humming, chained=True),
+    "PyTorch int4": pytorch_int4,
+    "cuBLASLt FP8": cublas_fp8,
+}
