@@ -12,7 +12,10 @@ namespace garfish {
 namespace detail {
 
 struct CheckpointState {
-  explicit CheckpointState(const Path& path) : folder(path), tensors(read_model_tensors(path)) {}
+  CheckpointState(const Path& path, const Quantization& quantization)
+      : folder(path),
+        tensors(read_model_tensors(
+            path, quantization.producer == "gptq" ? gptq_file_stem(quantization.settings) : "")) {}
 
   Path folder;
   TensorMap tensors;
@@ -45,7 +48,7 @@ Checkpoint Checkpoint::open(const std::filesystem::path& folder) {
   const detail::Json config = detail::read_model_config(folder);
   const detail::Quantization quantization = detail::find_quantization(folder, config);
   const detail::Importer importer = detail::importer_for(folder, quantization.producer);
-  auto state = std::make_shared<detail::CheckpointState>(folder);
+  auto state = std::make_shared<detail::CheckpointState>(folder, quantization);
   detail::check_supported_architecture(config, state->tensors);
   state->imported = importer(quantization.settings, state->tensors);
   if (state->imported.empty()) {

@@ -1,19 +1,8 @@
 #include "checkpoint/compressed_tensors.hpp"
+#include "checkpoint/importing.hpp"
 
 namespace garfish::detail::compressed_tensors {
 namespace {
-
-constexpr std::size_t max_patterns = 4096;
-
-[[noreturn]] void refuse(const Json& setting, std::string_view what) {
-  setting.reject(ErrorCode::unsupported, concat("asks for ", what, ", which is not supported"));
-}
-
-/// Refuses any choice but the usual one.
-void expect_choice(const Json& setting, std::string_view usual) {
-  const std::string choice = setting.choice_or(usual);
-  if (choice != usual) refuse(setting, detail::quoted(choice));
-}
 
 std::int32_t read_group_size(const Json& weights) {
   const Json size = weights["group_size"];
@@ -41,9 +30,7 @@ Scheme read_scheme(const Json& group, const Json& common_format) {
   // The orders "weight" and "static" only steered the producer's rounding.
   const std::string order = weights["actorder"].choice_or("false");
   if (order != "false" && order != "weight" && order != "static") refuse(weights["actorder"], "act-order");
-  const std::int64_t bits = weights["num_bits"].integer();
-  if (bits != 4 && bits != 8) refuse(weights["num_bits"], concat("a width of ", bits, " bits"));
-  return {.weight_type = bits == 4 ? WeightType::int4 : WeightType::int8,
+  return {.weight_type = integer_type(weights["num_bits"]),
           .group_size = read_group_size(weights),
           .zero_kind = weights["symmetric"].boolean_or(true) ? ZeroKind::symmetric : ZeroKind::point};
 }
@@ -68,10 +55,10 @@ void Config::Targets::add(const Json& list, const Scheme& scheme) {
     const std::string target = element.string();
     if (!target.starts_with(regex_marker)) {
       names_[target] = scheme;
-    } else if (patterns_.size() < max_patterns) {
+    } else if (patterns_.size() < max_regex_count) {
       patterns_[target] = {regex_pattern(target), scheme};
     } else {
-      refuse(list, concat("matching more than ", max_patterns, " regular expressions"));
+      refuse(list, concat("matching more than ", max_regex_count, " regular expressions"));
     }
   }
 }

@@ -103,6 +103,13 @@ Json Json::operator[](std::string_view key) const {
   return child(member == value_->end() ? nullptr : &*member, key);
 }
 
+Json Json::first_of(std::initializer_list<std::string_view> keys) const {
+  for (const std::string_view key : keys) {
+    if (Json member = (*this)[key]; member.is_present()) return member;
+  }
+  return (*this)[*keys.begin()];
+}
+
 std::vector<std::pair<std::string, Json>> Json::members() const {
   std::vector<std::pair<std::string, Json>> result;
   if (!is_present()) return result;
@@ -124,8 +131,12 @@ std::vector<Json> Json::elements() const {
   return result;
 }
 
+bool Json::is_string() const {
+  return is_present() && value_->is_string();
+}
+
 std::string Json::string() const {
-  expect(is_present() && value_->is_string(), "a string");
+  expect(is_string(), "a string");
   return value_->get<std::string>();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
@@ -29,11 +30,14 @@ class Json {
 
   [[nodiscard]] bool is_present() const { return value_ != nullptr; }
   [[nodiscard]] Json operator[](std::string_view key) const;
+  /// The member with the first of these spellings that is present, or else the absent one with the first.
+  [[nodiscard]] Json first_of(std::initializer_list<std::string_view> keys) const;
   [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
   [[nodiscard]] std::vector<Json> elements() const;
 
   [[nodiscard]] std::string string() const;
   [[nodiscard]] std::int64_t integer() const;
+  [[nodiscard]] bool is_string() const;
   [[nodiscard]] bool is_integer() const;
   [[nodiscard]] bool boolean_or(bool fallback) const;
   /// One of a fixed set of choices, in lower case: a string, or "true" or "false".

@@ -78,9 +78,11 @@ Json read_model_config(const Path& folder) {
   return Json::read(folder / config_file_name);
 }
 
-TensorMap read_model_tensors(const Path& folder) {
+TensorMap read_model_tensors(const Path& folder, const std::string& other_stem) {
   if (is_present(folder / weights_file_name)) return TensorMap::read(folder / weights_file_name);
   if (is_present(folder / index_file_name)) return read_shards(folder);
+  const std::string other = other_stem + ".safetensors";
+  if (std::ranges::count(list_folder(folder), other) > 0) return TensorMap::read(folder / other);
   fail_without_weights(folder);
 }
 

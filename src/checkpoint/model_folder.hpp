@@ -16,7 +16,8 @@ inline constexpr const char* weights_file_name = "model.safetensors";
 Json read_model_config(const Path& folder);
 
 /// Reads the headers of its model.safetensors or, like transformers, failing that of the shards in its index.
-TensorMap read_model_tensors(const Path& folder);
+/// Failing both, it reads the safetensors file of this folder that has `other_stem`.
+TensorMap read_model_tensors(const Path& folder, const std::string& other_stem = "");
 
 /// What a model's folder holds besides its config, its safetensors files and hidden files.
 struct OtherFiles {

@@ -21,6 +21,7 @@ using NamePattern = std::function<bool(const std::string& name)>;
 
 inline constexpr std::string_view regex_marker = "re:";
 inline constexpr std::size_t max_regex_length = 8192;
+inline constexpr std::size_t max_regex_count = 4096;  ///< In one list of a config.
 
 /// Matches names whose start fits the regular expression that follows `regex_marker` in `pattern`.
 NamePattern regex_pattern(const std::string& pattern);

@@ -10,7 +10,10 @@ namespace garfish::detail {
 namespace {
 
 constexpr auto importers = std::to_array<std::pair<std::string_view, Importer>>({
+    {"auto-round", import_auto_round},
+    {"awq", import_awq},
     {compressed_tensors::producer_name, import_compressed_tensors},
+    {"gptq", import_gptq},
 });
 
 /// Files that hold the settings in place of config.json, and the producer meant if they name none.
@@ -21,7 +24,7 @@ constexpr auto settings_files = std::to_array<std::pair<std::string_view, std::s
 });
 
 Quantization described_by(const Json& settings, std::string_view usual_producer) {
-  return {settings["quant_method"].choice_or(usual_producer), settings};
+  return {settings.first_of({"quant_method", "method"}).choice_or(usual_producer), settings};
 }
 
 }  // namespace

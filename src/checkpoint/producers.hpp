@@ -18,7 +18,13 @@ using ImportedLayers = std::map<std::string, std::function<Weights()>, std::less
 /// Checks the settings against the tensors of every quantized layer, and refuses what it cannot read exactly.
 using Importer = ImportedLayers (*)(const Json& settings, const TensorMap& tensors);
 
+ImportedLayers import_auto_round(const Json& settings, const TensorMap& tensors);
+ImportedLayers import_awq(const Json& settings, const TensorMap& tensors);
 ImportedLayers import_compressed_tensors(const Json& settings, const TensorMap& tensors);
+ImportedLayers import_gptq(const Json& settings, const TensorMap& tensors);
+
+/// What AutoGPTQ calls the file of weights, without its extension. Empty if the settings do not tell.
+std::string gptq_file_stem(const Json& settings);
 
 /// How a model says that it was quantized.
 struct Quantization {

@@ -20,12 +20,23 @@ def test_golden_checkpoint(on_each_device, tmp_path):
     assert np.linalg.norm(y - expected[f"{DOWN}.y"]) < 2**-7 * np.linalg.norm(y)
 
 
+@pytest.mark.parametrize("case", ["gptq-int4-g128", "gptq-v2-int4-g128-asym", "awq-int4-g128"])
+def test_golden_gptq_and_awq(on_each_device, tmp_path, case):
+    folder = outside_data(f"checkpoints/{case}")
+    expected = load(folder / "expected.safetensors")
+    on_each_device("dequantize", folder, "-o", tmp_path / "dense")
+    on_each_device(
+        "run", folder, "--input", folder / "expected.safetensors", "-o", tmp_path / "y", "--dtype", "f16"
+    )
+    ((name, weights),) = load(tmp_path / "dense").items()
+    np.testing.assert_allclose(weights, expected[name], rtol=1e-6)
+    ((name, y),) = load(tmp_path / "y").items()
+    assert np.linalg.norm(y - expected[name]) < 2**-10 * np.linalg.norm(y)
+
+
 @pytest.mark.parametrize(
     ("case", "cause"),
     [
-        ("gptq-int4-g128", "'gptq'"),
-        ("gptq-v2-int4-g128-asym", "'gptq'"),
-        ("awq-int4-g128", "'awq'"),
         ("fp8-block128", "'fp8'"),
         ("modelopt-w4a16-awq", "'modelopt'"),
         ("ct-fp8-channel", "'float-quantized'"),
@@ -151,8 +162,8 @@ def test_what_is_not_a_checkpoint(garfish, model, tmp_path):
     assert "is not a folder" in garfish.error("verify", model / "model.safetensors")
     assert "config.json" in garfish.error("verify", tmp_path)
     assert "is not quantized" in garfish.error("verify", model)
-    (model / "quantize_config.json").write_text('{"bits": 4}')
-    assert "'gptq', which is not supported" in garfish.error("verify", model)
+    (model / "quantize_config.json").write_text('{"bits": 4, "group_size": 128}')
+    assert "has a quantization config but no quantized layer" in garfish.error("verify", model)
 
 
 def test_damaged_downloads(garfish, model, output):

@@ -1,0 +1,231 @@
+"""GPTQ, AWQ and AutoRound checkpoints, packed here without any of Garfish's code."""
+
+import json
+
+import numpy as np
+import pytest
+from model_files import DOWN, UP, assert_product, gaussian, load, shard, write_model
+
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"}
+BY_GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:7.3.4"]}}
+
+
+def words(fields, bits, order=slice(None)):
+    """Packs along the last axis."""
+    parts = fields.reshape(len(fields), -1, 32 // bits)[..., order].astype(np.uint32)
+    return np.ascontiguousarray((parts << np.arange(0, 32, bits, dtype=np.uint32)).sum(-1, dtype=np.uint32))
+
+
+class Layer:
+    """Random codes, zero points over their whole range, and scales of both signs."""
+
+    def __init__(self, packing, bits=4, group=32, inputs=160, symmetric=False):
+        outputs, groups = 72, -(-inputs // group)
+        random = np.random.default_rng([bits, group, inputs])
+        codes = random.integers(0, 2**bits, (inputs, outputs))
+        zeros = random.integers(0, 2**bits, (groups, outputs))
+        zeros[0, :3] = 0, 0, 2**bits - 1
+        if symmetric:
+            zeros[:] = 2 ** (bits - 1)
+        scales = gaussian(groups, outputs) / np.float16(2**bits)
+        group_of = np.arange(inputs, dtype=np.int32) // group
+        self.weights = ((codes - zeros[group_of]) * scales[group_of].astype(np.float32)).T
+        if packing == "awq":
+            packed = {"qweight": words(codes, bits, AWQ_ORDER), "qzeros": words(zeros, bits, AWQ_ORDER)}
+        else:
+            lowered = words(np.full_like(zeros, packing == "v1"), bits)
+            packed = {
+                "qweight": words(codes.T, bits).T.copy(),
+                "qzeros": words(zeros, bits) - lowered,
+                "g_idx": group_of,
+            }
+        self.parts = {name: part.view(np.int32) for name, part in packed.items()}
+        self.parts |= {"scales": scales, "bias": gaussian(outputs)}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(settings, up, down=None, **others):
+        layers = {UP: up} | ({DOWN: down} if down else {})
+        tensors = {
+            f"{name}.{part}": value for name, layer in layers.items() for part, value in layer.parts.items()
+        }
+        return write_model(tmp_path / "model", tensors | others, quantization_config=settings)
+
+    return write
+
+
+@pytest.fixture
+def expect_exact(garfish, output):
+    def expect(folder, up, down=None):
+        result = garfish.attempt("dequantize", folder, "-o", output, "--force")
+        assert result.returncode == 0, result.stderr
+        for name, layer in ((UP, up), (DOWN, down)):
+            if layer:
+                np.testing.assert_array_equal(load(output)[f"{name}.weight"], layer.weights)
+        return result.stderr
+
+    return expect
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize(
+    ("packing", "settings"),
+    [
+        ("v1", GPTQ | BY_GPTQMODEL),
+        (
+            "v1",
+            GPTQ | BY_GPTQMODEL | {"bits": 8, "checkpoint_format": "GPTQ", "desc_act": True, "dynamic": None},
+        ),
+        ("v2", GPTQ | {"format": "gptq_v2", "group_size": 64}),
+        ("v2", GPTQ | {"checkpoint_format": "gptq_v2", "bits": 8, "group_size": -1}),
+        ("awq", AWQ | {"modules_to_not_convert": ["up"]}),
+        ("v2", AUTO_ROUND | {"packing_format": "auto_round"}),
+        ("awq", AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}),
+    ],
+)
+def test_weights_are_exact(write, expect_exact, packing, settings, symmetric):
+    layer = Layer(packing, settings["bits"], settings["group_size"] % 1025, symmetric=symmetric)
+    assert "warning" not in expect_exact(shard(write(settings | {"sym": symmetric}, layer)), layer)
+
+
+@pytest.mark.parametrize(("packing", "settings"), [("v2", GPTQ | {"format": "gptq_v2"}), ("awq", AWQ)])
+def test_layers_run(garfish, write, tmp_path, output, packing, settings):
+    layer, x = Layer(packing), gaussian(3, 160)
+    folder = write(
+        settings, layer, Layer(packing, symmetric=True), **{"model.layers.0.mlp.act.scales": gaussian(72)}
+    )
+    inputs = write_model(tmp_path / "inputs", {f"{UP}.x": x}) / "model.safetensors"
+    garfish("run", folder, "--input", inputs, "-o", output)
+    assert_product(load(output)[f"{UP}.y"], x, layer.weights, layer.parts["bias"], "f16")
+    report = garfish("verify", folder)
+    assert f"{UP} (72 x 160, w4a16 g32 zp, f16)" in report
+    assert f"{DOWN} (72 x 160, w4a16 g32, f16)" in report
+
+
+@pytest.mark.parametrize("settings", [GPTQ, AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}])
+def test_a_zero_point_of_0_from_another_producer_is_warned_of(write, expect_exact, settings):
+    layer = Layer("v1")
+    del layer.parts["g_idx"]
+    assert "has a zero point of 0" in expect_exact(write(settings, layer), layer)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_symmetric_version_2_labelled_as_version_1(write, expect_exact, bits):
+    layer = Layer("v2", bits, symmetric=True)
+    expect_exact(write(GPTQ | {"bits": bits, "sym": True}, layer), layer)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        GPTQ
+        | {
+            "format": "gptq_v2",
+            "dynamic": {r"+:.*\.down_proj": {"bits": 8, "group_size": 64, "sym": False}, ".*": {}},
+        },
+        GPTQ
+        | {
+            "format": "gptq_v2",
+            "dynamic": {r"model.*down": {"bits": 8, "group_size": 64, "sym": False}, "-:up": {}},
+        },
+        AUTO_ROUND
+        | {
+            "packing_format": "auto_round",
+            "extra_config": {DOWN: {"bits": 8, "group_size": 64, "sym": False}},
+        },
+    ],
+)
+def test_settings_for_single_layers(write, expect_exact, settings):
+    up, down = Layer("v2", symmetric=True), Layer("v2", 8, 64)
+    expect_exact(write(settings | {"sym": True}, up, down), up, down)
+
+
+@pytest.mark.parametrize(
+    ("packing", "side_file", "settings", "weights_file"),
+    [
+        ("v1", "quantize_config.json", {"bits": 4, "group_size": 32}, "gptq_model-4bit-32g"),
+        (
+            "v1",
+            "quantize_config.json",
+            {"wbits": 4, "group_size": 32, "model_file_base_name": "mine"},
+            "mine",
+        ),
+        (
+            "awq",
+            "quantize_config.json",
+            {"method": "awq", "bits": 4, "group_size": 32, "format": "gemm"},
+            "model",
+        ),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True}, "model"),
+    ],
+)
+def test_older_files(write, expect_exact, packing, side_file, settings, weights_file):
+    layer = Layer(packing, symmetric=True)
+    folder = write(None, layer)
+    (folder / side_file).write_text(json.dumps(settings))
+    (folder / "model.safetensors").rename(folder / f"{weights_file}.safetensors")
+    expect_exact(folder, layer)
+
+
+@pytest.mark.parametrize(
+    ("packing", "settings", "cause"),
+    [
+        ("v1", GPTQ | {"checkpoint_format": "marlin"}, "'marlin', which is not supported"),
+        ("v1", GPTQ | {"is_marlin_format": True}, "Marlin's layout"),
+        ("v1", GPTQ | {"pack_dtype": "int16"}, "'int16'"),
+        ("v1", GPTQ | {"bits": 3}, "a width of 3 bits"),
+        ("v1", GPTQ | {"bits": None}, "'quantization_config.bits' is missing"),
+        ("v1", GPTQ | {"bits": 8}, "but the config and the layer's shape need"),
+        ("v1", GPTQ | {"group_size": 64}, "but the config and the layer's shape need"),
+        ("v1", GPTQ | {"group_size": 33}, "group size 33 is not supported"),
+        ("v1", GPTQ | {"group_size": 0}, "must be a number of inputs"),
+        ("v1", GPTQ | {"sym": True}, "has zero points but the config says symmetric"),
+        ("v1", GPTQ | {"dynamic": {"-:.*up_proj": {}}}, "leaves unquantized"),
+        ("v1", AWQ, "but the config and the layer's shape need"),
+        ("awq", GPTQ, "but the config and the layer's shape need"),
+        ("awq", AWQ | {"version": "gemv"}, "'gemv'"),
+        ("awq", AWQ | {"backend": "llm-awq"}, "'llm-awq'"),
+        ("awq", AWQ | {"bits": 8}, "8 bits in AWQ's packing"),
+        ("v2", AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "'auto_round:llm_compressor'"),
+        ("v2", AUTO_ROUND | {"packing_format": "auto_round", "data_type": "mx_fp"}, "'mx_fp'"),
+        ("v2", AUTO_ROUND | {"packing_format": "auto_round", "act_bits": 8}, "quantized activations"),
+        ("v2", AUTO_ROUND | {"extra_config": {"other": {"data_type": "nv_fp"}}}, "'nv_fp'"),
+        (
+            "v2",
+            AUTO_ROUND | {"packing_format": "auto_round", "extra_config": {UP: {"bits": 16}}},
+            "leaves unquantized",
+        ),
+    ],
+)
+def test_settings_that_are_refused(garfish, write, packing, settings, cause):
+    assert cause in garfish.error("verify", write(settings, Layer(packing)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"g_idx": np.arange(160, dtype=np.int32) % 5}, "act-order, which is not supported"),
+        ({"g_idx": np.arange(160, dtype=np.int32)}, "puts input 5 in group 5 of 5"),
+        ({"g_idx": np.zeros(159, np.int32)}, "g_idx' is I32 [159]"),
+        ({"qweight": None}, "qweight"),
+        ({"qzeros": None}, "qzeros"),
+        ({"scales": gaussian(360)}, "must have two dimensions"),
+        ({"scales": gaussian(5, 71)}, "do not fill whole words"),
+        ({"scales": np.full((5, 72), np.nan, np.float16)}, "is not finite"),
+        ({"weight": gaussian(72, 160)}, "has no place in the layer"),
+    ],
+)
+def test_tensors_that_are_refused(garfish, write, changes, cause):
+    layer = Layer("v1", symmetric=True)
+    layer.parts = {name: part for name, part in (layer.parts | changes).items() if part is not None}
+    assert cause in garfish.error("verify", write(GPTQ, layer))
+
+
+def test_the_config_cannot_name_weights_outside_its_folder(garfish, write, tmp_path):
+    folder = write(GPTQ | {"model_file_base_name": "../outside"}, Layer("v1"))
+    (folder / "model.safetensors").rename(tmp_path / "outside.safetensors")
+    assert "has neither model.safetensors" in garfish.error("verify", folder)
