@@ -24,7 +24,7 @@ Case = tuple[int, int, int]  # M, N, K
 
 
 def time_garfish(program: Path, tokens: str) -> tuple[str, dict[Case, float]]:
-    command = [str(program), "bench", "--device", "cpu", "--scheme", "w4a16", "--m", tokens, "--json"]
+    command = [str(program), "bench", "--device", "cpu", "--untuned", "--m", tokens, "--json"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     return report["device"], {(row["m"], row["n"], row["k"]): row["us"] for row in report["rows"]}
 
