@@ -39,9 +39,19 @@ struct Timing {
   bool tuned = false;  ///< Whether the tuning cache had a result for so many rows, plain or chained.
 };
 
+struct BenchmarkOptions {
+  /// What to time. The rest of the `Timing` is 0 or empty.
+  bool plain = true;
+  bool chained = true;
+  bool cublas = true;
+  /// Gives the layer an x that is rounded already, as its scheme says.
+  bool rounded_input = false;
+};
+
 /// Times a layer on `tokens` rows of random input. Throws if a timed output fails verification.
 GARFISH_API Timing benchmark(const Weights& weights, DType activation_dtype, Device device,
-                             std::int64_t tokens, const LinearOptions& options = {});
+                             std::int64_t tokens, const LinearOptions& options = {},
+                             const BenchmarkOptions& choices = {});
 
 /// Seeded Gaussian weights for such a layer, quantized if its scheme is. Waits for them.
 GARFISH_API Weights sample_weights(const LayerSpec& spec, Device device);

@@ -27,10 +27,13 @@ struct GARFISH_API LayerSpec {
   Scheme scheme;
   std::int64_t outputs = 0;
   std::int64_t inputs = 0;
-  DType activation_dtype = DType::bf16;  ///< Of x and y: f16 or bf16, or the type of dense weights.
+  DType activation_dtype = DType::bf16;  ///< Of y and unrounded x: f16 or bf16, or that of dense weights.
   DType scale_dtype = DType::bf16;       ///< Of `Weights::scales`, where there are any.
   bool has_pre_scale = false;
   bool has_bias = false;
+  bool has_channel_scale = false;
+  DType pre_scale_dtype = DType::f32;  ///< Where there is one. It is fastest in the type of the activations.
+  std::int64_t order_length = 0;       ///< Of `Weights::input_order`, or 0.
 
   static LayerSpec of(const Weights& weights, DType activation_dtype);
 
@@ -76,6 +79,14 @@ struct LinearOptions {
 
 struct ForwardOptions {
   float alpha = 1.0F;  ///< Multiplies the product, but not the bias.
+  /// Takes the place of `alpha` unless it is null. It is on the layer's device, and read in stream order.
+  const float* device_alpha = nullptr;
+  /// For an x that is e4m3 or e2m1, being rounded already as the scheme says: [M,1] of f32 per token,
+  /// [M,ceil(K/128)] of f32 per group, or [M,ceil(K/16)] of e4m3 for NVFP4. Static FP8 has none.
+  ConstMatrix input_scales = {};
+  /// NVFP4's `input_scales` lie in tiles of 128 rows by 4 columns, as Blackwell takes them, whatever their
+  /// strides say.
+  bool swizzled_scales = false;
 };
 
 /// A layer packed for one device. It is immutable and cheap to copy, and any number of threads and streams
@@ -93,6 +104,7 @@ class GARFISH_API Linear {
 
   /// Computes y = alpha * (x * pre_scale) * transpose(W) + bias, in stream order, for x [M,K] and y [M,N].
   /// x may have any strides and y any row stride; they must not overlap each other or the workspace.
+  /// If the scheme rounds activations and there is no pre-scale or input order, x may come rounded.
   /// The workspace may hold anything, and serves one stream at a time. Garfish itself allocates nothing,
   /// locks nothing and waits for nothing; cuBLASLt may, where a tactic uses it.
   void forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte> workspace, Stream stream = nullptr,
@@ -105,7 +117,7 @@ class GARFISH_API Linear {
   [[nodiscard]] Device device() const;
 
   /// Unpacks the weights on the layer's device, and waits. Values are as they were given (docs/numerics.md);
-  /// codes come unsigned, and the pre-scale and a quantized layer's bias as f32.
+  /// integer codes come unsigned, and the channel scale and a quantized layer's bias as f32.
   [[nodiscard]] Weights weights(Stream stream = nullptr) const;
 
   /// This layer over another buffer packed for the same spec, not settled. Allocates nothing.

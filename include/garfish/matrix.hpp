@@ -13,17 +13,33 @@
 namespace garfish {
 
 /// Element types. Two 4-bit elements share a byte, the one with the even index in the low half.
-enum class DType : std::int32_t { f32 = 0, f16 = 1, bf16 = 2, uint8 = 3, int8 = 4, uint4 = 5, int4 = 6 };
+enum class DType : std::int32_t {
+  f32 = 0,
+  f16 = 1,
+  bf16 = 2,
+  uint8 = 3,
+  int8 = 4,
+  uint4 = 5,
+  int4 = 6,
+  e4m3 = 7,  ///< FP8: up to 448, with a NaN and no infinity.
+  e2m1 = 8,  ///< FP4: 0, 0.5, 1, 1.5, 2, 3, 4 or 6, and a sign.
+  e8m0 = 9,  ///< 2^(byte - 127), and NaN for 255.
+  int32 = 10,
+};
 
 constexpr int bit_width(DType dtype) {
   switch (dtype) {
-    case DType::f32: return 32;
+    case DType::f32:
+    case DType::int32: return 32;
     case DType::f16:
     case DType::bf16: return 16;
     case DType::uint8:
-    case DType::int8: return 8;
+    case DType::int8:
+    case DType::e4m3:
+    case DType::e8m0: return 8;
     case DType::uint4:
-    case DType::int4: return 4;
+    case DType::int4:
+    case DType::e2m1: return 4;
   }
   return 0;
 }

@@ -15,10 +15,11 @@ namespace garfish {
 /// A part is absent when its `data` is null. N and K are from 1 to 2^24.
 struct GARFISH_API Weights {
   Scheme scheme;
-  /// [N,K]: uint4 or int4 for 4-bit schemes, uint8 or int8 for 8-bit ones, and the weights themselves for
-  /// dense ones.
+  /// [N,K] of `Scheme::dtype()`, or of its signed kin if that is an integer. Dense weights are their own
+  /// codes.
   ConstMatrix codes;
-  /// [N,G]: f32, f16 or bf16, of either sign. Absent if dense.
+  /// [R,G], where R is `Scheme::scale_rows(N)`: e4m3 and not negative for nvfp4, e8m0 for mxfp4, and
+  /// otherwise f32, f16 or bf16 of either sign. Absent if dense.
   ConstMatrix scales;
   /// [N,G], unless symmetric. Zero points are uint8 beside unsigned codes and int8 beside signed ones.
   /// Offsets have the type of the scales.
@@ -27,6 +28,14 @@ struct GARFISH_API Weights {
   ConstMatrix pre_scale;
   /// [1,N], optional: f32, f16 or bf16. Beside dense weights it has their type.
   ConstMatrix bias;
+  /// [1,N], optional: f32, f16 or bf16. Multiplies each output's weights; a column stride of 0 makes it a
+  /// tensor's global scale. Absent if dense.
+  ConstMatrix channel_scale = {};
+  /// [1,P] of int32, optional: the inputs in the order in which they form groups, so that G counts the groups
+  /// of P. Each input comes once, and -1 pads. The other parts stay in the order of x. Absent if dense.
+  ConstMatrix input_order = {};
+  /// Positive. Only `InputRounding::fp8_static` and `InputRounding::nvfp4` use it.
+  float input_scale = 1;
   /// Whatever keeps the views alive. Empty when the caller does.
   std::vector<std::shared_ptr<const void>> owners;
 
@@ -42,7 +51,7 @@ struct GARFISH_API Weights {
 };
 
 /// Writes the weights' values, each rounded once, to `dense`: [N,K] of f32, f16 or bf16 on the same device.
-/// The pre-scale is not folded in. Stream-ordered.
+/// The channel scale is folded in, and the pre-scale is not. Stream-ordered.
 GARFISH_API void dequantize(const Weights& weights, const Matrix& dense, Stream stream = nullptr);
 
 }  // namespace garfish

@@ -5,6 +5,7 @@ garfish_objects(api
   device.cpp
   layer_plan.cpp
   linear.cpp
+  operands.cpp
   output_check.cpp
   packing.cpp
   quantize.cpp

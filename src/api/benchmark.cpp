@@ -15,10 +15,10 @@ namespace {
 /// One layer's weights, with input and the reference for it.
 class Workload {
  public:
-  Workload(const Weights& weights, DType activation_dtype, std::int64_t tokens)
+  Workload(const Weights& weights, DType activation_dtype, std::int64_t tokens, bool rounded_input = false)
       : spec_(LayerSpec::of(weights, activation_dtype)),
         packed_(weights, activation_dtype),
-        trial_(weights, activation_dtype, weights.device(), tokens) {}
+        trial_(weights, activation_dtype, weights.device(), tokens, Effort::thorough, rounded_input) {}
 
   [[nodiscard]] Linear layer(const LinearOptions& options) const {
     return {spec_, packed_[0], trial_.x().device, options};
@@ -28,7 +28,10 @@ class Workload {
     const std::int64_t tokens = trial_.x().rows;
     const Buffer workspace(layer.workspace_size(tokens), layer.device());
     const auto call = [&](std::int64_t index, Stream stream) {
-      layer.with_buffer(packed_[index]).settled().forward(trial_.x(), trial_.y(), workspace.bytes(), stream);
+      layer.with_buffer(packed_[index])
+          .settled()
+          .forward(trial_.x(), trial_.y(), workspace.bytes(), stream,
+                   {.input_scales = trial_.input_scales()});
     };
     trial_.poison();
     // A GPU's clocks sag under load, so each reported time starts from rest.
@@ -72,30 +75,36 @@ std::optional<double> time_cublas(const Weights& weights, DType dtype, std::int6
 std::optional<double> floor_us(const LayerSpec& spec, Device device, std::int64_t tokens) {
   const std::optional<DeviceRates> rates = backend_of(device).rates();
   if (!rates || spec.activation_dtype == DType::f32) return std::nullopt;
+  const PackedLayout layout(spec);
   const auto weights = static_cast<double>(spec.outputs * spec.inputs);
-  const auto groups = static_cast<double>(spec.outputs * spec.scheme.group_count(spec.inputs));
-  const double group_bytes = static_cast<double>(PackedLayout(spec).record_bytes) / tile_channels;
+  const auto groups = static_cast<double>(spec.scheme.scale_rows(spec.outputs) * layout.groups());
+  const double group_bytes = has_integer_codes(spec.scheme) || spec.scheme.is_dense()
+                                 ? static_cast<double>(layout.record_bytes) / tile_channels
+                                 : bit_width(spec.scale_dtype) / 8.0;
+  const double rate = rates->operations_per_us * (rounds_to_fp8(spec.scheme.input_rounding) ? 2 : 1);
   return std::max((weights * spec.scheme.weight_bits() / 8 + groups * group_bytes) / rates->bytes_per_us,
-                  2 * weights * static_cast<double>(tokens) / rates->operations_per_us);
+                  2 * weights * static_cast<double>(tokens) / rate);
 }
 
 }  // namespace
 }  // namespace detail
 
 Timing benchmark(const Weights& weights, DType activation_dtype, Device device, std::int64_t tokens,
-                 const LinearOptions& options) {
+                 const LinearOptions& options, const BenchmarkOptions& choices) {
   detail::require(tokens >= 1, "a benchmark needs at least 1 row, not ", tokens);
   const Weights local = weights.to(device);
-  const detail::Workload workload(local, activation_dtype, tokens);
+  const detail::Workload workload(local, activation_dtype, tokens, choices.rounded_input);
   const Linear layer = workload.layer(options);
   LinearOptions plain = options;
   plain.dependent_launch = false;
   const Linear plain_layer = device.is_cuda() ? workload.layer(plain) : layer;
 
   Timing timing;
-  timing.chained_us = workload.time_us(layer);
-  timing.plain_us = device.is_cuda() ? workload.time_us(plain_layer) : timing.chained_us;
-  if (device.is_cuda()) timing.cublas_us = detail::time_cublas(local, activation_dtype, tokens);
+  if (choices.chained) timing.chained_us = workload.time_us(layer);
+  const bool differs = device.is_cuda() || !choices.chained;
+  if (choices.plain) timing.plain_us = differs ? workload.time_us(plain_layer) : timing.chained_us;
+  if (choices.cublas && device.is_cuda())
+    timing.cublas_us = detail::time_cublas(local, activation_dtype, tokens);
   timing.floor_us = detail::floor_us(layer.spec(), device, tokens);
   timing.tactic = layer.tactic(tokens).name();
   timing.tuned = plain_layer.is_tuned(tokens);  // It also takes the results for chained calls.

@@ -10,7 +10,11 @@ namespace {
 
 std::string describe_groups(const Scheme& scheme) {
   constexpr std::string_view zero_kinds[] = {"symmetric", "zero points", "offsets"};
-  return concat("group ", scheme.group_size, ", ", zero_kinds[static_cast<int>(scheme.zero_kind)]);
+  constexpr std::string_view roundings[] = {"", ", static", ", per token", ", per group", ""};
+  return concat("group ", scheme.group_size,
+                scheme.group_outputs != 1 ? concat(" by ", scheme.group_outputs) : "", ", ",
+                zero_kinds[static_cast<int>(scheme.zero_kind)],
+                roundings[static_cast<int>(scheme.input_rounding)]);
 }
 
 /// Tuning for dependent launch is also a better guide to plain calls than the cost model is.
@@ -54,7 +58,9 @@ std::string describe_problem(const LayerSpec& spec, const LinearOptions& options
   return concat("linear ", spec.outputs, "x", spec.inputs, ", ", scheme.name(), ", ",
                 scheme.is_dense() ? concat("workspace ", options.cublas_workspace_size)
                                   : concat(describe_groups(scheme), ", ", name(spec.activation_dtype)),
-                spec.has_pre_scale ? ", pre-scale" : "", spec.has_bias ? ", bias" : "",
+                spec.has_pre_scale ? concat(", pre-scale in ", name(spec.pre_scale_dtype)) : "",
+                spec.order_length > 0 ? concat(", order of ", spec.order_length) : "",
+                spec.has_channel_scale ? ", channel scale" : "", spec.has_bias ? ", bias" : "",
                 options.dependent_launch ? "" : ", plain", options.portable ? ", portable" : "",
                 options.batch_invariant ? ", batch-invariant" : "");
 }

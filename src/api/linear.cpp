@@ -1,61 +1,23 @@
 #include "garfish/linear.hpp"
 
 #include <algorithm>
-#include <functional>
 
 #include "api/layer_plan.hpp"
+#include "api/operands.hpp"
 #include "api/packing.hpp"
-#include "core/elements.hpp"
 #include "core/errors.hpp"
-#include "core/matrix_checks.hpp"
-#include "core/sizes.hpp"
 #include "tuning/ranges.hpp"
 
 namespace garfish {
 
+using detail::check_token_count;
 using detail::require;
 
 namespace {
 
-void check_token_count(std::int64_t tokens) {
-  require(tokens >= 0 && tokens <= detail::max_token_count, "a call has ", tokens,
-          " rows, but must have from 0 to ", detail::max_token_count);
-}
-
 /// The caller's workspace may start anywhere, so there is room to align it.
 std::size_t with_alignment_slack(std::size_t size) {
   return size == 0 ? 0 : size + detail::workspace_alignment - 1;
-}
-
-std::span<const std::byte> bytes_of(const ConstMatrix& matrix) {
-  return {static_cast<const std::byte*>(matrix.data), detail::extent_bytes(matrix)};
-}
-
-bool overlap(std::span<const std::byte> one, std::span<const std::byte> other) {
-  constexpr std::less before;
-  return !one.empty() && !other.empty() && before(one.data(), other.data() + other.size()) &&
-         before(other.data(), one.data() + one.size());
-}
-
-/// Separate columns of one buffer have overlapping extents, but no element in common.
-bool are_side_by_side(const ConstMatrix& x, const ConstMatrix& y) {
-  const std::int64_t stride = y.row_stride;
-  if (x.row_stride != stride || x.column_stride != 1 || stride == 0) return false;
-  const std::int64_t distance = (bytes_of(y).data() - bytes_of(x).data()) / detail::byte_width(y.dtype);
-  const std::int64_t first_column = (distance % stride + stride) % stride;
-  return first_column >= x.columns && first_column + y.columns <= stride;
-}
-
-void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, const ConstMatrix& y) {
-  check_token_count(x.rows);
-  detail::check_matrix("x", x, x.rows, spec.inputs, device);
-  detail::check_matrix("y", y, x.rows, spec.outputs, device);
-  detail::check_dtype("x", x, spec.activation_dtype);
-  detail::check_dtype("y", y, spec.activation_dtype);
-  require(y.column_stride == 1 || y.columns == 1, "y has the column stride ", y.column_stride,
-          " but its rows must be contiguous");
-  detail::check_distinct_elements("y", y);
-  require(!overlap(bytes_of(x), bytes_of(y)) || are_side_by_side(x, y), "x and y overlap");
 }
 
 }  // namespace
@@ -79,7 +41,7 @@ Linear::Linear(const LayerSpec& spec, std::span<const std::byte> packed, Device 
 
 void Linear::forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte> workspace, Stream stream,
                      const ForwardOptions& options) const {
-  check_operands(spec(), device(), x, y);
+  detail::check_operands(spec(), device(), x, y, options);
   if (x.rows == 0) return;
 
   const detail::Executor& chosen = executor(x.rows);
@@ -91,13 +53,14 @@ void Linear::forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte>
             aligned != nullptr ? available : 0, " bytes but ", x.rows, " rows need ",
             with_alignment_slack(needed), "; ask workspace_size()");
     std::align(detail::workspace_alignment, needed, aligned, available);
-    const std::span used(static_cast<const std::byte*>(aligned), needed);
-    require(!overlap(used, bytes_of(x)) && !overlap(used, bytes_of(y)), "the workspace overlaps x or y");
+    detail::check_workspace_is_apart({static_cast<const std::byte*>(aligned), needed}, x, y, options);
   }
   chosen.run({.packed = packed_,
               .x = x,
+              .given_scales = {options.input_scales, options.swizzled_scales},
               .y = y,
-              .alpha = options.alpha,
+              .alpha = options.device_alpha != nullptr ? 1 : options.alpha,
+              .device_alpha = options.device_alpha,
               .workspace = static_cast<std::byte*>(aligned),
               .stream = stream,
               .dependent_launch = plan_->dependent_launch,

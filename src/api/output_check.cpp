@@ -6,6 +6,7 @@
 
 #include "api/backends.hpp"
 #include "core/errors.hpp"
+#include "core/matrix_checks.hpp"
 #include "core/sizes.hpp"
 
 namespace garfish {
@@ -25,15 +26,9 @@ OutputSample sample_of(const Weights& weights, std::int64_t tokens, std::int64_t
   return {.total = total, .run_length = std::max<std::int64_t>(ceil_div(total, affordable), 1)};
 }
 
-Buffer activation_buffer(DType dtype, std::int64_t tokens, std::int64_t columns, Device device) {
-  require(tokens >= 0 && tokens <= max_token_count, "cannot run ", tokens, " rows; the most is ",
-          max_token_count);
-  return {static_cast<std::size_t>(tokens * columns * byte_width(dtype)), device};
-}
-
-Matrix randomized(const Matrix& matrix) {
-  fill_random(matrix, 1, 1);
-  return matrix;
+DType rounded_dtype(const Scheme& scheme) {
+  require(scheme.input_rounding != InputRounding::none, scheme.name(), " layers cannot take a rounded x");
+  return rounds_to_fp8(scheme.input_rounding) ? DType::e4m3 : DType::e2m1;
 }
 
 /// A thorough check takes about a tenth of a second on a CPU, and less on a GPU.
@@ -43,13 +38,20 @@ std::int64_t affordable_products(Device device, Effort effort) {
 
 }  // namespace
 
-OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, float alpha, std::int64_t max_products)
+OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, const GivenScales& scales,
+                         DType output_dtype, float alpha, std::int64_t max_products)
     : sample_(sample_of(weights, x.rows, max_products)),
-      noise_limit_(noise_limit(weights, x.dtype)),
+      noise_limit_(noise_limit(weights, output_dtype)),
       expectations_(static_cast<std::size_t>(sample_.count()) * sizeof(Expectation), x.device),
       summaries_(static_cast<std::size_t>(sample_.batches()) * sizeof(ErrorSummary), x.device) {
+  const Backend& backend = backend_of(x.device);
+  const WeightsView view(weights);
+  const bool rounds = view.scheme.input_rounding != InputRounding::none;
+  const Buffer memory(rounds ? x.rows * view.positions() * sizeof(RoundedInput) : 0, x.device);
+  auto* rounded = reinterpret_cast<RoundedInput*>(memory.data());
+  if (rounds) backend.run(RoundInputs{view, x, scales, rounded}, nullptr);
   auto* expectations = reinterpret_cast<Expectation*>(expectations_.data());
-  backend_of(x.device).run(ExpectOutputs{WeightsView(weights), x, alpha, sample_, expectations}, nullptr);
+  backend.run(ExpectOutputs{view, x, rounded, output_dtype, alpha, sample_, expectations}, nullptr);
   synchronize(x.device);
 }
 
@@ -75,16 +77,42 @@ Verification OutputCheck::operator()(const ConstMatrix& y) const {
 }
 
 Trial::Trial(const Weights& weights, DType activation_dtype, Device device, std::int64_t tokens,
-             Effort effort)
-    : x_memory_(activation_buffer(activation_dtype, tokens, weights.inputs(), device)),
-      y_memory_(activation_buffer(activation_dtype, tokens, weights.outputs(), device)),
-      x_(randomized({x_memory_.data(), activation_dtype, {tokens, weights.inputs()}, device})),
-      y_(y_memory_.data(), activation_dtype, {tokens, weights.outputs()}, device),
-      check_(weights.to(device), x_, 1, affordable_products(device, effort)) {}
+             Effort effort, bool rounded_input)
+    : x_(random_input(weights, rounded_input ? rounded_dtype(weights.scheme) : activation_dtype, tokens,
+                      device)),
+      input_scales_(constant_scales(weights)),
+      y_(allocate(activation_dtype, tokens, weights.outputs(), device)),
+      check_(weights.to(device), x_, {input_scales_}, activation_dtype, 1,
+             affordable_products(device, effort)) {}
+
+Matrix Trial::allocate(DType dtype, std::int64_t tokens, std::int64_t columns, Device device) {
+  require(tokens >= 0 && tokens <= max_token_count, "cannot run ", tokens, " rows; the most is ",
+          max_token_count);
+  memory_.emplace_back(static_cast<std::size_t>(ceil_div(tokens * columns * bit_width(dtype), 8)), device);
+  return {memory_.back().data(), dtype, {tokens, columns}, device};
+}
+
+Matrix Trial::random_input(const Weights& weights, DType dtype, std::int64_t tokens, Device device) {
+  const Matrix x = allocate(dtype, tokens, weights.inputs(), device);
+  // The bytes of random e4m3 serve as e2m1 too.
+  const Matrix bytes(x.data, DType::e4m3, {static_cast<std::int64_t>(extent_bytes(x))}, device);
+  backend_of(device).run(is_rounded(dtype) ? FillRandom{bytes, 100, 1} : FillRandom{x, 1, 1}, nullptr);
+  return x;
+}
+
+ConstMatrix Trial::constant_scales(const Weights& weights) {
+  const InputRounding rounding = weights.scheme.input_rounding;
+  if (!is_rounded(x_.dtype) || rounding == InputRounding::fp8_static) return {};
+  const Matrix scales = allocate(rounds_to_fp8(rounding) ? DType::f32 : DType::e4m3, x_.rows,
+                                 ceil_div(x_.columns, rounding_group(rounding, x_.columns)), x_.device);
+  constexpr std::uint8_t modest_scale = 0x3C;  // 1.5 as e4m3, and about 0.01 as each byte of an f32.
+  backend_of(x_.device).fill(scales.data, modest_scale, extent_bytes(scales), nullptr);
+  return scales;
+}
 
 void Trial::poison() const {
-  if (y_memory_.size() == 0) return;
-  backend_of(y_.device).fill(y_memory_.data(), 0xFF, y_memory_.size(), nullptr);
+  if (y_.rows == 0) return;
+  backend_of(y_.device).fill(y_.data, 0xFF, extent_bytes(y_), nullptr);
   synchronize(y_.device);
 }
 

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "backend/backend.hpp"
 #include "garfish/diagnostics.hpp"
-#include "weights/reference.hpp"
+#include "weights/judging.hpp"
 
 namespace garfish::detail {
 
@@ -12,7 +13,11 @@ namespace garfish::detail {
 class OutputCheck {
  public:
   /// `weights` and `x` are on one device. Outputs are sampled if all would take over `max_products` products.
-  OutputCheck(const Weights& weights, const ConstMatrix& x, float alpha, std::int64_t max_products);
+  OutputCheck(const Weights& weights, const ConstMatrix& x, float alpha, std::int64_t max_products)
+      : OutputCheck(weights, x, {}, x.dtype, alpha, max_products) {}
+  /// The same for an x that may come rounded.
+  OutputCheck(const Weights& weights, const ConstMatrix& x, const GivenScales& scales, DType output_dtype,
+              float alpha, std::int64_t max_products);
 
   /// Waits for the default stream. The test of noise assumes that x has random signs.
   [[nodiscard]] Verification operator()(const ConstMatrix& y) const;
@@ -28,7 +33,7 @@ class OutputCheck {
 class Trial {
  public:
   Trial(const Weights& weights, DType activation_dtype, Device device, std::int64_t tokens,
-        Effort effort = Effort::thorough);
+        Effort effort = Effort::thorough, bool rounded_input = false);
 
   /// Makes every output NaN, so that one left unwritten fails.
   void poison() const;
@@ -36,11 +41,17 @@ class Trial {
 
   [[nodiscard]] const Matrix& x() const { return x_; }
   [[nodiscard]] const Matrix& y() const { return y_; }
+  /// Absent unless x is rounded.
+  [[nodiscard]] const ConstMatrix& input_scales() const { return input_scales_; }
 
  private:
-  Buffer x_memory_;
-  Buffer y_memory_;
+  Matrix allocate(DType dtype, std::int64_t tokens, std::int64_t columns, Device device);
+  Matrix random_input(const Weights& weights, DType dtype, std::int64_t tokens, Device device);
+  ConstMatrix constant_scales(const Weights& weights);
+
+  std::vector<Buffer> memory_;
   Matrix x_;
+  ConstMatrix input_scales_;
   Matrix y_;
   OutputCheck check_;
 };

@@ -1,5 +1,7 @@
 #include "api/packing.hpp"
 
+#include <vector>
+
 #include "api/backends.hpp"
 #include "core/errors.hpp"
 #include "core/sizes.hpp"
@@ -7,6 +9,75 @@
 namespace garfish {
 
 using detail::PackedLayout;
+
+namespace detail {
+namespace {
+
+/// Enqueues the work that fills a buffer, from weights on its own device.
+class Packer {
+ public:
+  Packer(const PackedLayout& layout, const WeightsView& weights, std::byte* packed, Stream stream)
+      : layout_(layout), weights_(weights), packed_(packed), stream_(stream) {}
+
+  void run() const {
+    backend_.run(PackEpilogues{layout_, weights_, packed_}, stream_);
+    if (weights_.scheme.is_dense()) {
+      pack_dense();
+    } else {
+      pack_quantized();
+    }
+    const DType activation_dtype = layout_.spec.activation_dtype;
+    if (layout_.spec.has_pre_scale) {
+      keep(weights_.pre_scale, layout_.pre_scale_offset, DType::f32);
+      clear(layout_.narrow_pre_scale_offset, layout_.order_offset);
+      keep(weights_.pre_scale, layout_.narrow_pre_scale_offset, activation_dtype);
+    }
+    if (!is_tiled(weights_.scheme)) keep(weights_.bias, layout_.cublas_bias_offset, activation_dtype);
+  }
+
+ private:
+  void pack_dense() const {
+    if (layout_.padded_channels() != weights_.outputs() || layout_.padded_inputs() != weights_.inputs())
+      clear(0, layout_.epilogue_offset);
+    backend_.run(Convert{weights_.codes, layout_.dense_matrix<void>(packed_, weights_.codes.device)},
+                 stream_);
+  }
+
+  void pack_quantized() const {
+    if (is_tiled(weights_.scheme) || layout_.has_tile_scales())
+      backend_.run(PackRecords{layout_, weights_, packed_}, stream_);
+    backend_.run(PackCodes{layout_, weights_, packed_}, stream_);
+    if (layout_.spec.order_length > 0) {
+      // An order on a GPU may not have been checked, and unpacking must find a position for every input.
+      clear(layout_.positions_offset, layout_.given_scales_offset);
+      backend_.run(PackOrder{layout_, weights_, packed_}, stream_);
+    }
+    keep(weights_.channel_scale, layout_.channel_scale_offset, DType::f32);
+    if (!layout_.keeps_given_scales) return;
+    keep(weights_.scales, layout_.given_scales_offset, weights_.scales.dtype);
+    if (weights_.scheme.zero_kind == ZeroKind::offset)
+      keep(weights_.zeros, layout_.given_offsets_offset, weights_.zeros.dtype);
+  }
+
+  /// Copies a part to a section, if it is present.
+  void keep(const ConstMatrix& part, std::int64_t offset, DType dtype) const {
+    if (part.data == nullptr) return;
+    backend_.run(Convert{part, {packed_ + offset, dtype, {part.rows, part.columns}, part.device}}, stream_);
+  }
+
+  void clear(std::int64_t begin, std::int64_t end) const {
+    backend_.fill(packed_ + begin, 0, static_cast<std::size_t>(end - begin), stream_);
+  }
+
+  const PackedLayout& layout_;
+  WeightsView weights_;
+  std::byte* packed_;
+  Stream stream_;
+  const Backend& backend_ = backend_of(weights_.codes.device);
+};
+
+}  // namespace
+}  // namespace detail
 
 LayerSpec LayerSpec::of(const Weights& weights, DType activation_dtype) {
   const detail::WeightsView view(weights);
@@ -16,7 +87,10 @@ LayerSpec LayerSpec::of(const Weights& weights, DType activation_dtype) {
           .activation_dtype = activation_dtype,
           .scale_dtype = view.scheme.is_dense() ? view.codes.dtype : view.scales.dtype,
           .has_pre_scale = view.pre_scale.data != nullptr,
-          .has_bias = view.bias.data != nullptr};
+          .has_bias = view.bias.data != nullptr,
+          .has_channel_scale = view.channel_scale.data != nullptr,
+          .pre_scale_dtype = view.pre_scale.data != nullptr ? view.pre_scale.dtype : DType::f32,
+          .order_length = view.input_order.data != nullptr ? view.positions() : 0};
 }
 
 std::size_t LayerSpec::packed_size() const {
@@ -32,8 +106,9 @@ void detail::check_packed_buffer(const PackedLayout& layout, std::span<const std
 
 void detail::check_device_group_values(const Weights& weights) {
   WeightsView view(weights);
-  const Buffer scales = move_to(view.scales, Device::cpu(), nullptr);
-  const Buffer zeros = move_to(view.zeros, Device::cpu(), nullptr);
+  std::vector<Buffer> copies;
+  for (ConstMatrix* part : {&view.scales, &view.zeros, &view.channel_scale, &view.input_order})
+    copies.push_back(move_to(*part, Device::cpu(), nullptr));
   check_group_values(view);
 }
 
@@ -42,33 +117,10 @@ void pack(const Weights& weights, DType activation_dtype, std::span<std::byte> p
   const PackedLayout layout(LayerSpec::of(weights, activation_dtype));
   detail::check_packed_buffer(layout, packed);
   if (!weights.device().is_cuda()) detail::check_group_values(detail::WeightsView(weights));
-  const detail::Backend& backend = detail::backend_of(device);
-  const bool needs_copy = weights.device() != device;
-  const Weights copied = needs_copy ? weights.to(device, stream) : Weights{};
-  const detail::WeightsView view(needs_copy ? copied : weights);
-
-  backend.run(detail::PackEpilogues{layout, view, packed.data()}, stream);
-  if (view.scheme.is_dense()) {
-    if (layout.padded_channels() != view.outputs() || layout.padded_inputs() != view.inputs())
-      backend.fill(packed.data(), 0, static_cast<std::size_t>(layout.epilogue_offset), stream);
-    backend.run(detail::Convert{view.codes, layout.dense_matrix<void>(packed.data(), device)}, stream);
-  } else {
-    backend.run(detail::PackRecords{layout, view, packed.data()}, stream);
-    backend.run(detail::PackCodes{layout, view, packed.data()}, stream);
-  }
-  const auto keep = [&](const ConstMatrix& part, std::int64_t offset, DType dtype) {
-    const Matrix section(packed.data() + offset, dtype, {part.rows, part.columns}, device);
-    backend.run(detail::Convert{part, section}, stream);
-  };
-  if (layout.spec.has_pre_scale) keep(view.pre_scale, layout.pre_scale_offset, DType::f32);
-  if (layout.spec.has_bias && view.scheme.is_dense())
-    keep(view.bias, layout.dense_bias_offset, activation_dtype);
-  if (layout.keeps_given_scales) {
-    keep(view.scales, layout.given_scales_offset, view.scales.dtype);
-    if (view.scheme.zero_kind == ZeroKind::offset)
-      keep(view.zeros, layout.given_offsets_offset, view.zeros.dtype);
-  }
-  if (needs_copy) backend.synchronize(stream);
+  const Weights local = weights.device() != device ? weights.to(device, stream) : Weights{};
+  const bool is_copied = local.codes.data != nullptr;
+  detail::Packer(layout, detail::WeightsView(is_copied ? local : weights), packed.data(), stream).run();
+  if (is_copied) synchronize(device, stream);
 }
 
 Weights detail::unpack(const PackedLayout& layout, const std::byte* packed, Device device, Stream stream) {
@@ -93,8 +145,9 @@ Weights detail::unpack(const PackedLayout& layout, const std::byte* packed, Devi
     weights.codes.columns = spec.inputs;
     backend.run(UnpackCodes{layout, packed, codes.data}, stream);
 
-    const std::int64_t groups = spec.scheme.group_count(spec.inputs);
-    const Matrix scales = allocate(weights.scales, spec.scale_dtype, spec.outputs, groups);
+    const std::int64_t groups = layout.groups();
+    const Matrix scales =
+        allocate(weights.scales, spec.scale_dtype, spec.scheme.scale_rows(spec.outputs), groups);
     Matrix zeros;
     if (spec.scheme.zero_kind != ZeroKind::symmetric) {
       const DType dtype = spec.scheme.zero_kind == ZeroKind::point ? DType::uint8 : spec.scale_dtype;
@@ -105,14 +158,21 @@ Weights detail::unpack(const PackedLayout& layout, const std::byte* packed, Devi
 
   if (spec.has_pre_scale) {
     const ConstMatrix stored(layout.pre_scale(packed), DType::f32, {spec.inputs}, device);
-    backend.run(Convert{stored, allocate(weights.pre_scale, DType::f32, 1, spec.inputs)}, stream);
+    backend.run(Convert{stored, allocate(weights.pre_scale, spec.pre_scale_dtype, 1, spec.inputs)}, stream);
   }
+  const auto restore = [&](ConstMatrix& part, std::int64_t offset, DType dtype, std::int64_t count) {
+    if (count > 0) backend.copy(allocate(part, dtype, 1, count).data, packed + offset, count * 4, stream);
+  };
+  restore(weights.channel_scale, layout.channel_scale_offset, DType::f32,
+          spec.has_channel_scale ? spec.outputs : 0);
+  restore(weights.input_order, layout.order_offset, DType::int32, spec.order_length);
   if (spec.has_bias) {
     ConstMatrix stored(&layout.epilogues(packed)->bias, DType::f32, {spec.outputs}, device);
     stored.column_stride = sizeof(ChannelEpilogue) / sizeof(float);
     const DType dtype = spec.scheme.is_dense() ? spec.activation_dtype : DType::f32;
     backend.run(Convert{stored, allocate(weights.bias, dtype, 1, spec.outputs)}, stream);
   }
+  backend.copy(&weights.input_scale, &layout.constants(packed)->input_scale, sizeof(float), stream);
   backend.synchronize(stream);
   return weights;
 }

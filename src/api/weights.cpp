@@ -31,7 +31,8 @@ Weights Weights::to(Device target, Stream stream) const {
   if (device() == target) return *this;
   Weights result = *this;
   result.owners.clear();
-  for (ConstMatrix* part : {&result.codes, &result.scales, &result.zeros, &result.pre_scale, &result.bias}) {
+  for (ConstMatrix* part : {&result.codes, &result.scales, &result.zeros, &result.pre_scale, &result.bias,
+                            &result.channel_scale, &result.input_order}) {
     result.owners.push_back(detail::move_to(*part, target, stream).owner());
   }
   return result;

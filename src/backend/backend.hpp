@@ -12,16 +12,16 @@
 #include "backend/executor.hpp"
 #include "garfish/linear.hpp"
 #include "weights/dense.hpp"
+#include "weights/judging.hpp"
 #include "weights/layout.hpp"
 #include "weights/packing.hpp"
-#include "weights/reference.hpp"
 #include "weights/unpacking.hpp"
 
 namespace garfish::detail {
 
 /// Work that is written once for every device: `job(index)` for each index below `job.count()`, in any order.
-using Job = std::variant<PackEpilogues, PackRecords, PackCodes, UnpackCodes, UnpackGroups, Convert,
-                         Dequantize, FillRandom, ExpectOutputs, SummarizeErrors>;
+using Job = std::variant<PackEpilogues, PackRecords, PackCodes, PackOrder, UnpackCodes, UnpackGroups, Convert,
+                         Dequantize, FillRandom, RoundInputs, ExpectOutputs, SummarizeErrors>;
 
 struct Quantization;
 

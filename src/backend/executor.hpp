@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/input_rounding.hpp"
 #include "garfish/matrix.hpp"
 
 namespace garfish::detail {
@@ -17,8 +18,10 @@ namespace garfish::detail {
 struct Call {
   const std::byte* packed;
   ConstMatrix x;
+  GivenScales given_scales = {};  ///< Where x comes rounded.
   Matrix y;
   float alpha;
+  const float* device_alpha = nullptr;  ///< Where this is given, `alpha` is 1.
   std::byte* workspace;
   Stream stream;
   bool dependent_launch;

@@ -15,6 +15,12 @@ namespace {
 constexpr std::pair<std::string_view, Scheme> named_schemes[] = {
     {"w4a16", {WeightType::int4}},
     {"w8a16", {WeightType::int8}},
+    {"w4a8", {.weight_type = WeightType::int4, .input_rounding = InputRounding::fp8_per_token}},
+    {"fp8", {WeightType::fp8, Scheme::whole_row, ZeroKind::symmetric, InputRounding::fp8_per_token}},
+    {"fp8a16", {WeightType::fp8, Scheme::whole_row}},
+    {"nvfp4", {WeightType::nvfp4, 16, ZeroKind::symmetric, InputRounding::nvfp4}},
+    {"nvfp4a16", {WeightType::nvfp4, 16}},
+    {"mxfp4a16", {WeightType::mxfp4, 32}},
     {"f32", {WeightType::f32, Scheme::whole_row}},
     {"tf32", {WeightType::tf32, Scheme::whole_row}},
     {"f16", {WeightType::f16, Scheme::whole_row}},
@@ -31,6 +37,10 @@ std::string_view name(DType dtype) {
     case DType::int8: return "int8";
     case DType::uint4: return "uint4";
     case DType::int4: return "int4";
+    case DType::e4m3: return "e4m3";
+    case DType::e2m1: return "e2m1";
+    case DType::e8m0: return "e8m0";
+    case DType::int32: return "int32";
   }
   return "an unknown type";
 }
@@ -72,12 +82,14 @@ Scheme Scheme::parse(std::string_view name) {
     if (word == name) return scheme;
   }
   detail::fail(ErrorCode::invalid_argument, "unknown scheme ", detail::quoted(name),
-               "; use w4a16, w8a16, f32, tf32, f16 or bf16");
+               "; use w4a16, w8a16, w4a8, fp8, fp8a16, nvfp4, nvfp4a16, mxfp4a16, f32, tf32, f16 or bf16");
 }
 
 std::string Scheme::name() const {
+  const bool rounds = input_rounding != InputRounding::none;
   for (const auto& [word, scheme] : named_schemes) {
-    if (scheme.weight_type == weight_type) return std::string(word);
+    if (scheme.weight_type == weight_type && (scheme.input_rounding != InputRounding::none) == rounds)
+      return std::string(word);
   }
   return "an unknown scheme";
 }

@@ -163,7 +163,7 @@ std::vector<Kernel> kernels_for(const PackedLayout& layout) {
     case DType::bf16: return kernels_with<Isa, DenseReader<Isa, DType::bf16>>();
     default: break;
   }
-  return with_format(layout.spec.scheme.weight_type, [&layout]<class Format>(Format) {
+  const auto of_integers = [&layout]<class Format>(Format) {
     const bool has_offsets = layout.spec.scheme.zero_kind == ZeroKind::offset;
     if (layout.record_inputs() < Format::chunk_steps * step_inputs) {
       return has_offsets ? kernels_with<Isa, TileReader<Isa, Format, true, true>>()
@@ -171,7 +171,8 @@ std::vector<Kernel> kernels_for(const PackedLayout& layout) {
     }
     return has_offsets ? kernels_with<Isa, TileReader<Isa, Format, false, true>>()
                        : kernels_with<Isa, TileReader<Isa, Format, false, false>>();
-  });
+  };
+  return layout.spec.scheme.weight_type == WeightType::int4 ? of_integers(Int4{}) : of_integers(Int8{});
 }
 
 }  // namespace garfish::detail::cpu

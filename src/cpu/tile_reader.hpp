@@ -60,7 +60,7 @@ class TileReader {
       const std::byte* zeros = tile_ + start + PackedLayout::record_scale_bytes;
       for (int channel = 0; channel < tile_channels; channel += Isa::lanes) {
         const std::ptrdiff_t place = channel * std::ptrdiff_t{sizeof(Half)};
-        const Floats scales = Isa::widen(tile_ + start + place, dtype) * code_unit(dtype);
+        const Floats scales = Isa::widen(tile_ + start + place, dtype) * Format::code_unit(dtype);
         for (int field = 0; field < fields; field += 2) {
           const float even = 1 / place_value(field);
           const float odd = 1 / place_value(field + 1);

@@ -5,7 +5,6 @@
 #include "core/elements.hpp"
 #include "core/host_device.hpp"
 #include "formats/tile.hpp"
-#include "garfish/scheme.hpp"
 
 namespace garfish::detail {
 
@@ -38,30 +37,32 @@ struct IntegerFormat {
     return packed;
   }
 
+  static GARFISH_HOST_DEVICE std::uint32_t word_of(const void* tile, FragmentSlot slot) {
+    const int lane_word = slot.step * step_words + slot.reg / word_registers;
+    return load<std::uint32_t>(
+        tile, (lane_word / chunk_words * warp_lanes + slot.lane) * chunk_words + lane_word % chunk_words);
+  }
+
   static GARFISH_HOST_DEVICE int code_at(const void* tile, TilePosition position) {
     const FragmentSlot slot = slot_of(position);
-    const int lane_word = slot.step * step_words + slot.reg / word_registers;
-    const int word =
-        (lane_word / chunk_words * warp_lanes + slot.lane) * chunk_words + lane_word % chunk_words;
     const int field = slot.half * word_registers + slot.reg % word_registers;
-    return static_cast<int>(load<std::uint32_t>(tile, word) >> field * Bits & max_code);
+    return static_cast<int>(word_of(tile, slot) >> field * Bits & max_code);
+  }
+
+  /// What converting `code - zero` to the activation type multiplies it by: the type's least subnormal times
+  /// its greatest power of two. In f16 the result is below 1, so no scale can make a weight overflow.
+  static constexpr float code_unit(DType activation_dtype) {
+    return activation_dtype == DType::f16 ? 0x1p-9F : 0x1p-6F;
+  }
+
+  /// Where rebasing puts a channel's largest scale. In f16 that is near the top of the range, so that small
+  /// weights stay clear of the subnormals. In bf16 it is below 2, so that kernels can multiply it by 2^127.
+  static constexpr int largest_scale_exponent(DType activation_dtype) {
+    return activation_dtype == DType::f16 ? 14 : 0;
   }
 };
 
 using Int4 = IntegerFormat<4>;
 using Int8 = IntegerFormat<8>;
-
-/// What converting `code - zero` to the activation type multiplies it by: the type's least subnormal times
-/// its greatest power of two. In f16 the result is below 1, so no scale can make a weight overflow.
-constexpr float code_unit(DType activation_dtype) {
-  return activation_dtype == DType::f16 ? 0x1p-9F : 0x1p-6F;
-}
-
-/// Calls `function` with a value of the format's type. This is the list of packed formats.
-template <class Function>
-GARFISH_HOST_DEVICE decltype(auto) with_format(WeightType type, const Function& function) {
-  if (type == WeightType::int4) return function(Int4{});
-  return function(Int8{});
-}
 
 }  // namespace garfish::detail

@@ -28,15 +28,17 @@ struct Dequantize {
   WeightsView weights;
   Matrix to;
 
-  [[nodiscard]] constexpr std::int64_t count() const { return to.rows * to.columns; }
+  [[nodiscard]] constexpr std::int64_t count() const { return to.rows * weights.positions(); }
 
   GARFISH_HOST_DEVICE void operator()(std::int64_t index) const {
-    const std::int64_t channel = index / to.columns;
-    const std::int64_t input = index % to.columns;
-    const std::int64_t group = weights.group_of(input);
+    const std::int64_t channel = index / weights.positions();
+    const std::int64_t position = index % weights.positions();
+    const std::int64_t input = weights.input_at(position);
+    if (input < 0) return;
+    const std::int64_t group = weights.group_of(position);
     const double level = weights.level(channel, input, weights.zero_point(channel, group));
     const double weight = level * weights.scale(channel, group) + weights.offset(channel, group);
-    store_float(to, channel, input, narrow_for(to.dtype, weight));
+    store_float(to, channel, input, narrow_for(to.dtype, weight * weights.channel_scale_of(channel)));
   }
 };
 

@@ -4,7 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/elements.hpp"
 #include "core/host_device.hpp"
+#include "core/sizes.hpp"
+#include "formats/formats.hpp"
+#include "formats/input_rounding.hpp"
 #include "formats/tile.hpp"
 #include "garfish/linear.hpp"
 
@@ -12,27 +16,38 @@ namespace garfish::detail {
 
 /// What every back end does to a channel's sum: output = sum * factor * alpha + bias.
 struct ChannelEpilogue {
-  float factor;  ///< A power of two that undoes the rebasing of the scales and the unit of the codes.
+  /// Undoes the rebasing of the scales and the unit of the codes, and applies the channel and input scales.
+  float factor;
   float bias;
 
-  /// The factor is applied alone, being exact: its product with alpha could leave the range of a float.
+  /// The factor is applied alone: its product with alpha could leave the range of a float.
   GARFISH_HOST_DEVICE float operator()(float sum, float alpha) const {
     return std::fma(sum * factor, alpha, bias);
   }
 };
 
-/// Where things are in a packed buffer. Its sections are:
+struct LayerConstants {
+  float input_scale;
+  float zero;
+};
+
+/// Where things are in a packed buffer. Inputs lie by position, which is in their order if they have one. The
+/// sections are:
 ///
 ///  - Tiles, as [input tile][channel tile], so that any run of channels at one depth is a single copy.
 ///    A tile is its codes, then a record for each group that it touches: 16 scales in the activation type,
-///    then 16 one-byte zero points or 16 offsets, if the scheme has them. Codes past K may mean anything. The
-///    sum over a channel is of activation * ((code - zero) * code_unit * scale + offset).
-///    Dense weights are instead one row-major matrix, padded with zeros to whole tiles, as cuBLASLt reads it.
+///    then 16 one-byte zero points or 16 offsets, if the scheme has them. Codes of padding may mean anything
+///    finite. The sum over a channel is of activation * (level * code_unit * scale + offset).
+///    Dense and FP8 weights are instead one row-major matrix, padded with zeros to whole tiles.
 ///  - A `ChannelEpilogue` for each channel, padded to whole tiles.
-///  - The pre-scale in f32, if there is one.
-///  - The scales and offsets as they were given, if the records cannot hold them exactly. Only unpacking
-///    reads these.
-///  - A dense layer's bias once more, in the activation type, as cuBLASLt reads it.
+///  - The power of two that each channel's scales were multiplied by, as its exponent in an int32.
+///  - If a row of FP8 has several scales, those in f32, below 2, as [input tile][channel].
+///  - For cuBLASLt, the whole scales of FP8 weights in f32, and the bias in the activation type.
+///  - The input scale, and a zero for cuBLASLt to read.
+///  - The pre-scale in f32, and again in the activation type padded with zeros, both by input.
+///  - With an order, the input at each position or -1, padded to whole tiles; then each input's position.
+///  - The scales and offsets as they were given, if the records cannot hold them exactly, and the channel
+///    scale in f32. Only unpacking reads these.
 struct PackedLayout {
   static constexpr int record_scale_bytes = tile_channels * 2;
 
@@ -44,13 +59,23 @@ struct PackedLayout {
   int record_bytes = 0;
   int tile_bytes = 0;
   bool keeps_given_scales = false;
+  float code_unit = 1;
+  int largest_scale_exponent = 0;  ///< Of each channel, once it is rebased.
   std::int64_t channel_tile_stride = 0;
   std::int64_t input_tile_stride = 0;
   std::int64_t epilogue_offset = 0;
+  std::int64_t rebasing_offset = 0;
+  std::int64_t tile_scales_offset = 0;
+  std::int64_t cublas_scales_offset = 0;
+  std::int64_t cublas_bias_offset = 0;
+  std::int64_t constants_offset = 0;
   std::int64_t pre_scale_offset = 0;
+  std::int64_t narrow_pre_scale_offset = 0;
+  std::int64_t order_offset = 0;
+  std::int64_t positions_offset = 0;
   std::int64_t given_scales_offset = 0;
   std::int64_t given_offsets_offset = 0;
-  std::int64_t dense_bias_offset = 0;
+  std::int64_t channel_scale_offset = 0;
   std::int64_t size = 0;
 
   /// Throws if the spec is invalid.
@@ -61,6 +86,15 @@ struct PackedLayout {
   }
   [[nodiscard]] constexpr int padded_channels() const { return channel_tiles * tile_channels; }
   [[nodiscard]] constexpr int padded_inputs() const { return input_tiles * tile_inputs; }
+  [[nodiscard]] constexpr std::int64_t positions() const {
+    return spec.order_length > 0 ? spec.order_length : spec.inputs;
+  }
+  [[nodiscard]] constexpr std::int64_t groups() const { return spec.scheme.group_count(positions()); }
+  [[nodiscard]] constexpr bool has_tile_scales() const {
+    return spec.scheme.weight_type == WeightType::fp8 && spec.scheme.group_size != Scheme::whole_row;
+  }
+  /// cuBLASLt takes FP8 scales as one for each channel, or for blocks as rows of this many.
+  [[nodiscard]] constexpr int cublas_scale_stride() const { return round_up(input_tiles, 4); }
   /// Inputs of a tile that one record covers.
   [[nodiscard]] constexpr int record_inputs() const { return tile_inputs / tile_records; }
 
@@ -85,11 +119,28 @@ struct PackedLayout {
         .with_row_stride(padded_inputs());
   }
 
-  /// Null if the layer has none.
-  [[nodiscard]] const float* pre_scale(const std::byte* packed) const {
-    if (!spec.has_pre_scale) return nullptr;
-    return reinterpret_cast<const float*>(packed + pre_scale_offset);
+  [[nodiscard]] GARFISH_HOST_DEVICE int rebasing(const std::byte* packed, std::int64_t channel) const {
+    return load<std::int32_t>(packed + rebasing_offset, channel);
   }
+
+  [[nodiscard]] const LayerConstants* constants(const std::byte* packed) const {
+    return reinterpret_cast<const LayerConstants*>(packed + constants_offset);
+  }
+
+  // Each of these is null if the layer has none.
+  [[nodiscard]] const float* tile_scales(const std::byte* packed) const {
+    return has_tile_scales() ? reinterpret_cast<const float*>(packed + tile_scales_offset) : nullptr;
+  }
+  [[nodiscard]] const float* pre_scale(const std::byte* packed) const {
+    return spec.has_pre_scale ? reinterpret_cast<const float*>(packed + pre_scale_offset) : nullptr;
+  }
+  [[nodiscard]] const std::int32_t* order(const std::byte* packed) const {
+    return spec.order_length > 0 ? reinterpret_cast<const std::int32_t*>(packed + order_offset) : nullptr;
+  }
+
+ private:
+  void lay_out_tiles();
+  void lay_out_sections();
 };
 
 }  // namespace garfish::detail

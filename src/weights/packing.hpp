@@ -8,11 +8,12 @@
 
 #include "core/elements.hpp"
 #include "core/host_device.hpp"
-#include "formats/integer.hpp"
+#include "formats/formats.hpp"
 #include "weights/layout.hpp"
 #include "weights/view.hpp"
 
-// The jobs that fill a packed buffer. `PackEpilogues` comes before `PackRecords`, which reads its factors.
+// The jobs that fill a packed buffer. `PackEpilogues` comes before the others, which read or spoil its
+// results. Packing in stream order cannot throw, so a channel that cannot be represented gets the factor NaN.
 
 namespace garfish::detail {
 
@@ -24,70 +25,105 @@ struct PackEpilogues {
   [[nodiscard]] constexpr std::int64_t count() const { return layout.padded_channels(); }
 
   GARFISH_HOST_DEVICE void operator()(std::int64_t channel) const {
+    const bool is_padding = channel >= weights.outputs();
+    const int shift = is_padding ? 0 : rebasing(channel);
     ChannelEpilogue epilogue{.factor = 1, .bias = 0};
-    if (channel < weights.outputs()) epilogue = {.factor = factor(channel), .bias = weights.bias_of(channel)};
+    if (!is_padding) epilogue = {.factor = factor(channel, shift), .bias = weights.bias_of(channel)};
     store(packed + layout.epilogue_offset, channel, epilogue);
+    store<std::int32_t>(packed + layout.rebasing_offset, channel, shift);
+    if (has_one_fp8_scale()) store(packed + layout.cublas_scales_offset, channel, epilogue.factor);
+    if (channel == 0) store(packed + layout.constants_offset, 0, LayerConstants{weights.input_scale, 0});
   }
 
  private:
-  /// A channel's scales are rebased by a power of two. In f16 the largest goes near the top of the range:
-  /// none overflows, and small weights stay clear of the subnormals. In bf16 it goes below 2, so that kernels
-  /// can multiply it by 2^127.
-  [[nodiscard]] GARFISH_HOST_DEVICE float factor(std::int64_t channel) const {
-    if (weights.scheme.is_dense()) return 1;
-    const float unit = code_unit(layout.spec.activation_dtype);
+  /// The factor takes the place of such a scale.
+  [[nodiscard]] constexpr bool has_one_fp8_scale() const {
+    return weights.scheme.weight_type == WeightType::fp8 && !layout.has_tile_scales();
+  }
+
+  [[nodiscard]] GARFISH_HOST_DEVICE float factor(std::int64_t channel, int shift) const {
+    for (std::int64_t group = 0; group < weights.groups(); ++group) {
+      if (!weights.zero_point_in_range(channel, group) || !weights.scale_has_valid_sign(channel, group) ||
+          std::isnan(weights.scale(channel, group)))
+        return std::numeric_limits<float>::quiet_NaN();
+    }
+    const double scale = has_one_fp8_scale() ? weights.scale(channel, 0) : std::ldexp(1.0, -shift);
+    return static_cast<float>(scale / layout.code_unit * weights.channel_scale_of(channel) *
+                              weights.input_scale);
+  }
+
+  /// The exponent of the power of two that takes the channel's largest scale to where its format wants it.
+  [[nodiscard]] GARFISH_HOST_DEVICE int rebasing(std::int64_t channel) const {
+    const Scheme& scheme = weights.scheme;
+    if (scheme.is_dense() || scheme.weight_type == WeightType::nvfp4 || has_one_fp8_scale()) return 0;
     float largest = 0;
     for (std::int64_t group = 0; group < weights.groups(); ++group) {
-      // Packing in stream order cannot throw, so it marks a channel that it cannot represent.
-      if (!weights.zero_point_in_range(channel, group)) return std::numeric_limits<float>::quiet_NaN();
       largest = std::fmax(largest, std::fabs(weights.scale(channel, group)));
-      largest = std::fmax(largest, std::fabs(weights.offset(channel, group)) * unit);
+      largest = std::fmax(largest, std::fabs(weights.offset(channel, group)) * layout.code_unit);
     }
     const bool is_half = layout.spec.activation_dtype == DType::f16;
     if (!is_half) largest = round_to(DType::bf16, largest);  // Or it could round up to 2 afterwards.
-    const int target_exponent = is_half ? 14 : 0;
     const int exponent = static_cast<int>(bits_of(largest) >> 23) - 127;
-    constexpr int widest_shift = 118;  // Keeps the factor a normal float.
-    // Shifting halves down could lose bits, which is only allowed, and only needed, beside a copy of the
-    // scales.
-    const int least_shift = is_half && !layout.keeps_given_scales ? 0 : -widest_shift;
-    return std::ldexp(1 / unit, -std::clamp(target_exponent - exponent, least_shift, int{widest_shift}));
+    // These keep the factor a normal float. Shifting halves down could lose bits, which is only allowed, and
+    // only needed, beside a copy of the scales.
+    const int unit_shift = 127 - static_cast<int>(bits_of(layout.code_unit) >> 23);
+    const int least_shift = is_half && !layout.keeps_given_scales ? 0 : unit_shift - 127;
+    return std::clamp(layout.largest_scale_exponent - exponent, least_shift, unit_shift + 112);
   }
 };
 
+/// Also writes the scales of FP8 weights that have several in a row.
 struct PackRecords {
   PackedLayout layout;
   WeightsView weights;
   std::byte* packed;
 
   [[nodiscard]] constexpr std::int64_t count() const {
-    return std::int64_t{layout.padded_channels()} * layout.input_tiles * layout.tile_records;
+    return std::int64_t{layout.padded_channels()} * (layout.padded_inputs() / scale_inputs());
   }
 
   GARFISH_HOST_DEVICE void operator()(std::int64_t index) const {
     const auto channel = static_cast<int>(index % layout.padded_channels());
-    const auto input = static_cast<int>(index / layout.padded_channels()) * layout.record_inputs();
-    const bool is_padding = channel >= weights.outputs() || input >= weights.inputs();
-    const std::int64_t group = weights.group_of(input);
-    const DType dtype = layout.spec.activation_dtype;
-    const float factor = layout.epilogues(packed)[channel].factor;
-    const float scale_factor = factor * code_unit(dtype);
+    const auto position = static_cast<int>(index / layout.padded_channels()) * scale_inputs();
+    const bool is_padding = channel >= weights.outputs() || position >= weights.positions();
+    const std::int64_t group = weights.group_of(position);
+    const float scale = is_padding ? 0 : weights.scale(channel, group);
+    const int shift = layout.rebasing(packed, channel);
+    if (layout.has_tile_scales()) {
+      store(packed + layout.tile_scales_offset, index, std::ldexp(scale, shift));
+      if (channel % tile_inputs == 0) {
+        store(packed + layout.cublas_scales_offset,
+              std::int64_t{channel / tile_inputs} * layout.cublas_scale_stride() + position / tile_inputs,
+              scale);
+      }
+      return;
+    }
 
-    std::byte* scales = packed + layout.record_offset(channel, input);
+    const DType dtype = layout.spec.activation_dtype;
+    std::byte* scales = packed + layout.record_offset(channel, position);
     std::byte* zeros = scales + PackedLayout::record_scale_bytes;
     const int slot = channel % tile_channels;
-    store_float(scales, dtype, slot, is_padding ? 0 : weights.scale(channel, group) / scale_factor);
+    if (weights.scheme.weight_type == WeightType::nvfp4) {
+      store(scales, Nvfp4::scale_byte({slot, position}), Nvfp4::encode_scale(scale));
+    } else {
+      store_float(scales, dtype, slot, std::ldexp(scale, shift));
+    }
     if (weights.scheme.zero_kind == ZeroKind::point) {
       const int zero = is_padding ? weights.middle_code() : weights.zero_point(channel, group);
       store(zeros, slot, static_cast<std::uint8_t>(zero));
     } else if (weights.scheme.zero_kind == ZeroKind::offset) {
-      store_float(zeros, dtype, slot, is_padding ? 0 : weights.offset(channel, group) / factor);
+      const double offset = is_padding ? 0 : weights.offset(channel, group);
+      store_float(zeros, dtype, slot, static_cast<float>(std::ldexp(offset * layout.code_unit, shift)));
     }
+  }
+
+ private:
+  [[nodiscard]] constexpr int scale_inputs() const {
+    return weights.scheme.weight_type == WeightType::nvfp4 ? step_inputs : layout.record_inputs();
   }
 };
 
-/// Padding inside a short last group may have any value, since every back end pads the activations with
-/// zeros.
+/// Padding need not come out as a weight of zero, since every back end pads the activations with zeros.
 struct PackCodes {
   PackedLayout layout;
   WeightsView weights;
@@ -98,20 +134,53 @@ struct PackCodes {
   }
 
   GARFISH_HOST_DEVICE void operator()(std::int64_t index) const {
+    if (!is_tiled(weights.scheme)) {
+      pack_fp8_word(index);
+      return;
+    }
     with_format(weights.scheme.weight_type, [&]<class Format>(Format) {
       // Neighbouring tiles of the job lie along the inputs, as the given codes usually do.
       const std::int64_t tile = index / Format::tile_words;
       const std::int64_t channel_tile = tile / layout.input_tiles;
       const std::int64_t input_tile = tile % layout.input_tiles;
       const auto word = static_cast<int>(index % Format::tile_words);
-      const std::uint32_t codes = Format::pack_word(word, [&](TilePosition position) {
-        const std::int64_t channel = channel_tile * tile_channels + position.channel;
-        const std::int64_t input = input_tile * tile_inputs + position.input;
-        const bool is_padding = channel >= weights.outputs() || input >= weights.inputs();
-        return is_padding ? weights.middle_code() : weights.code(channel, input);
+      const std::uint32_t codes = Format::pack_word(word, [&](TilePosition place) {
+        return code_at(channel_tile * tile_channels + place.channel, input_tile * tile_inputs + place.input);
       });
       store(packed + layout.tile_offset(channel_tile, input_tile), word, codes);
     });
+  }
+
+ private:
+  [[nodiscard]] GARFISH_HOST_DEVICE int code_at(std::int64_t channel, std::int64_t position) const {
+    const std::int64_t input = weights.input_at(position);
+    return channel >= weights.outputs() || input < 0 ? weights.middle_code() : weights.code(channel, input);
+  }
+
+  GARFISH_HOST_DEVICE void pack_fp8_word(std::int64_t index) const {
+    const std::int64_t channel = index * 4 / layout.padded_inputs();
+    std::uint32_t word = 0;
+    for (int byte = 0; byte < 4; ++byte) {
+      const E4m3 code{static_cast<std::uint8_t>(code_at(channel, index * 4 % layout.padded_inputs() + byte))};
+      word |= std::uint32_t{code.bits} << 8 * byte;
+      // Moving its bits into a wider type would make a number of it.
+      if (code.is_nan()) store(packed + layout.epilogue_offset, channel * 2, code.to_float());
+    }
+    store(packed, index, word);
+  }
+};
+
+struct PackOrder {
+  PackedLayout layout;
+  WeightsView weights;
+  std::byte* packed;
+
+  [[nodiscard]] constexpr std::int64_t count() const { return layout.padded_inputs(); }
+
+  GARFISH_HOST_DEVICE void operator()(std::int64_t position) const {
+    const std::int64_t input = weights.input_at(position);
+    store(packed + layout.order_offset, position, static_cast<std::int32_t>(input));
+    if (input >= 0) store(packed + layout.positions_offset, input, static_cast<std::int32_t>(position));
   }
 };
 

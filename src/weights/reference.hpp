@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <limits>
 
 #include "core/elements.hpp"
 #include "core/host_device.hpp"
-#include "core/random.hpp"
 #include "core/sizes.hpp"
+#include "formats/input_rounding.hpp"
 #include "weights/view.hpp"
 
 // The definition of a layer's result, in float64, and the error bound of docs/numerics.md.
@@ -28,135 +27,140 @@ constexpr double operand_roundoff(const Scheme& scheme, DType activation_dtype) 
   return scheme.weight_type == WeightType::tf32 ? 0x1p-10 : unit_roundoff(activation_dtype);
 }
 
-GARFISH_HOST_DEVICE Expectation expect_output(const WeightsView& weights, const ConstMatrix& x, float alpha,
-                                              std::int64_t token, std::int64_t channel) {
+/// x times the pre-scale, at a position.
+GARFISH_HOST_DEVICE float activation_at(const WeightsView& weights, const ConstMatrix& x, std::int64_t token,
+                                        std::int64_t position) {
+  const std::int64_t input = weights.input_at(position);
+  if (input < 0) return 0;
+  const float value = load_float(x, token, input);
+  if (weights.pre_scale.data == nullptr) return value;
+  return round_to(x.dtype, value * load_float(weights.pre_scale, 0, input));
+}
+
+/// An activation that a scheme has rounded is `level * scale`.
+struct RoundedInput {
+  float level;
+  float scale;  ///< Without the input scale.
+};
+
+/// Writes [M,P] of those, a group at a time.
+struct RoundInputs {
+  WeightsView weights;
+  ConstMatrix x;
+  GivenScales given_scales;
+  RoundedInput* rounded;
+
+  [[nodiscard]] constexpr std::int64_t group_inputs() const {
+    return rounding_group(weights.scheme.input_rounding, weights.positions());
+  }
+  [[nodiscard]] constexpr std::int64_t groups() const {
+    return ceil_div(weights.positions(), group_inputs());
+  }
+  [[nodiscard]] constexpr std::int64_t count() const { return x.rows * groups(); }
+
+  GARFISH_HOST_DEVICE void operator()(std::int64_t index) const {
+    const InputRounding rounding = weights.scheme.input_rounding;
+    const std::int64_t token = index / groups();
+    const std::int64_t begin = index % groups() * group_inputs();
+    const std::int64_t end = std::min(begin + group_inputs(), weights.positions());
+    float largest = 0;
+    for (std::int64_t position = begin; position < end; ++position)
+      largest = std::fmax(largest, std::fabs(activation_at(weights, x, token, position)));
+    const InputGrid grid = InputGrid::of(rounding, largest, weights.input_scale);
+    for (std::int64_t position = begin; position < end; ++position) {
+      const float value = activation_at(weights, x, token, position);
+      rounded[token * weights.positions() + position] =
+          is_rounded(x.dtype) ? RoundedInput{value, given_scales(token, index % groups())}
+                              : RoundedInput{grid.level(rounding, value), grid.scale};
+    }
+  }
+};
+
+/// The sum of one output's terms, before the channel and input scales, and what its error bound needs.
+struct TermSums {
   double sum = 0;
   double magnitudes = 0;
   double squares = 0;
   double activations = 0;
+  double weights = 0;
   double largest_scale = 0;
-  std::int64_t input = 0;
-  for (std::int64_t group = 0; group < weights.groups(); ++group) {
-    const double scale = weights.scale(channel, group);
-    const double offset = weights.offset(channel, group);
-    const int zero = weights.zero_point(channel, group);
-    largest_scale = std::fmax(largest_scale, std::fmax(std::fabs(scale), std::fabs(offset)));
-    const std::int64_t end =
-        group + 1 < weights.groups() ? input + weights.scheme.group_size : weights.inputs();
-    for (; input < end; ++input) {
-      float activation = load_float(x, token, input);
-      if (weights.pre_scale.data != nullptr) {
-        activation = round_to(x.dtype, activation * load_float(weights.pre_scale, 0, input));
-      }
-      const double scaled = weights.level(channel, input, zero) * scale;
-      const double magnitude = std::fabs(activation) * (std::fabs(scaled) + std::fabs(offset));
-      sum += activation * (scaled + offset);
-      magnitudes += magnitude;
-      squares += magnitude * magnitude;
-      activations += std::fabs(activation);
-    }
-  }
+  double largest_input_scale = 0;
+  /// `magnitudes`, with FP8's least normal number added to each operand.
+  double fp8_magnitudes = 0;
 
-  const bool is_half = x.dtype == DType::f16;
-  const double unit = unit_roundoff(x.dtype);
-  const double operand_unit = operand_roundoff(weights.scheme, x.dtype);
-  const double bias = weights.bias_of(channel);
-  const double value = alpha * sum + bias;
-  const double rounded_operands = (2 + operand_unit) * operand_unit * magnitudes;
-  const double underflow =
-      largest_scale *
-      (is_half ? 0x1p-28 * activations : 0x1p-116 * (activations + static_cast<double>(weights.inputs())));
-  // Tensor cores truncate, so an addition in f32 can lose a whole last place.
-  const double additions = static_cast<double>(weights.inputs() + 8) * 0x1p-23 * magnitudes;
-  const double unrounded =
-      std::fabs(alpha) * (rounded_operands + underflow + additions) + 0x1p-23 * std::fabs(bias);
-  const double smallest_normal = is_half ? 0x1p-14 : 0x1p-126;
-  return {.value = value,
-          .bound = unrounded + unit * (std::fabs(value) + unrounded + smallest_normal),
-          .typical = std::sqrt(squares * alpha * alpha + bias * bias) + smallest_normal};
-}
-
-/// Cuts the outputs, in row-major order, into runs, and picks one from each. Runs of 1 pick them all.
-struct OutputSample {
-  std::int64_t total;
-  std::int64_t run_length;
-
-  [[nodiscard]] constexpr std::int64_t count() const { return ceil_div(total, run_length); }
-  /// Errors are summarized in this many parts.
-  [[nodiscard]] constexpr std::int64_t batches() const { return std::min<std::int64_t>(count(), 16384); }
-  [[nodiscard]] constexpr std::int64_t begin(std::int64_t run) const { return run * run_length; }
-  [[nodiscard]] constexpr std::int64_t end(std::int64_t run) const { return std::min(begin(run + 1), total); }
-  [[nodiscard]] constexpr std::int64_t pick(std::int64_t run) const {
-    return begin(run) + static_cast<std::int64_t>(random_bits(0, run) >> 1) % (end(run) - begin(run));
-  }
-};
-
-struct ExpectOutputs {
-  WeightsView weights;
-  ConstMatrix x;
-  float alpha;
-  OutputSample sample;
-  Expectation* expectations;
-
-  [[nodiscard]] constexpr std::int64_t count() const { return sample.count(); }
-
-  GARFISH_HOST_DEVICE void operator()(std::int64_t run) const {
-    const std::int64_t output = sample.pick(run);
-    expectations[run] =
-        expect_output(weights, x, alpha, output / weights.outputs(), output % weights.outputs());
-  }
-};
-
-/// The errors of a batch of sampled outputs.
-struct ErrorSummary {
-  double worst_fraction_of_bound = 0;
-  double squared_errors = 0;
-  double squared_typical = 0;
-};
-
-/// Compares y with its expectations. An output that no sample picked fails only if it is NaN, as y is before
-/// a run, while the picked one beside it is rightly finite.
-struct SummarizeErrors {
-  ConstMatrix y;
-  OutputSample sample;
-  const Expectation* expectations;
-  ErrorSummary* summaries;
-
-  [[nodiscard]] constexpr std::int64_t count() const { return sample.batches(); }
-
-  GARFISH_HOST_DEVICE void operator()(std::int64_t batch) const {
-    constexpr double failure = std::numeric_limits<double>::infinity();
-    ErrorSummary summary;
-    double& worst = summary.worst_fraction_of_bound;
-    for (std::int64_t run = batch; run < sample.count(); run += count()) {
-      const Expectation expected = expectations[run];
-      const float actual = output(sample.pick(run));
-      if (!std::isfinite(actual) || !std::isfinite(expected.value)) {
-        if (!is_rightly_not_finite(actual, expected)) worst = failure;
-        continue;
-      }
-      const double error = std::fabs(actual - expected.value);
-      worst = std::fmax(worst, error / expected.bound);
-      summary.squared_errors += error * error;
-      summary.squared_typical += expected.typical * expected.typical;
-      for (std::int64_t other = sample.begin(run); other < sample.end(run); ++other) {
-        if (std::isnan(output(other))) worst = failure;
+  /// `rounded` is null unless the scheme rounds activations.
+  GARFISH_HOST_DEVICE TermSums(const WeightsView& layer, const ConstMatrix& x, const RoundedInput* rounded,
+                               std::int64_t token, std::int64_t channel) {
+    const double least_normal_level = has_integer_codes(layer.scheme) ? 8 : E4m3::least_normal;
+    std::int64_t position = 0;
+    for (std::int64_t group = 0; group < layer.groups(); ++group) {
+      const double scale = layer.scale(channel, group);
+      const double offset = layer.offset(channel, group);
+      const int zero = layer.zero_point(channel, group);
+      largest_scale = std::fmax(largest_scale, std::fmax(std::fabs(scale), std::fabs(offset)));
+      const std::int64_t end =
+          group + 1 < layer.groups() ? position + layer.scheme.group_size : layer.positions();
+      for (; position < end; ++position) {
+        const std::int64_t input = layer.input_at(position);
+        if (input < 0) continue;
+        const RoundedInput operand = rounded != nullptr
+                                         ? rounded[token * layer.positions() + position]
+                                         : RoundedInput{activation_at(layer, x, token, position), 1};
+        add(operand, layer.level(channel, input, zero) * scale, offset,
+            least_normal_level * std::fabs(scale));
       }
     }
-    summaries[batch] = summary;
   }
 
  private:
-  [[nodiscard]] GARFISH_HOST_DEVICE float output(std::int64_t index) const {
-    return load_float(y, index / y.columns, index % y.columns);
-  }
-
-  [[nodiscard]] GARFISH_HOST_DEVICE bool is_rightly_not_finite(float actual,
-                                                               const Expectation& expected) const {
-    if (!std::isfinite(expected.value)) return !std::isfinite(actual);
-    const double farthest = expected.value + std::copysign(expected.bound, static_cast<double>(actual));
-    return actual == round_to(y.dtype, static_cast<float>(farthest));
+  GARFISH_HOST_DEVICE void add(RoundedInput operand, double scaled, double offset, double least_weight) {
+    const double activation = double{operand.level} * operand.scale;
+    const double input_scale = std::fabs(operand.scale);
+    const double weight = std::fabs(scaled) + std::fabs(offset);
+    const double magnitude = std::fabs(activation) * weight;
+    sum += activation * (scaled + offset);
+    magnitudes += magnitude;
+    squares += magnitude * magnitude;
+    activations += std::fabs(activation);
+    weights += weight;
+    largest_input_scale = std::fmax(largest_input_scale, input_scale);
+    fp8_magnitudes += (std::fabs(activation) + E4m3::least_normal * input_scale) * (weight + least_weight);
   }
 };
+
+/// The most that a tactic's sum may differ from `terms.sum`.
+GARFISH_HOST_DEVICE double sum_bound(const WeightsView& weights, DType dtype, const TermSums& terms) {
+  const Scheme& scheme = weights.scheme;
+  const auto inputs = static_cast<double>(weights.inputs());
+  const double unit = operand_roundoff(scheme, dtype);
+  const double half_underflow = has_integer_codes(scheme) || scheme.is_dense() ? 0x1p-28 : 0x1p-24;
+  double bound = (2 + unit) * unit * terms.magnitudes;
+  bound += terms.largest_scale * (dtype == DType::f16 ? half_underflow * terms.activations
+                                                      : 0x1p-116 * (terms.activations + inputs));
+  // Tensor cores truncate, so an addition in f32 can lose a whole last place.
+  bound += (inputs + 8) * 0x1p-23 * terms.magnitudes;
+  // Those for FP8 keep 13 bits below the largest of 128 terms and their running sum. This also covers
+  // rounding activations to 16 bits, where each group of them has a scale.
+  if (rounds_to_fp8(scheme.input_rounding))
+    bound += 132 * 0x1p-13 * terms.fp8_magnitudes + 0x1p-25 * terms.largest_input_scale * terms.weights;
+  return bound;
+}
+
+/// `dtype` is that of y.
+GARFISH_HOST_DEVICE Expectation expect_output(const WeightsView& weights, DType dtype, const TermSums& terms,
+                                              float alpha, std::int64_t channel) {
+  const double factor = double{alpha} * weights.channel_scale_of(channel) * weights.input_scale;
+  const double bias = weights.bias_of(channel);
+  const double value = factor * terms.sum + bias;
+  const double unit = unit_roundoff(dtype);
+  const bool may_round_bias =
+      weights.scheme.weight_type == WeightType::fp8 && rounds_to_fp8(weights.scheme.input_rounding);
+  const double unrounded = std::fabs(factor) * sum_bound(weights, dtype, terms) +
+                           (may_round_bias ? unit : 0x1p-23) * std::fabs(bias);
+  const double smallest_normal = dtype == DType::f16 ? 0x1p-14 : 0x1p-126;
+  return {.value = value,
+          .bound = unrounded + unit * (std::fabs(value) + unrounded + smallest_normal),
+          .typical = std::sqrt(terms.squares * factor * factor + bias * bias) + smallest_normal};
+}
 
 }  // namespace garfish::detail

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
 #include "core/elements.hpp"
 #include "core/host_device.hpp"
 #include "core/sizes.hpp"
-#include "formats/integer.hpp"
+#include "formats/formats.hpp"
 #include "weights/layout.hpp"
 
 // The jobs that turn a packed buffer back into `Weights`.
@@ -25,53 +26,61 @@ struct UnpackCodes {
   [[nodiscard]] constexpr std::int64_t count() const { return layout.spec.outputs * row_words(); }
 
   GARFISH_HOST_DEVICE void operator()(std::int64_t index) const {
-    with_format(layout.spec.scheme.weight_type, [&]<class Format>(Format) {
-      constexpr int word_codes = 32 / Format::bits;
-      const auto channel = static_cast<int>(index / row_words());
-      const auto first = static_cast<int>(index % row_words()) * word_codes;
-      const std::byte* tile = packed + layout.tile_offset(channel / tile_channels, first / tile_inputs);
-      std::uint32_t word = 0;
-      for (int field = 0; field < word_codes && first + field < layout.spec.inputs; ++field) {
-        const int code = Format::code_at(tile, {channel % tile_channels, first % tile_inputs + field});
-        word |= static_cast<std::uint32_t>(code) << field * Format::bits;
-      }
-      store(codes, index, word);
+    const int bits = layout.spec.scheme.weight_bits();
+    const auto channel = static_cast<int>(index / row_words());
+    const auto first = static_cast<int>(index % row_words()) * (32 / bits);
+    std::uint32_t word = 0;
+    for (int field = 0; field < 32 / bits && first + field < layout.spec.inputs; ++field)
+      word |= static_cast<std::uint32_t>(code_at(channel, first + field)) << field * bits;
+    store(codes, index, word);
+  }
+
+ private:
+  [[nodiscard]] GARFISH_HOST_DEVICE int code_at(int channel, int input) const {
+    const int position =
+        layout.spec.order_length > 0 ? load<std::int32_t>(packed + layout.positions_offset, input) : input;
+    if (!is_tiled(layout.spec.scheme))
+      return load<std::uint8_t>(packed, std::int64_t{channel} * layout.padded_inputs() + position);
+    const std::byte* tile = packed + layout.tile_offset(channel / tile_channels, position / tile_inputs);
+    return with_format(layout.spec.scheme.weight_type, [&]<class Format>(Format) {
+      return Format::code_at(tile, {channel % tile_channels, position % tile_inputs});
     });
   }
 };
 
-/// Writes contiguous [N,G] scales and zeros.
+/// Writes contiguous scales and zeros.
 struct UnpackGroups {
   PackedLayout layout;
   const std::byte* packed;
   void* scales;
   void* zeros;
 
-  [[nodiscard]] constexpr std::int64_t groups() const {
-    return layout.spec.scheme.group_count(layout.spec.inputs);
+  [[nodiscard]] constexpr std::int64_t count() const {
+    return layout.spec.scheme.scale_rows(layout.spec.outputs) * layout.groups();
   }
-  [[nodiscard]] constexpr std::int64_t count() const { return layout.spec.outputs * groups(); }
 
   GARFISH_HOST_DEVICE void operator()(std::int64_t index) const {
     const Scheme& scheme = layout.spec.scheme;
     const DType dtype = layout.spec.scale_dtype;
-    const auto channel = static_cast<int>(index / groups());
-    const auto input = static_cast<int>(index % groups()) * scheme.group_size;
-    const std::byte* record = packed + layout.record_offset(channel, input);
+    const auto channel = static_cast<int>(index / layout.groups());
+    const auto position = static_cast<int>(index % layout.groups()) * scheme.group_size;
+    const std::byte* record = packed + layout.record_offset(channel, position);
     const std::byte* record_zeros = record + PackedLayout::record_scale_bytes;
     const int slot = channel % tile_channels;
-    const bool given = layout.keeps_given_scales;
-    const float factor = layout.epilogues(packed)[channel].factor;
+    const auto restore = [&](std::int64_t given_offset, const std::byte* stored, double unit) {
+      if (layout.keeps_given_scales) return load_float(packed + given_offset, dtype, index);
+      return static_cast<float>(
+          std::ldexp(load_float(stored, dtype, slot) / unit, -layout.rebasing(packed, channel)));
+    };
 
     store_float(scales, dtype, index,
-                given ? load_float(packed + layout.given_scales_offset, dtype, index)
-                      : load_float(record, dtype, slot) * (factor * code_unit(dtype)));
+                scheme.weight_type == WeightType::nvfp4
+                    ? Nvfp4::decode_scale(load<std::uint8_t>(record, Nvfp4::scale_byte({slot, position})))
+                    : restore(layout.given_scales_offset, record, 1));
     if (scheme.zero_kind == ZeroKind::point) {
       store(zeros, index, load<std::uint8_t>(record_zeros, slot));
     } else if (scheme.zero_kind == ZeroKind::offset) {
-      store_float(zeros, dtype, index,
-                  given ? load_float(packed + layout.given_offsets_offset, dtype, index)
-                        : load_float(record_zeros, dtype, slot) * factor);
+      store_float(zeros, dtype, index, restore(layout.given_offsets_offset, record_zeros, layout.code_unit));
     }
   }
 };

@@ -2,25 +2,108 @@
 
 #include <bit>
 #include <cmath>
+#include <vector>
 
 #include "core/errors.hpp"
 #include "core/matrix_checks.hpp"
 #include "core/sizes.hpp"
+#include "formats/input_rounding.hpp"
 
 namespace garfish::detail {
+namespace {
+
+void check_groups(const Scheme& scheme) {
+  const std::int32_t group = scheme.group_size;
+  const auto allow = [&](bool allowed, std::string_view sizes) {
+    if (!allowed)
+      fail(ErrorCode::unsupported, "group size ", group, " is not supported for ", scheme.name(), "; use ",
+           sizes);
+  };
+  const auto is_row_or_from = [group](int least) {
+    return group == Scheme::whole_row ||
+           (group >= least && group <= 256 && std::has_single_bit(static_cast<std::uint32_t>(group)));
+  };
+  switch (scheme.weight_type) {
+    case WeightType::int4:
+    case WeightType::int8: allow(is_row_or_from(16), "16, 32, 64, 128, 256 or a whole row"); break;
+    case WeightType::fp8: allow(is_row_or_from(128), "128, 256 or a whole row"); break;
+    case WeightType::nvfp4: allow(group == 16, "16"); break;
+    case WeightType::mxfp4: allow(group == 32, "32"); break;
+    default: break;
+  }
+  require(scheme.group_outputs == 1 || (scheme.weight_type == WeightType::fp8 && scheme.group_outputs >= 0),
+          "the outputs of ", scheme.name(), " weights cannot share scales in groups of ",
+          scheme.group_outputs);
+}
+
+void check_input_rounding(const Scheme& scheme) {
+  const InputRounding rounding = scheme.input_rounding;
+  require(rounding >= InputRounding::none && rounding <= InputRounding::nvfp4, "unknown input rounding ",
+          static_cast<int>(rounding));
+  const WeightType type = scheme.weight_type;
+  if (rounds_to_fp8(rounding) && type != WeightType::int4 && type != WeightType::fp8)
+    fail(ErrorCode::unsupported, "only int4 and fp8 weights take FP8 activations");
+  if (rounding == InputRounding::nvfp4 && type != WeightType::nvfp4)
+    fail(ErrorCode::unsupported, "only nvfp4 weights take NVFP4 activations");
+}
+
+void check_codes_and_scales(const WeightsView& weights) {
+  const Scheme& scheme = weights.scheme;
+  const DType dtype = weights.codes.dtype;
+  if (has_integer_codes(scheme)) {
+    require(dtype == scheme.dtype() || (is_signed_integer(dtype) && bit_width(dtype) == scheme.weight_bits()),
+            "Weights::codes is ", name(dtype), " but the scheme has ", scheme.weight_bits(), "-bit integers");
+  } else {
+    check_dtype("Weights::codes", weights.codes, scheme.dtype());
+  }
+  if (scheme.is_dense()) {
+    require(weights.scales.data == nullptr, "Weights::scales is given but the scheme is dense");
+    require(weights.channel_scale.data == nullptr && weights.input_order.data == nullptr,
+            "dense weights cannot have a channel scale or an input order");
+    return;
+  }
+  check_matrix("Weights::scales", weights.scales, scheme.scale_rows(weights.outputs()),
+               scheme.group_count(weights.positions()), weights.codes.device);
+  check_scale_dtype(scheme, weights.scales.dtype);
+}
+
+void check_order_values(const WeightsView& weights) {
+  const ConstMatrix& order = weights.input_order;
+  std::vector<bool> seen(static_cast<std::size_t>(weights.inputs()));
+  std::int64_t count = 0;
+  for (std::int64_t position = 0; position < order.columns; ++position) {
+    const auto input = load<std::int32_t>(order.data, element_index(order, 0, position));
+    if (input == -1) continue;
+    require(input >= 0 && input < weights.inputs(), "Weights::input_order has ", input, " at ", position,
+            ", but there are ", weights.inputs(), " inputs");
+    require(!seen[input], "Weights::input_order has input ", input, " twice");
+    seen[input] = true;
+    ++count;
+  }
+  require(count == weights.inputs(), "Weights::input_order lacks ", weights.inputs() - count,
+          " of the inputs");
+}
+
+}  // namespace
+
+void check_scale_dtype(const Scheme& scheme, DType dtype) {
+  if (scheme.dtype() == DType::e2m1) {
+    const DType needed = scheme.weight_type == WeightType::nvfp4 ? DType::e4m3 : DType::e8m0;
+    require(dtype == needed, "scales are ", name(dtype), " but must be ", name(needed));
+  } else {
+    require(is_float(dtype), "scales are ", name(dtype), " but must be f32, f16 or bf16");
+  }
+}
 
 void check_layer(const Scheme& scheme, std::int64_t outputs, std::int64_t inputs) {
-  require(scheme.weight_type >= WeightType::int4 && scheme.weight_type <= WeightType::tf32,
+  require(scheme.weight_type >= WeightType::int4 && scheme.weight_type <= WeightType::mxfp4,
           "unknown weight type ", static_cast<int>(scheme.weight_type));
   require(scheme.zero_kind >= ZeroKind::symmetric && scheme.zero_kind <= ZeroKind::offset,
           "unknown kind of zero ", static_cast<int>(scheme.zero_kind));
-  require(!scheme.is_dense() || scheme.zero_kind == ZeroKind::symmetric, "dense weights cannot have zeros");
-  const std::int32_t group = scheme.group_size;
-  if (!scheme.is_dense() && group != Scheme::whole_row &&
-      (group < 16 || group > 256 || !std::has_single_bit(static_cast<std::uint32_t>(group)))) {
-    fail(ErrorCode::unsupported, "group size ", group,
-         " is not supported; use 16, 32, 64, 128, 256 or a whole row");
-  }
+  check_input_rounding(scheme);
+  require(has_integer_codes(scheme) || scheme.zero_kind == ZeroKind::symmetric,
+          scheme.is_dense() ? "dense" : "floating-point", " weights cannot have zeros");
+  check_groups(scheme);
   require(outputs >= 1 && outputs <= max_layer_dimension && inputs >= 1 && inputs <= max_layer_dimension,
           "a layer has ", outputs, " outputs and ", inputs, " inputs, but each must be from 1 to ",
           max_layer_dimension);
@@ -28,7 +111,7 @@ void check_layer(const Scheme& scheme, std::int64_t outputs, std::int64_t inputs
 
 void check_quantized_layer(const Scheme& scheme, std::int64_t outputs, std::int64_t inputs) {
   check_layer(scheme, outputs, inputs);
-  require(!scheme.is_dense(), "cannot quantize to ", scheme.name(), ", which is dense; use w4a16 or w8a16");
+  require(!scheme.is_dense(), "cannot quantize to ", scheme.name(), ", which is dense");
 }
 
 WeightsView::WeightsView(const Weights& weights)
@@ -37,19 +120,21 @@ WeightsView::WeightsView(const Weights& weights)
       scales(weights.scales),
       zeros(weights.zeros),
       pre_scale(weights.pre_scale),
-      bias(weights.bias) {
+      bias(weights.bias),
+      channel_scale(weights.channel_scale),
+      input_order(weights.input_order),
+      input_scale(uses_input_scale(scheme.input_rounding) ? weights.input_scale : 1) {
   check_layer(scheme, outputs(), inputs());
   const Device device = codes.device;
   check_matrix("Weights::codes", codes, outputs(), inputs(), device);
-  if (scheme.is_dense()) {
-    check_dtype("Weights::codes", codes, scheme.dtype());
-    require(scales.data == nullptr, "Weights::scales is given but the scheme is dense");
-  } else {
-    require(!is_float(codes.dtype) && bit_width(codes.dtype) == scheme.weight_bits(), "Weights::codes is ",
-            name(codes.dtype), " but the scheme has ", scheme.weight_bits(), "-bit integers");
-    check_matrix("Weights::scales", scales, outputs(), scheme.group_count(inputs()), device);
-    check_float("Weights::scales", scales);
+  if (input_order.data != nullptr) {
+    require(positions() >= inputs() && positions() <= max_layer_dimension, "Weights::input_order has ",
+            positions(), " entries, but must have from ", inputs(), " to ", max_layer_dimension);
+    check_matrix("Weights::input_order", input_order, 1, positions(), device);
+    check_dtype("Weights::input_order", input_order, DType::int32);
   }
+  check_codes_and_scales(*this);
+  require(std::isnormal(input_scale) && input_scale > 0, "Weights::input_scale must be positive and finite");
 
   if (scheme.zero_kind == ZeroKind::symmetric) {
     require(zeros.data == nullptr, "Weights::zeros is given but the scheme is symmetric");
@@ -62,6 +147,10 @@ WeightsView::WeightsView(const Weights& weights)
     check_matrix("Weights::pre_scale", pre_scale, 1, inputs(), device);
     check_float("Weights::pre_scale", pre_scale);
   }
+  if (channel_scale.data != nullptr) {
+    check_matrix("Weights::channel_scale", channel_scale, 1, outputs(), device);
+    check_float("Weights::channel_scale", channel_scale);
+  }
   if (bias.data != nullptr) {
     check_matrix("Weights::bias", bias, 1, outputs(), device);
     check_float("Weights::bias", bias);
@@ -71,10 +160,15 @@ WeightsView::WeightsView(const Weights& weights)
 
 void check_group_values(const WeightsView& weights) {
   if (weights.scheme.is_dense()) return;
+  if (weights.input_order.data != nullptr) check_order_values(weights);
   for (std::int64_t channel = 0; channel < weights.outputs(); ++channel) {
+    require(std::isfinite(weights.channel_scale_of(channel)), "the channel scale of output ", channel,
+            " is not finite");
     for (std::int64_t group = 0; group < weights.groups(); ++group) {
       require(std::isfinite(weights.scale(channel, group)) && std::isfinite(weights.offset(channel, group)),
               "the scale or offset of output ", channel, ", group ", group, " is not finite");
+      require(weights.scale_has_valid_sign(channel, group), "the scale of output ", channel, ", group ",
+              group, " is negative");
       require(weights.zero_point_in_range(channel, group), "the zero point of output ", channel, ", group ",
               group, " is outside the range of the codes");
     }

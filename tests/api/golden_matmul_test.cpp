@@ -4,9 +4,9 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "api/backends.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
-#include "weights/reference.hpp"
 
 namespace garfish::testing {
 namespace {
@@ -31,6 +31,10 @@ Weights weights_of_case(const nlohmann::json& entry, DType dtype) {
   Weights weights;
   weights.scheme = {is_int8 ? WeightType::int8 : WeightType::int4, entry["group_size"],
                     entry.contains("zeros") ? ZeroKind::offset : ZeroKind::symmetric};
+  // With FP8 activations, scales and zeros are halves whatever the other tensors are.
+  const bool is_w4a8 = entry.contains("a_e4m3");
+  const DType scale_dtype = is_w4a8 ? DType::f16 : dtype;
+  if (is_w4a8) weights.scheme.input_rounding = InputRounding::fp8_static;
   const auto read = [&](const char* key, ConstMatrix Weights::* part, DType type, std::int64_t rows,
                         std::int64_t columns) {
     if (!entry.contains(key)) return;
@@ -38,41 +42,70 @@ Weights weights_of_case(const nlohmann::json& entry, DType dtype) {
     weights.*part = (weights.*part).transposed();
   };
   read("q_row_major", &Weights::codes, is_int8 ? DType::int8 : DType::int4, outputs, inputs);
-  read("scales", &Weights::scales, dtype, outputs, weights.scheme.group_count(inputs));
-  read("zeros", &Weights::zeros, dtype, outputs, weights.scheme.group_count(inputs));
+  read("scales", &Weights::scales, scale_dtype, outputs, weights.scheme.group_count(inputs));
+  read("zeros", &Weights::zeros, scale_dtype, outputs, weights.scheme.group_count(inputs));
   read("pre_scale", &Weights::pre_scale, dtype, 1, inputs);
   read("bias", &Weights::bias, dtype, 1, outputs);
   return weights;
 }
 
-TEST_P(GoldenMatmul, TheReferenceAndEveryTacticMatchThe16BitCases) {
+/// The reference's, row by row.
+std::vector<detail::Expectation> expectations(const Weights& weights, const ConstMatrix& x, float alpha) {
+  const detail::WeightsView view(weights);
+  const bool rounds = weights.scheme.input_rounding != InputRounding::none;
+  std::vector<detail::RoundedInput> rounded(x.rows * x.columns);
+  if (rounds)
+    detail::backend_of(Device::cpu()).run(detail::RoundInputs{view, x, {}, rounded.data()}, nullptr);
+  std::vector<detail::Expectation> all(x.rows * view.outputs());
+  const detail::OutputSample every{std::ssize(all), 1};
+  detail::backend_of(Device::cpu())
+      .run(detail::ExpectOutputs{view, x, rounds ? rounded.data() : nullptr, x.dtype, alpha, every,
+                                 all.data()},
+           nullptr);
+  return all;
+}
+
+TEST_P(GoldenMatmul, TheReferenceAndEveryTacticMatchEachCase) {
   const auto path = outside_data("operators/groupwise_matmul.json");
   if (!path) GTEST_SKIP() << "GARFISH_TEST_DATA has no operators/groupwise_matmul.json";
-  int cases = 0;
-  for (const nlohmann::json& entry : nlohmann::json::parse(std::ifstream(*path))) {
-    if (entry.contains("a_e4m3")) continue;
-    ++cases;
+  const nlohmann::json cases = nlohmann::json::parse(std::ifstream(*path));
+  ASSERT_EQ(cases.size(), 4);
+  for (const nlohmann::json& entry : cases) {
     const DType dtype = entry["dtype"] == "fp16" ? DType::f16 : DType::bf16;
+    const float alpha = entry.contains("a_e4m3") ? entry["alpha"].get<float>() : 1;
     const Weights weights = weights_of_case(entry, dtype);
     const Tensor x = from_hex(entry["x"], dtype, entry["M"], entry["K"]);
     const Tensor x_on_device(dtype, entry["M"], entry["K"], device());
     copy(x_on_device.view().data, device(), x.view().data, Device::cpu(), x.buffer().size());
+    const std::vector<detail::Expectation> reference = expectations(weights, x.view(), alpha);
 
     for (const Linear& layer : all_tactics(weights, dtype, device())) {
       std::istringstream answers(entry["y"].get<std::string>());
-      std::int64_t index = 0;
-      for (const float actual : outputs_of(layer, x_on_device.view())) {
+      auto expected = reference.begin();
+      for (const float actual : outputs_of(layer, x_on_device.view(), alpha)) {
         double answer = 0;
         ASSERT_TRUE(answers >> answer);
-        const detail::Expectation expected = detail::expect_output(
-            detail::WeightsView(weights), x.view(), 1, index / weights.outputs(), index % weights.outputs());
-        ASSERT_NEAR(expected.value, answer, 1e-8 * std::fabs(answer));
-        ASSERT_NEAR(actual, answer, expected.bound) << layer.tactic(1).name();
-        ++index;
+        ASSERT_NEAR(expected->value, answer, 1e-8 * std::fabs(answer));
+        // FP8's bound, being for the worst case, would not tell rounded activations from unrounded ones.
+        ASSERT_NEAR(actual, answer, std::min(expected->bound, expected->typical / 32))
+            << layer.tactic(1).name();
+        ++expected;
       }
     }
   }
-  EXPECT_EQ(cases, 3);
+}
+
+TEST(GoldenScales, SwizzledOffsetsMatch) {
+  const auto path = outside_data("operators/fp4_scale_offsets.json");
+  if (!path) GTEST_SKIP() << "GARFISH_TEST_DATA has no operators/fp4_scale_offsets.json";
+  const nlohmann::json entry = nlohmann::json::parse(std::ifstream(*path));
+  std::istringstream offsets(entry["offsets"].get<std::string>());
+  const std::int64_t groups = entry["scale_columns"];
+  for (std::int64_t index = 0; index < entry["rows"].get<int>() * groups; ++index) {
+    std::int64_t offset = 0;
+    ASSERT_TRUE(offsets >> offset);
+    ASSERT_EQ(detail::swizzled_scale_index(index / groups, index % groups, groups), offset);
+  }
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
 // Every tactic gives the defined result, for every scheme and shape.
 
-#include <gmock/gmock.h>
-
 #include <numeric>
 #include <random>
 
@@ -13,20 +11,8 @@
 namespace garfish::testing {
 namespace {
 
-using ::testing::Each;
-
 class LinearResult : public DeviceTest {};
 GARFISH_ON_EACH_DEVICE(LinearResult);
-
-ValueAt constant(float value) {
-  return [value](std::int64_t, std::int64_t) { return value; };
-}
-
-void expect_every_output(const Weights& weights, const Tensor& x, float expected, float alpha = 1) {
-  for (const Linear& layer : all_tactics(weights, x.view().dtype, x.view().device)) {
-    EXPECT_THAT(outputs_of(layer, x.view(), alpha), Each(expected)) << layer.tactic(1).name();
-  }
-}
 
 TEST_P(LinearResult, IsWithinTheBoundForEveryScheme) {
   for (LayerSpec spec : all_schemes(72, 1100, {16, 32, 64, 128, 256, Scheme::whole_row})) {
@@ -54,6 +40,7 @@ TEST_P(LinearResult, IsWithinTheBoundForRandomProblems) {
     spec.scale_dtype = static_cast<DType>(random() % 3);
     spec.has_bias = random() % 2 == 0;
     spec.has_pre_scale = random() % 2 == 0;
+    spec.pre_scale_dtype = random() % 4 == 0 ? DType::f32 : spec.activation_dtype;
     expect_all_tactics_right(random_weights(spec, round), spec.activation_dtype, device(),
                              {up_to(1 << up_to(8))}, -1.5F);
   }

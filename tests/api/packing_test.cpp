@@ -12,9 +12,10 @@ class GpuPacking : public GpuTest {};
 
 void expect_same_values(const Weights& actual, const Weights& expected) {
   EXPECT_EQ(actual.scheme, expected.scheme);
+  EXPECT_EQ(actual.input_scale, expected.input_scale);
   EXPECT_EQ(actual.scales.dtype, expected.scales.dtype);
-  for (const auto part :
-       {&Weights::codes, &Weights::scales, &Weights::zeros, &Weights::pre_scale, &Weights::bias}) {
+  for (const auto part : {&Weights::codes, &Weights::scales, &Weights::zeros, &Weights::pre_scale,
+                          &Weights::bias, &Weights::channel_scale, &Weights::input_order}) {
     EXPECT_EQ(values_of(actual.*part), values_of(expected.*part));
   }
 }
@@ -22,9 +23,13 @@ void expect_same_values(const Weights& actual, const Weights& expected) {
 /// With every option, and with each type of scales in turn.
 std::vector<LayerSpec> full_specs() {
   std::vector<LayerSpec> specs = all_schemes(21, 301, {16, 64, 256, Scheme::whole_row});
+  for (std::size_t index = 0; index < specs.size(); ++index)
+    specs[index].scale_dtype = static_cast<DType>(index % 3);
+  std::ranges::copy(float_schemes(150, 301), std::back_inserter(specs));
   for (std::size_t index = 0; index < specs.size(); ++index) {
     specs[index].has_bias = specs[index].has_pre_scale = true;
-    specs[index].scale_dtype = static_cast<DType>(index % 3);
+    specs[index].has_channel_scale = index % 5 < 2;
+    specs[index].order_length = index % 7 < 3 ? 400 : 0;
   }
   return specs;
 }

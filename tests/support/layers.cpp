@@ -1,7 +1,12 @@
 #include "support/layers.hpp"
 
+#include <gmock/gmock.h>
+
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <numeric>
+#include <random>
 #include <sstream>
 
 #include "api/backends.hpp"
@@ -13,19 +18,43 @@ namespace {
 
 /// Every byte is random, which is much quicker than choosing each code.
 Tensor random_codes(const LayerSpec& spec, std::uint64_t seed) {
-  Tensor codes(spec.scheme.weight_bits() == 4 ? DType::uint4 : DType::uint8, spec.outputs, spec.inputs);
+  Tensor codes(spec.scheme.dtype(), spec.outputs, spec.inputs);
   const Buffer& buffer = codes.buffer();
   for (std::size_t byte = 0; byte < buffer.size(); byte += 8) {
     const std::uint64_t bits = detail::random_bits(seed, static_cast<std::int64_t>(byte));
     std::memcpy(buffer.data() + byte, &bits, std::min(sizeof bits, buffer.size() - byte));
   }
+  if (spec.scheme.dtype() == DType::e4m3) {
+    for (const std::byte nan : {std::byte{0x7F}, std::byte{0xFF}})
+      std::ranges::replace(buffer.bytes(), nan, nan & std::byte{0x80});
+  }
   return codes;
+}
+
+DType scale_dtype_of(const Scheme& scheme, DType otherwise) {
+  if (scheme.weight_type == WeightType::nvfp4) return DType::e4m3;
+  return scheme.weight_type == WeightType::mxfp4 ? DType::e8m0 : otherwise;
+}
+
+/// Shuffled, with the padding among the inputs.
+Tensor random_order(const LayerSpec& spec, std::uint64_t seed) {
+  std::vector<float> order(spec.order_length, -1);
+  std::iota(order.begin(), order.begin() + spec.inputs, 0.0F);
+  std::shuffle(order.begin(), order.end(), std::mt19937_64(seed));
+  return {DType::int32, 1, spec.order_length, [&](auto, auto position) { return order[position]; }};
 }
 
 ValueAt normal(float mean, float deviation, std::uint64_t seed) {
   return [=](std::int64_t row, std::int64_t column) {
     return mean + deviation * detail::random_normal(seed, row << 24 | column);
   };
+}
+
+ValueAt random_scales(const Scheme& scheme, std::uint64_t seed) {
+  if (scheme.dtype() != DType::e2m1)
+    return normal(0, scheme.weight_bits() == 4 ? 0.2F / 16 : 0.2F / 256, seed);
+  // These reach the subnormals of e4m3.
+  return [exponent = normal(-4, 2, seed)](auto row, auto group) { return std::exp2(exponent(row, group)); };
 }
 
 }  // namespace
@@ -37,7 +66,7 @@ void set_part(Weights& weights, ConstMatrix Weights::* part, const Tensor& tenso
 
 Weights random_weights(const LayerSpec& spec, std::uint64_t seed) {
   if (spec.scheme.is_dense()) return sample_weights(spec, Device::cpu());
-  const std::int64_t groups = spec.scheme.group_count(spec.inputs);
+  const std::int64_t groups = spec.scheme.group_count(std::max(spec.inputs, spec.order_length));
   const int code_count = 1 << spec.scheme.weight_bits();
   const ValueAt any_code = [=](std::int64_t row, std::int64_t column) {
     return static_cast<float>(detail::random_bits(seed + 100, row << 24 | column) % code_count);
@@ -45,9 +74,9 @@ Weights random_weights(const LayerSpec& spec, std::uint64_t seed) {
   Weights weights;
   weights.scheme = spec.scheme;
   set_part(weights, &Weights::codes, random_codes(spec, seed));
-  set_part(
-      weights, &Weights::scales,
-      {spec.scale_dtype, spec.outputs, groups, normal(0, 0.2F / static_cast<float>(code_count), seed + 200)});
+  set_part(weights, &Weights::scales,
+           {spec.scale_dtype, spec.scheme.scale_rows(spec.outputs), groups,
+            random_scales(spec.scheme, seed + 200)});
   if (spec.scheme.zero_kind == ZeroKind::point) {
     set_part(weights, &Weights::zeros, {DType::uint8, spec.outputs, groups, any_code});
   } else if (spec.scheme.zero_kind == ZeroKind::offset) {
@@ -56,11 +85,16 @@ Weights random_weights(const LayerSpec& spec, std::uint64_t seed) {
   }
   if (spec.has_pre_scale) {
     set_part(weights, &Weights::pre_scale,
-             {spec.activation_dtype, 1, spec.inputs, normal(1, 0.3F, seed + 400)});
+             {spec.pre_scale_dtype, 1, spec.inputs, normal(1, 0.3F, seed + 400)});
   }
   if (spec.has_bias) {
     set_part(weights, &Weights::bias, {spec.activation_dtype, 1, spec.outputs, normal(0, 1, seed + 500)});
   }
+  if (spec.has_channel_scale)
+    set_part(weights, &Weights::channel_scale, {DType::f32, 1, spec.outputs, normal(0, 2, seed + 600)});
+  if (spec.order_length > 0) set_part(weights, &Weights::input_order, random_order(spec, seed + 700));
+  // A few Gaussian activations saturate with this.
+  if (detail::uses_input_scale(spec.scheme.input_rounding)) weights.input_scale = 0.007F;
   return weights;
 }
 
@@ -68,9 +102,12 @@ Weights weights_of(const Scheme& scheme, std::int64_t outputs, std::int64_t inpu
                    const ValueAt& scale_at) {
   Weights weights;
   weights.scheme = scheme;
+  const DType signed_integer = scheme.weight_bits() == 4 ? DType::int4 : DType::int8;
   set_part(weights, &Weights::codes,
-           {scheme.weight_bits() == 4 ? DType::int4 : DType::int8, outputs, inputs, level_at});
-  set_part(weights, &Weights::scales, {DType::f32, outputs, scheme.group_count(inputs), scale_at});
+           {detail::has_integer_codes(scheme) ? signed_integer : scheme.dtype(), outputs, inputs, level_at});
+  set_part(
+      weights, &Weights::scales,
+      {scale_dtype_of(scheme, DType::f32), scheme.scale_rows(outputs), scheme.group_count(inputs), scale_at});
   return weights;
 }
 
@@ -83,6 +120,32 @@ std::vector<LayerSpec> all_schemes(std::int64_t outputs, std::int64_t inputs,
         for (const int group_size : group_sizes)
           specs.push_back({{type, group_size, zero}, outputs, inputs, dtype, dtype});
       }
+    }
+  }
+  return specs;
+}
+
+std::vector<LayerSpec> float_schemes(std::int64_t outputs, std::int64_t inputs) {
+  using enum InputRounding;
+  constexpr ZeroKind symmetric = ZeroKind::symmetric;
+  constexpr std::int32_t row = Scheme::whole_row;
+  const Scheme schemes[] = {{WeightType::int4, 128, symmetric, fp8_per_token},
+                            {WeightType::int4, 128, ZeroKind::point, fp8_static},
+                            {WeightType::int4, 256, symmetric, fp8_per_group},
+                            {WeightType::int4, 32, ZeroKind::offset, fp8_per_token},
+                            {WeightType::fp8, row, symmetric, fp8_static, Scheme::all_outputs},
+                            {WeightType::fp8, row, symmetric, fp8_per_token},
+                            {WeightType::fp8, 128, symmetric, fp8_per_group, 128},
+                            {WeightType::fp8, row},
+                            {WeightType::fp8, 128, symmetric, none, 128},
+                            Scheme::parse("nvfp4a16"),
+                            Scheme::parse("nvfp4"),
+                            Scheme::parse("mxfp4a16")};
+  std::vector<LayerSpec> specs;
+  for (const Scheme& scheme : schemes) {
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      const DType scale_dtype = scheme.weight_type == WeightType::int4 ? DType::f16 : DType::f32;
+      specs.push_back({scheme, outputs, inputs, dtype, scale_dtype_of(scheme, scale_dtype)});
     }
   }
   return specs;
@@ -101,7 +164,9 @@ std::string describe(const LayerSpec& spec) {
   std::ostringstream text;
   text << spec.scheme.name() << " " << spec.outputs << "x" << spec.inputs << ", group "
        << spec.scheme.group_size << ", zero kind " << static_cast<int>(spec.scheme.zero_kind) << ", "
-       << name(spec.activation_dtype) << " with " << name(spec.scale_dtype) << " scales";
+       << name(spec.activation_dtype) << " with " << name(spec.scale_dtype) << " scales, rounding "
+       << static_cast<int>(spec.scheme.input_rounding) << ", order " << spec.order_length
+       << (spec.has_pre_scale ? ", pre-scale" : "");
   return text.str();
 }
 
@@ -114,19 +179,19 @@ std::vector<Linear> all_tactics(const Weights& weights, DType activation_dtype, 
   return layers;
 }
 
-void run(const Linear& layer, const ConstMatrix& x, const Matrix& y, float alpha) {
+void run(const Linear& layer, const ConstMatrix& x, const Matrix& y, const ForwardOptions& options) {
   // Allocating on a GPU takes far longer than a small call, so the memory is kept from one to the next.
   static thread_local Buffer memory;
   const std::size_t size = layer.workspace_size(x.rows);
   if (memory.device() != layer.device() || memory.size() < size) memory = Buffer(size, layer.device());
   if (size > 0) detail::backend_of(layer.device()).fill(memory.data(), 0xFF, size, nullptr);
-  layer.forward(x, y, memory.bytes().first(size), nullptr, {.alpha = alpha});
+  layer.forward(x, y, memory.bytes().first(size), nullptr, options);
   synchronize(layer.device());
 }
 
 std::vector<float> outputs_of(const Linear& layer, const ConstMatrix& x, float alpha) {
-  const Tensor y(x.dtype, x.rows, layer.spec().outputs, layer.device());
-  run(layer, x, y.view(), alpha);
+  const Tensor y(layer.spec().activation_dtype, x.rows, layer.spec().outputs, layer.device());
+  run(layer, x, y.view(), {.alpha = alpha});
   return values_of(y.view());
 }
 
@@ -134,6 +199,13 @@ std::vector<float> outputs_of(const Linear& layer, const ConstMatrix& x, float a
   return ::testing::AssertionResult(verification.passed)
          << "the worst error is " << verification.worst_error << " of its bound, and the relative error is "
          << verification.relative_error;
+}
+
+void expect_every_output(const Weights& weights, const Tensor& x, float expected, float alpha) {
+  for (const Linear& layer : all_tactics(weights, x.view().dtype, x.view().device)) {
+    ASSERT_THAT(outputs_of(layer, x.view(), alpha), ::testing::Each(expected))
+        << describe(layer.spec()) << ", " << layer.tactic(1).name();
+  }
 }
 
 void expect_all_tactics_right(const Weights& weights, DType activation_dtype, Device device,
@@ -146,7 +218,7 @@ void expect_all_tactics_right(const Weights& weights, DType activation_dtype, De
     const detail::OutputCheck check(local, x.view(), alpha, every_output);
     for (const Linear& layer : layers) {
       poison(y.buffer());
-      run(layer, x.view(), y.view(), alpha);
+      run(layer, x.view(), y.view(), {.alpha = alpha});
       ASSERT_TRUE(passed(check(y.view())))
           << describe(layer.spec()) << ", " << tokens << " rows, " << layer.tactic(1).name();
     }

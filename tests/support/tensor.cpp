@@ -8,8 +8,24 @@
 namespace garfish::testing {
 namespace {
 
+bool is_small_integer(DType dtype) {
+  return dtype >= DType::uint8 && dtype <= DType::int4;
+}
+
+float load_value(const ConstMatrix& matrix, std::int64_t row, std::int64_t column) {
+  if (matrix.dtype == DType::int32)
+    return static_cast<float>(
+        detail::load<std::int32_t>(matrix.data, detail::element_index(matrix, row, column)));
+  return is_small_integer(matrix.dtype) ? static_cast<float>(detail::load_integer(matrix, row, column))
+                                        : detail::load_float(matrix, row, column);
+}
+
 void store_value(std::vector<std::uint8_t>& bytes, DType dtype, std::int64_t index, float value) {
-  if (detail::is_float(dtype)) {
+  if (dtype == DType::int32) {
+    detail::store(bytes.data(), index, static_cast<std::int32_t>(value));
+  } else if (dtype == DType::e2m1) {
+    bytes[index / 2] |= static_cast<std::uint8_t>(detail::E2m1::from(value).bits << index % 2 * 4);
+  } else if (!is_small_integer(dtype)) {
     detail::store_float(bytes.data(), dtype, index, value);
   } else if (bit_width(dtype) == 8) {
     bytes[index] = static_cast<std::uint8_t>(static_cast<int>(value));
@@ -55,11 +71,7 @@ std::vector<float> values_of(const ConstMatrix& matrix) {
   local.data = bytes.data();
   std::vector<float> values(matrix.rows * matrix.columns);
   for (std::int64_t index = 0; index < std::ssize(values); ++index) {
-    const std::int64_t row = index / matrix.columns;
-    const std::int64_t column = index % matrix.columns;
-    values[index] = detail::is_float(matrix.dtype)
-                        ? detail::load_float(local, row, column)
-                        : static_cast<float>(detail::load_integer(local, row, column));
+    values[index] = load_value(local, index / matrix.columns, index % matrix.columns);
   }
   return values;
 }

@@ -2,7 +2,7 @@
 
 #include "cuda/kernels/shared_memory.cuh"
 #include "cuda/kernels/tile_reader.cuh"
-#include "formats/dense.hpp"
+#include "formats/row_major.hpp"
 
 namespace garfish::detail::gpu {
 

@@ -3,7 +3,7 @@
 #include "cuda/kernels/catalog.cuh"
 #include "cuda/kernels/expand.cuh"
 #include "cuda/kernels/portable_loader.cuh"
-#include "formats/dense.hpp"
+#include "formats/row_major.hpp"
 
 namespace garfish::detail::gpu {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "cuda/kernels/patch.cuh"
 #include "cuda/kernels/ring.cuh"
-#include "formats/dense.hpp"
+#include "formats/row_major.hpp"
 
 namespace garfish::detail::gpu {
 

@@ -86,7 +86,7 @@ void CublasExecutor::run(const Call& call) const {
   product.enqueue(algorithm_ && product.accepts(*algorithm_) ? *algorithm_ : product.first_choice(),
                   {.x = x.data,
                    .weights = call.packed,
-                   .bias = call.packed + layout_.dense_bias_offset,
+                   .bias = call.packed + layout_.cublas_bias_offset,
                    .y = y.data,
                    .workspace = workspace,
                    .alpha = call.alpha},

@@ -8,8 +8,8 @@
 
 #include "core/errors.hpp"
 #include "cuda/launch.hpp"
-#include "formats/dense.hpp"
 #include "formats/integer.hpp"
+#include "formats/row_major.hpp"
 
 namespace garfish::detail::gpu {
 namespace {

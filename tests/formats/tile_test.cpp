@@ -1,4 +1,4 @@
-#include "formats/integer.hpp"
+#include "formats/formats.hpp"
 
 #include <gtest/gtest.h>
 
@@ -10,14 +10,14 @@ namespace garfish::detail {
 namespace {
 
 template <class Format>
-class IntegerTile : public ::testing::Test {};
-using Formats = ::testing::Types<Int4, Int8>;
-TYPED_TEST_SUITE(IntegerTile, Formats, );
+class Tile : public ::testing::Test {};
+using Formats = ::testing::Types<Int4, Int8, Fp4Codes>;
+TYPED_TEST_SUITE(Tile, Formats, );
 
-TYPED_TEST(IntegerTile, EveryCodeIsReadBackFromItsPlace) {
+TYPED_TEST(Tile, EveryCodeIsReadBackFromItsPlace) {
   const auto code_at = [](TilePosition position) {
     return static_cast<int>(random_bits(1, position.channel * tile_inputs + position.input) &
-                            TypeParam::max_code);
+                            ((1U << TypeParam::bits) - 1));
   };
   std::vector<std::uint32_t> tile(TypeParam::tile_words);
   for (int word = 0; word < TypeParam::tile_words; ++word) tile[word] = TypeParam::pack_word(word, code_at);

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/float16.hpp"
+#include "core/host_device.hpp"
+#include "formats/integer.hpp"
+
+namespace garfish::detail {
+
+/// e2m1 codes. Words lie as those of `Int4` do, but each half of a word has its four signs at the top, and
+/// its magnitudes below them. Two of the four codes are then a shift and a mask away from being a bf16.
+struct Fp4Codes {
+  static constexpr int bits = 4;
+  static constexpr int step_words = Int4::step_words;
+  static constexpr int chunk_steps = Int4::chunk_steps;
+  static constexpr int tile_words = Int4::tile_words;
+  static constexpr int tile_code_bytes = Int4::tile_code_bytes;
+  /// A record has 16 bits for each channel.
+  static constexpr int record_inputs = 32;
+
+  /// Of a register's code, within a half of a word.
+  static constexpr int sign_position(int reg) { return reg == 0 ? 15 : 11 + reg; }
+  static constexpr int magnitude_position(int reg) { return reg == 3 ? 9 : 6 - 3 * reg; }
+
+  template <class CodeAt>
+  static GARFISH_HOST_DEVICE std::uint32_t pack_word(int word, const CodeAt& code_at) {
+    const std::uint32_t nibbles = Int4::pack_word(word, code_at);
+    std::uint32_t packed = 0;
+    for (int reg = 0; reg < step_registers; ++reg) {
+      packed |= (nibbles >> 4 * reg & 0x00070007) << magnitude_position(reg);
+      packed |= (nibbles >> (4 * reg + 3) & 0x00010001) << sign_position(reg);
+    }
+    return packed;
+  }
+
+  static GARFISH_HOST_DEVICE int code_at(const void* tile, TilePosition position) {
+    const FragmentSlot slot = slot_of(position);
+    const std::uint32_t half = Int4::word_of(tile, slot) >> 16 * slot.half;
+    return static_cast<int>((half >> magnitude_position(slot.reg) & 7) | (half >> sign_position(slot.reg) & 1)
+                                                                             << 3);
+  }
+};
+
+/// A record holds each channel's scale, rebased, in the activation type.
+struct Mxfp4 : Fp4Codes {
+  /// What moving a code's bits into the activation type multiplies it by.
+  static constexpr float code_unit(DType activation_dtype) {
+    return activation_dtype == DType::f16 ? 0x1p-14F : 0x1p-126F;
+  }
+  static constexpr int largest_scale_exponent(DType activation_dtype) {
+    return activation_dtype == DType::f16 ? 15 : 120;
+  }
+};
+
+/// A record holds two scales for each channel, a byte each. Such a byte is the exponent and first fraction
+/// bits of 2^7 times the scale as a half, in which even the subnormals of e4m3 are normal.
+struct Nvfp4 : Fp4Codes {
+  /// A sum is of activation * code * scale * this, whatever the activation type.
+  static constexpr float weight_unit = 0x1p-7F;
+
+  static GARFISH_HOST_DEVICE std::uint8_t encode_scale(float scale) {
+    return static_cast<std::uint8_t>(Half::from(scale * 0x1p7F).bits >> 7);
+  }
+  static GARFISH_HOST_DEVICE float decode_scale(std::uint8_t byte) {
+    return Half{static_cast<std::uint16_t>(byte << 7)}.to_float() * 0x1p-7F;
+  }
+  /// Within its record.
+  static constexpr int scale_byte(TilePosition position) {
+    return position.channel * 2 + position.input / step_inputs % 2;
+  }
+};
+
+}  // namespace garfish::detail
