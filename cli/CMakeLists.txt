@@ -7,6 +7,7 @@ add_executable(garfish_cli
   quantize.cpp
   run.cpp
   sample_model.cpp
+  scheme_choice.cpp
   terminal.cpp
   tune.cpp
   verify.cpp

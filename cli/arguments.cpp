@@ -58,10 +58,19 @@ void add_scheme(CLI::App& app, SchemeChoice& scheme, const std::string& names) {
                                     {"row", Scheme::whole_row},
                                     {"-1", Scheme::whole_row}};
   add_choice(app, "--group-size", scheme.group_size, sizes, "Inputs that share a scale (default 128)");
+  const Choices<ScaleSpan> spans{
+      {"output", ScaleSpan::output}, {"block", ScaleSpan::block}, {"tensor", ScaleSpan::tensor}};
+  add_choice(app, "--scale-per", scheme.scale_span, spans,
+             "The FP8 weights that share a scale; a block is 128 x 128 (default output)");
+  const Choices<InputRounding> roundings{{"static", InputRounding::fp8_static},
+                                         {"token", InputRounding::fp8_per_token},
+                                         {"group", InputRounding::fp8_per_group}};
+  add_choice(app, "--input-rounding", scheme.input_rounding, roundings,
+             "How FP8 activations are scaled (default: group beside blocks, or token)");
 }
 
-void add_tokens(CLI::App& app, std::vector<std::int64_t>& tokens) {
-  app.add_option("--m", tokens, "Numbers of tokens, such as 1,16,128")
+CLI::Option* add_tokens(CLI::App& app, std::vector<std::int64_t>& tokens) {
+  return app.add_option("--m", tokens, "Numbers of tokens, such as 1,16,128")
       ->delimiter(',')
       ->allow_extra_args(false)
       ->check(CLI::Range(1, 1 << 20).description(""))
@@ -86,7 +95,13 @@ void add_workloads(CLI::App& app, WorkloadChoice& layers, const std::string& mod
                              fmt::join(model_names(), ", ")))
       ->type_name("MODEL");
   add_repeatable(app, "--shape", layers.shapes, "NxK", "A layer with N outputs and K inputs");
-  add_scheme(app, layers.scheme, "w4a16|w8a16|f32|tf32|f16|bf16");
+  add_scheme(app, layers.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4|nvfp4a16|mxfp4a16|f32|tf32|f16|bf16");
+  const Choices<ZeroKind> zeros{
+      {"none", ZeroKind::symmetric}, {"point", ZeroKind::point}, {"offset", ZeroKind::offset}};
+  add_choice(app, "--zeros", layers.scheme.zero_kind, zeros, "Of integer weights (default none)");
+  app.add_flag("--bias", layers.has_bias, "Give every layer a bias");
+  app.add_flag("--pre-scale", layers.has_pre_scale, "Give every layer a pre-scale, in the activations' type");
+  app.add_flag("--act-order", layers.has_input_order, "Shuffle the inputs among the groups");
   add_dtype(app, layers.dtype, {DType::f32, DType::f16, DType::bf16},
             "Of activations (default: that of dense weights, f16 beside f16 scales, or bf16)");
 }
@@ -141,6 +156,10 @@ void describe(CLI::App& app, BenchCommand& command) {
   add_workloads(app, command.layers, "--model");
   add_tokens(app, command.tokens);
   add_options(app, command.options);
+  app.add_flag("--rounded-input", command.rounded_input, "Give x in FP8 or NVFP4 already");
+  add_choice(app, "--only", command.only,
+             Choices<Calls>{{"plain", Calls::plain}, {"chained", Calls::chained}},
+             "Time only such calls, and not cuBLASLt");
   app.add_flag("--untuned", command.untuned, "Ignore the tuning cache")->excludes("--cache");
   app.add_flag("--json", command.json, "Print JSON instead of a table");
 }
@@ -150,6 +169,7 @@ void describe(CLI::App& app, TuneCommand& command) {
   app.add_option("--max-m", command.max_tokens, "The most tokens (default 8192 on a GPU, 64 on a CPU)")
       ->check(CLI::Range(1, 1 << 16).description(""))
       ->type_name("M");
+  add_tokens(app, command.tokens)->excludes("--max-m");
   app.add_option("--budget", command.budget_seconds, "Time for all shapes together (default 5 for each)")
       ->check([](const std::string& text) {
         const double seconds = std::strtod(text.c_str(), nullptr);

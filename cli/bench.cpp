@@ -18,8 +18,22 @@ std::vector<std::int64_t> usual_tokens(Device device) {
   return {1, 16};
 }
 
+BenchmarkOptions what_to_time(const BenchCommand& command) {
+  BenchmarkOptions options;
+  options.rounded_input = command.rounded_input;
+  options.plain = command.only != Calls::chained;
+  options.chained = command.only != Calls::plain;
+  options.cublas = !command.only;
+  return options;
+}
+
+/// A time that was not taken is 0.
+std::optional<double> if_timed(double us) {
+  return us > 0 ? std::optional(us) : std::nullopt;
+}
+
 std::vector<Measured> measure(const std::vector<Workload>& workloads, const std::vector<std::int64_t>& tokens,
-                              const LinearOptions& options, Device device) {
+                              const LinearOptions& options, const BenchmarkOptions& timed, Device device) {
   std::vector<Measured> results;
   Progress progress;
   std::size_t done = 0;
@@ -30,7 +44,8 @@ std::vector<Measured> measure(const std::vector<Workload>& workloads, const std:
     for (const std::int64_t count : tokens) {
       progress.show(fmt::format("{}, M = {}", workload.shape(), count), done++,
                     workloads.size() * tokens.size());
-      result.timings.push_back(benchmark(weights, workload.spec.activation_dtype, device, count, options));
+      result.timings.push_back(
+          benchmark(weights, workload.spec.activation_dtype, device, count, options, timed));
     }
   }
   return results;
@@ -48,8 +63,8 @@ void print_json(const std::vector<Measured>& workloads, const std::vector<std::i
                       {"n", workload.spec.outputs},
                       {"k", workload.spec.inputs},
                       {"m", tokens[index]},
-                      {"us", timing.plain_us},
-                      {"chained_us", timing.chained_us},
+                      {"us", or_null(if_timed(timing.plain_us))},
+                      {"chained_us", or_null(if_timed(timing.chained_us))},
                       {"cublas_us", or_null(timing.cublas_us)},
                       {"floor_us", or_null(timing.floor_us)},
                       {"tuned", timing.tuned}});
@@ -81,8 +96,8 @@ void print_table(const std::vector<Measured>& workloads, const std::vector<std::
   for (std::size_t index = 0; index < tokens.size(); ++index) {
     const auto add = [&](const std::string& shape, int count, const std::string& scheme,
                          const Timing& timing) {
-      table.add({std::to_string(tokens[index]), shape, std::to_string(count), scheme, cell(timing.plain_us),
-                 cell(timing.chained_us), cell(timing.cublas_us),
+      table.add({std::to_string(tokens[index]), shape, std::to_string(count), scheme,
+                 cell(if_timed(timing.plain_us)), cell(if_timed(timing.chained_us)), cell(timing.cublas_us),
                  timing.cublas_us ? fmt::format("{:.2f}x", *timing.cublas_us / timing.plain_us) : "-",
                  cell(timing.floor_us), timing.tactic});
     };
@@ -119,7 +134,7 @@ void execute(const BenchCommand& command, Device device) {
   if (!command.json) announce(device);
   LinearOptions options = command.options.resolved();
   if (command.untuned) options.cache = TuningCache::in_memory();
-  const std::vector<Measured> results = measure(workloads, tokens, options, device);
+  const std::vector<Measured> results = measure(workloads, tokens, options, what_to_time(command), device);
   if (command.json) {
     print_json(results, tokens, device_name);
     return;

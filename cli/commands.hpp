@@ -12,6 +12,7 @@
 #include "garfish/quantize.hpp"
 #include "garfish/scheme.hpp"
 #include "garfish/tensor_file.hpp"
+#include "scheme_choice.hpp"
 
 // Each command is its arguments and a function that throws on failure.
 
@@ -22,19 +23,6 @@ struct Output {
   bool force = false;
 
   [[nodiscard]] IfExists if_exists() const { return force ? IfExists::replace : IfExists::fail; }
-};
-
-struct SchemeChoice {
-  std::optional<std::string> name;
-  std::optional<std::int32_t> group_size;
-
-  /// `usual`, changed as the arguments ask.
-  [[nodiscard]] Scheme applied_to(Scheme usual) const {
-    if (name && Scheme::parse(*name).is_dense()) return Scheme::parse(*name);
-    if (name) usual.weight_type = Scheme::parse(*name).weight_type;
-    usual.group_size = group_size.value_or(usual.group_size);
-    return usual;
-  }
 };
 
 struct OptionsChoice {
@@ -54,6 +42,9 @@ struct WorkloadChoice {
   std::vector<std::string> shapes;
   SchemeChoice scheme;
   std::optional<DType> dtype;
+  bool has_bias = false;
+  bool has_pre_scale = false;
+  bool has_input_order = false;
 };
 
 /// The activations that a checkpoint's layer gets unless the arguments say otherwise.
@@ -100,10 +91,14 @@ struct VerifyCommand {
 };
 void execute(const VerifyCommand& command, Device device);
 
+enum class Calls : std::uint8_t { plain, chained };
+
 struct BenchCommand {
   WorkloadChoice layers;
   std::vector<std::int64_t> tokens;
   OptionsChoice options;
+  std::optional<Calls> only;
+  bool rounded_input = false;
   bool untuned = false;
   bool json = false;
 };
@@ -113,6 +108,7 @@ struct TuneCommand {
   WorkloadChoice layers;
   OptionsChoice options;
   std::optional<std::int64_t> max_tokens;
+  std::vector<std::int64_t> tokens;
   std::optional<double> budget_seconds;
   bool retune = false;
   bool verbose = false;

@@ -49,10 +49,22 @@ void announce(Device device) {
 }
 
 std::string describe(const Scheme& scheme) {
-  if (scheme.is_dense()) return scheme.name();
-  const std::string group =
-      scheme.group_size == Scheme::whole_row ? "row" : fmt::format("g{}", scheme.group_size);
-  return fmt::format("{} {}{}", scheme.name(), group, scheme.zero_kind == ZeroKind::point ? " zp" : "");
+  std::string text = scheme.name();
+  if (scheme.is_dense() || scheme.dtype() == DType::e2m1) return text;
+  const bool is_whole_row = scheme.group_size == Scheme::whole_row;
+  if (scheme.group_outputs == 1) {
+    text += is_whole_row ? " row" : fmt::format(" g{}", scheme.group_size);
+  } else if (scheme.group_outputs == Scheme::all_outputs && is_whole_row) {
+    text += " tensor";
+  } else {
+    const auto side = [](std::int32_t size) { return size == 0 ? "all" : std::to_string(size); };
+    text += fmt::format(" {}x{}", side(scheme.group_outputs), side(scheme.group_size));
+  }
+  if (scheme.zero_kind != ZeroKind::symmetric)
+    text += scheme.zero_kind == ZeroKind::point ? " zp" : " offset";
+  if (scheme.input_rounding == InputRounding::fp8_static) text += " x-static";
+  if (scheme.input_rounding == InputRounding::fp8_per_group) text += " x-g128";
+  return text;
 }
 
 std::string describe_bytes(std::int64_t bytes) {

@@ -57,7 +57,7 @@ void execute(const TuneCommand& command, Device device) {
   const std::vector<Workload> workloads = list_workloads(command.layers, DenseLayers::included);
   announce(device);
   const LinearOptions layer_options = command.options.resolved();
-  TuneOptions options{.retune = command.retune};
+  TuneOptions options{.retune = command.retune, .tokens = command.tokens};
   options.max_tokens = command.max_tokens.value_or(device.is_cuda() ? options.max_tokens : 64);
 
   const Clock::time_point start = Clock::now();

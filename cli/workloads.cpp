@@ -34,21 +34,42 @@ constexpr std::array models{
     Model{"bert-base", {{{2304, 768}, {768, 768}, {3072, 768}, {768, 3072}}}, true},
     Model{"bert-large", {{{3072, 1024}, {1024, 1024}, {4096, 1024}, {1024, 4096}}}, true}};
 
-/// `spec`, with the scheme and the activations that the arguments ask for.
+/// Gives `spec` the scales that weights of another scheme usually have.
+void fit_scales(LayerSpec& spec, const Scheme& scheme) {
+  if (scheme.weight_type == WeightType::nvfp4) {
+    spec.scale_dtype = DType::e4m3;
+    spec.has_channel_scale = true;
+  } else if (scheme.weight_type == WeightType::mxfp4) {
+    spec.scale_dtype = DType::e8m0;
+  } else if (bit_width(spec.scale_dtype) == 8) {
+    spec.scale_dtype = spec.activation_dtype;
+  }
+  if (scheme.is_dense()) {
+    spec.has_channel_scale = false;
+    spec.order_length = 0;
+  }
+}
+
+/// `spec`, with the scheme, the activations and the parts that the arguments ask for.
 LayerSpec as_chosen(LayerSpec spec, const WorkloadChoice& choice) {
-  spec.scheme = choice.scheme.applied_to(spec.scheme);
-  spec.activation_dtype =
-      choice.dtype.value_or(spec.scheme.is_dense() ? spec.scheme.dtype() : spec.activation_dtype);
-  if (spec.scheme.is_dense() && choice.scheme.group_size)
-    throw UsageError("dense weights have no --group-size");
+  const Scheme scheme = choice.scheme.applied_to(spec.scheme);
+  spec.activation_dtype = choice.dtype.value_or(scheme.is_dense() ? scheme.dtype() : spec.activation_dtype);
+  if (scheme.weight_type != spec.scheme.weight_type) fit_scales(spec, scheme);
+  spec.scheme = scheme;
+  spec.has_bias = spec.has_bias || choice.has_bias;
+  if (choice.has_pre_scale && !spec.has_pre_scale) {
+    spec.has_pre_scale = true;
+    spec.pre_scale_dtype = spec.activation_dtype;
+  }
+  if (choice.has_input_order) spec.order_length = std::max(spec.order_length, spec.inputs);
   static_cast<void>(spec.packed_size());  // Refuses a bad one before any work is done.
   return spec;
 }
 
 Workload random_layer(Shape shape, bool has_bias, const WorkloadChoice& choice) {
-  LayerSpec spec = as_chosen({.scheme = {}, .outputs = shape.outputs, .inputs = shape.inputs}, choice);
-  spec.scale_dtype = spec.activation_dtype;
-  spec.has_bias = has_bias;
+  LayerSpec spec = as_chosen(
+      {.scheme = {}, .outputs = shape.outputs, .inputs = shape.inputs, .has_bias = has_bias}, choice);
+  if (bit_width(spec.scale_dtype) > 8) spec.scale_dtype = spec.activation_dtype;
   return {spec};
 }
 
@@ -67,7 +88,8 @@ void add_checkpoint(std::vector<Workload>& workloads, const Checkpoint& checkpoi
   for (const std::string& layer : checkpoint.layers()) {
     const Weights weights = checkpoint.weights(layer);
     const LayerSpec spec = as_chosen(LayerSpec::of(weights, usual_dtype(weights)), choice);
-    add_once(workloads, {spec, 1, spec.scheme == weights.scheme ? std::optional(weights) : std::nullopt});
+    const bool is_as_stored = spec == LayerSpec::of(weights, spec.activation_dtype);
+    add_once(workloads, {spec, 1, is_as_stored ? std::optional(weights) : std::nullopt});
   }
   if (dense_layers == DenseLayers::left_out) return;
   const TensorFile tensors = checkpoint.tensors();

@@ -22,6 +22,8 @@ struct TuneOptions {
   bool retune = false;
   /// Called before each range is timed. If it throws, tuning stops, and the finished ranges are kept.
   std::function<void(std::int64_t tokens, std::size_t done, std::size_t total)> progress = {};
+  /// Unless empty, tunes only the ranges that hold these numbers of tokens, whatever `max_tokens` says.
+  std::vector<std::int64_t> tokens = {};
 };
 
 /// A tactic that was tried.

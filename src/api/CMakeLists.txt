@@ -9,6 +9,7 @@ garfish_objects(api
   output_check.cpp
   packing.cpp
   quantize.cpp
+  quantize_floats.cpp
   quantize_model.cpp
   sample_model.cpp
   sample_weights.cpp

@@ -4,9 +4,10 @@
 #include <array>
 
 #include "api/backends.hpp"
+#include "api/matrix_maker.hpp"
+#include "api/quantize_floats.hpp"
 #include "core/errors.hpp"
 #include "core/matrix_checks.hpp"
-#include "core/sizes.hpp"
 #include "weights/quantizer.hpp"
 
 namespace garfish {
@@ -53,9 +54,9 @@ void run_and_wait(Quantization job, Stream stream) {
   backend.fill(job.first_fault, 0xFF, sizeof fault, stream);
   backend.quantize(job, stream);
   copy(&fault, Device::cpu(), job.first_fault, device, sizeof fault, stream);
-  const auto inputs = static_cast<std::uint64_t>(job.dense.columns);
-  require(fault == Quantization::no_fault, "the weight of output ", fault / inputs, ", input ",
-          fault % inputs, " is not finite");
+  if (fault == Quantization::no_fault) return;
+  const auto place = static_cast<std::int64_t>(fault);
+  detail::fail_not_finite(place / job.dense.columns, place % job.dense.columns);
 }
 
 }  // namespace
@@ -65,21 +66,17 @@ Weights quantize(const ConstMatrix& dense, const Scheme& scheme, QuantizeMethod 
   detail::check_matrix(dense_role, dense, dense.rows, dense.columns, dense.device);
   detail::check_float(dense_role, dense);
   check_method(method, scheme.zero_kind);
+  if (!detail::has_integer_codes(scheme))
+    return detail::quantize_floats(dense, scheme, method, detail::GlobalScale::fitted, stream);
 
   Weights weights;
-  const auto allocate = [&](DType dtype, std::int64_t columns) {
-    const Buffer buffer(static_cast<std::size_t>(dense.rows * columns * bit_width(dtype) / 8), dense.device);
-    weights.owners.push_back(buffer.owner());
-    return Matrix(buffer.data(), dtype, {dense.rows, columns}, dense.device);
-  };
-  const int bits = scheme.weight_bits();
-  Matrix codes =
-      allocate(bits == 4 ? DType::uint4 : DType::uint8, detail::round_up(dense.columns, 32 / bits));
-  codes.columns = dense.columns;
-  const Matrix scales = allocate(dense.dtype, scheme.group_count(dense.columns));
+  const detail::MatrixMaker make{weights.owners, dense.device};
+  const Matrix codes = make.codes(scheme.dtype(), dense.rows, dense.columns);
+  const Matrix scales = make.matrix(dense.dtype, dense.rows, scheme.group_count(dense.columns));
   Matrix zeros;
   if (scheme.zero_kind != ZeroKind::symmetric) {
-    zeros = allocate(scheme.zero_kind == ZeroKind::point ? DType::uint8 : dense.dtype, scales.columns);
+    const DType dtype = scheme.zero_kind == ZeroKind::point ? DType::uint8 : dense.dtype;
+    zeros = make.matrix(dtype, dense.rows, scales.columns);
   }
 
   run_and_wait({.dense = dense,

@@ -12,6 +12,7 @@
 #include "backend/executor.hpp"
 #include "garfish/linear.hpp"
 #include "weights/dense.hpp"
+#include "weights/float_quantizer.hpp"
 #include "weights/judging.hpp"
 #include "weights/layout.hpp"
 #include "weights/packing.hpp"
@@ -21,7 +22,8 @@ namespace garfish::detail {
 
 /// Work that is written once for every device: `job(index)` for each index below `job.count()`, in any order.
 using Job = std::variant<PackEpilogues, PackRecords, PackCodes, PackOrder, UnpackCodes, UnpackGroups, Convert,
-                         Dequantize, FillRandom, RoundInputs, ExpectOutputs, SummarizeErrors>;
+                         Dequantize, FillRandom, LargestMagnitudes, QuantizeToFloats, RoundInputs,
+                         ExpectOutputs, SummarizeErrors>;
 
 struct Quantization;
 

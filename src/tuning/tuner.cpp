@@ -16,6 +16,25 @@ struct TokenRange {
   std::int64_t last;
 };
 
+/// Ascending.
+std::vector<TokenRange> ranges_to_tune(const TuneOptions& options) {
+  const auto check = [](std::int64_t tokens) {
+    require(tokens >= 1 && tokens <= max_tuned_tokens, "cannot tune for ", tokens,
+            " rows; that must be from 1 to ", max_tuned_tokens);
+  };
+  const std::vector<std::int64_t>& listed = options.tokens;
+  std::ranges::for_each(listed, check);
+  const std::int64_t most = listed.empty() ? options.max_tokens : std::ranges::max(listed);
+  check(most);
+  std::vector<TokenRange> ranges;
+  for (std::int64_t first = 1; first <= most; first = tuned_range_end(first) + 1) {
+    const std::int64_t last = tuned_range_end(first);
+    if (listed.empty() || std::ranges::find(listed, last, tuned_range_end) != listed.end())
+      ranges.push_back({first, last});
+  }
+  return ranges;
+}
+
 std::int64_t nanoseconds(double us) {
   return std::max<std::int64_t>(std::llround(1000 * us), 1);
 }
@@ -65,15 +84,13 @@ void hold_contests(const Operation& operation, const std::vector<TokenRange>& ra
 
 TuningReport tune_operation(const Operation& operation, const TuningKey& key, TuningStore& store,
                             const TuneOptions& options) {
-  require(options.max_tokens >= 1 && options.max_tokens <= max_tuned_tokens, "cannot tune for up to ",
-          options.max_tokens, " rows; that must be from 1 to ", max_tuned_tokens);
+  const std::vector<TokenRange> ranges = ranges_to_tune(options);
   require(std::isfinite(options.budget_seconds) && options.budget_seconds >= 0,
           "the tuning budget must be a finite number of seconds, 0 or more");
   const Choices known = options.retune ? Choices() : store.find(key.problem, [&] { return key.environment; });
   TuningReport report;
   std::vector<TokenRange> wanted;
-  for (std::int64_t first = 1; first <= options.max_tokens; first = tuned_range_end(first) + 1) {
-    const std::int64_t last = tuned_range_end(first);
+  for (const auto [first, last] : ranges) {
     if (known.contains(last) && operation.can_run(last, known.at(last).tactic)) {
       report.ranges.push_back(range_of(last, known.at(last)));
     } else {

@@ -41,6 +41,24 @@ GARFISH_HOST_DEVICE float clamped(float value, float least, float most) {
   return raised < most ? raised : most;
 }
 
+template <class Narrow>
+GARFISH_HOST_DEVICE float rounded_up(float magnitude) {
+  Narrow narrow = Narrow::from(magnitude);
+  if (narrow.to_float() < magnitude) ++narrow.bits;
+  return narrow.to_float();
+}
+
+/// A scale as f32, f16 or bf16 stores it. Rounded down it would clip, or vanish in f16.
+GARFISH_HOST_DEVICE float round_up_to(DType dtype, float scale) {
+  if (dtype == DType::f16) return rounded_up<Half>(scale);
+  return dtype == DType::bf16 ? rounded_up<BFloat16>(scale) : scale;
+}
+
+/// Under a scale of 0, every quotient is 0.
+GARFISH_HOST_DEVICE float divisor_for(float scale) {
+  return scale > 0 ? scale : std::numeric_limits<float>::infinity();
+}
+
 /// The values that one group's codes stand for: level * scale + offset, where a level is a code less `zero`.
 struct Grid {
   float scale;    ///< As it is stored.
@@ -102,28 +120,14 @@ struct GridRule {
   }
 
  private:
-  static GARFISH_HOST_DEVICE float divisor_for(float scale) {
-    return scale > 0 ? scale : std::numeric_limits<float>::infinity();
-  }
-
   static GARFISH_HOST_DEVICE float step_between(float low, float high, float steps) {
     const float width = high - low;
     return std::isfinite(width) ? width / steps : high / steps - low / steps;
   }
 
-  /// Rounds the step up: a scale rounded down would clip, or vanish in f16.
   [[nodiscard]] GARFISH_HOST_DEVICE Grid with_step(float step, float offset) const {
-    float scale = std::fabs(step);
-    if (scale_dtype == DType::f16) scale = rounded_up<Half>(scale);
-    if (scale_dtype == DType::bf16) scale = rounded_up<BFloat16>(scale);
+    const float scale = round_up_to(scale_dtype, std::fabs(step));
     return {.scale = scale, .divisor = divisor_for(scale), .offset = offset, .zero = middle_code()};
-  }
-
-  template <class Narrow>
-  static GARFISH_HOST_DEVICE float rounded_up(float magnitude) {
-    Narrow narrow = Narrow::from(magnitude);
-    if (narrow.to_float() < magnitude) ++narrow.bits;
-    return narrow.to_float();
   }
 };
 

@@ -41,6 +41,12 @@ def test_options_that_choose_what_is_tuned(garfish):
     assert "Untuned" in garfish("bench", *LAYER, "--m", 1, "--untuned")
 
 
+def test_listed_token_counts_are_tuned_alone(garfish):
+    assert counts(garfish("tune", *LAYER, "--m", "3,16")) == (2, 0)
+    assert is_tuned(garfish) == [False, True]
+    assert "excludes" in garfish.error(*TUNE, "--m", 1)
+
+
 def test_a_checkpoint_has_each_shape_tuned(garfish, checkpoint):
     report = garfish("tune", checkpoint, "--max-m", 1, "--verbose")
     assert counts(report) == (3, 0)

@@ -66,6 +66,13 @@ class Tuner : public ::testing::Test {
   testing::Warnings warnings;
 };
 
+TEST_F(Tuner, TunesOnlyTheRangesOfListedTokenCounts) {
+  const TuningReport report = tune(fastest_is("1"), {.max_tokens = 1, .tokens = {512, 3, 4}});
+  EXPECT_THAT(report.ranges,
+              ::testing::ElementsAre(Field(&TunedRange::tokens, 4), Field(&TunedRange::tokens, 512)));
+  EXPECT_TRUE(report.complete);
+}
+
 TEST_F(Tuner, FindsTheFastestOfEachRangeWhateverTheTimesAre) {
   std::mt19937 random(7);
   for (int round = 0; round < 20; ++round) {
@@ -207,6 +214,7 @@ TEST_F(Tuner, RefusesOptionsOutOfRange) {
     return [this, options] { tune(fastest_is("1"), options); };
   };
   EXPECT_THAT(with({.max_tokens = 0}), refuses(ErrorCode::invalid_argument, "from 1 to 65536"));
+  EXPECT_THAT(with({.tokens = {8, 0}}), refuses(ErrorCode::invalid_argument, "from 1 to 65536"));
   EXPECT_THAT(with({.max_tokens = 65537}), refuses(ErrorCode::invalid_argument, "from 1 to 65536"));
   EXPECT_THAT(with({.budget_seconds = -1}), refuses(ErrorCode::invalid_argument, "budget"));
   EXPECT_THAT(with({.budget_seconds = std::nan("")}), refuses(ErrorCode::invalid_argument, "budget"));
