@@ -10,7 +10,6 @@
 
 #include "core/elements.hpp"
 #include "cpu/kernel.hpp"
-#include "formats/integer.hpp"
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
@@ -49,6 +48,17 @@ struct Avx2 {
 
   static Floats widen_bytes(const std::byte* from) {
     return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+  }
+
+  /// Moved into a half, the bits of e4m3 are 2^-8 of its value, subnormals included. NaN becomes a number.
+  static Floats scaled_e4m3(const std::byte* from, float scale) {
+    const __m128i doubly_signed = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
+    return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), doubly_signed)) * splat(scale * 0x1p8F);
+  }
+
+  /// Of the low three bits of each word.
+  static Floats e2m1_magnitudes(Words codes) {
+    return _mm256_permutevar8x32_ps(Floats{0, 0.5F, 1, 1.5F, 2, 3, 4, 6}, vector_cast<__m256i>(codes));
   }
 };
 

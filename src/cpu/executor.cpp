@@ -8,6 +8,7 @@
 #include "core/errors.hpp"
 #include "core/parallel.hpp"
 #include "core/sizes.hpp"
+#include "cpu/input_stage.hpp"
 
 namespace garfish::detail::cpu {
 namespace {
@@ -80,16 +81,19 @@ class TiledExecutor final : public Executor {
            (input_tile * slab.panels + panel) * kernel_.panel_tokens * tile_inputs;
   }
 
+  [[nodiscard]] const float* scales_of(const Call& call, std::int64_t channel_tile,
+                                       std::int64_t input_tile) const {
+    const float* scales = layout_.tile_scales(call.packed);
+    return scales != nullptr ? scales + (input_tile * layout_.channel_tiles + channel_tile) * tile_channels
+                             : nullptr;
+  }
+
   template <class Activation>
   void run_as(const Call& call) const {
     for (std::int64_t first = 0; first < call.x.rows; first += slab_tokens()) {
       const auto tokens = static_cast<int>(std::min(slab_tokens(), call.x.rows - first));
       const Slab slab{first, tokens, ceil_div(tokens, kernel_.panel_tokens)};
-      parallel_for(layout_.input_tiles, ceil_div(least_shared_cycles, tokens * tile_inputs),
-                   [&](std::int64_t begin, std::int64_t end) {
-                     for (std::int64_t tile = begin; tile < end; ++tile) stage<Activation>(call, slab, tile);
-                   });
-
+      stage(call, slab);
       const std::int64_t column_cycles =
           std::int64_t{layout_.input_tiles} * (kernel_.tile_cycles + slab.panels * kernel_.panel_cycles);
       parallel_for(
@@ -98,24 +102,29 @@ class TiledExecutor final : public Executor {
     }
   }
 
-  /// Pads with zeros, past the last input and past the last token.
-  template <class Activation>
-  void stage(const Call& call, const Slab& slab, std::int64_t input_tile) const {
-    const std::int64_t first_input = input_tile * tile_inputs;
-    const auto inputs = static_cast<int>(std::min<std::int64_t>(tile_inputs, call.x.columns - first_input));
-    const float* pre_scale = layout_.pre_scale(call.packed);
-    for (int token = 0; token < slab.panels * kernel_.panel_tokens; ++token) {
-      float* panel = staged(call, slab, input_tile, token / kernel_.panel_tokens);
-      float* to = panel + std::ptrdiff_t{token % kernel_.panel_tokens} * kernel_.strands;
-      const int given = token < slab.tokens ? inputs : 0;
-      for (int input = 0; input < given; ++input) {
-        const std::int64_t index = element_index(call.x, slab.first_token + token, first_input + input);
-        float value = load<Activation>(call.x.data, index).to_float();
-        if (pre_scale != nullptr) value = Activation::from(value * pre_scale[first_input + input]).to_float();
-        to[places_[input]] = value;
-      }
-      for (int input = given; input < tile_inputs; ++input) to[places_[input]] = 0;
+  void stage(const Call& call, const Slab& slab) const {
+    const InputStage inputs(layout_, call);
+    std::array<float, most_slab_tokens> largest{};
+    if (inputs.scales_by_row()) {
+      parallel_for(slab.tokens, ceil_div(least_shared_cycles, layout_.padded_inputs()),
+                   [&](std::int64_t begin, std::int64_t end) {
+                     for (std::int64_t token = begin; token < end; ++token)
+                       largest[token] = inputs.largest_in_row(slab.first_token + token);
+                   });
     }
+    const auto stage_tiles = [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t tile = begin; tile < end; ++tile) {
+        for (int token = 0; token < slab.panels * kernel_.panel_tokens; ++token) {
+          const InputStage::Tile values = token < slab.tokens
+                                              ? inputs.tile(slab.first_token + token, tile, largest[token])
+                                              : InputStage::Tile{};
+          float* to = staged(call, slab, tile, token / kernel_.panel_tokens) +
+                      std::ptrdiff_t{token % kernel_.panel_tokens} * kernel_.strands;
+          for (int input = 0; input < tile_inputs; ++input) to[places_[input]] = values[input];
+        }
+      }
+    };
+    parallel_for(layout_.input_tiles, ceil_div(least_shared_cycles, slab.tokens * tile_inputs), stage_tiles);
   }
 
   /// Makes the outputs of these channel tiles, in runs whose sums fit together.
@@ -123,8 +132,8 @@ class TiledExecutor final : public Executor {
   void compute(const Call& call, const Slab& slab, std::int64_t begin, std::int64_t end) const {
     alignas(64) Sums sums;
     const std::int64_t tile_sums = sums_per_tile(slab);
-    // Dense tiles follow each other along the inputs, so memory is read in order only by runs of one.
-    const std::int64_t longest_run = layout_.spec.scheme.is_dense() ? 1 : std::ssize(sums) / tile_sums;
+    // Row-major tiles follow each other along the inputs, so memory is read in order only by runs of one.
+    const std::int64_t longest_run = is_tiled(layout_.spec.scheme) ? std::ssize(sums) / tile_sums : 1;
     const std::int64_t runs = ceil_div(end - begin, longest_run);
     const std::int64_t run_length = ceil_div(end - begin, runs);
     for (std::int64_t first = begin; first < end; first += run_length) {
@@ -150,6 +159,7 @@ class TiledExecutor final : public Executor {
         kernel_.accumulate({.layout = &layout_,
                             .tile = call.packed + layout_.tile_offset(first + tile, depth),
                             .upcoming_tile = call.packed + upcoming,
+                            .scales = scales_of(call, first + tile, depth),
                             .panels = slab.panels,
                             .activations = staged(call, slab, depth, 0),
                             .sums = sums + tile * sums_per_tile(slab)});
@@ -168,13 +178,14 @@ class TiledExecutor final : public Executor {
     const ChannelEpilogue* epilogues = layout_.epilogues(call.packed) + first_channel;
     const std::ptrdiff_t panel_tokens = kernel_.panel_tokens;
     const std::ptrdiff_t strands = kernel_.strands;
+    const float alpha = call.device_alpha != nullptr ? *call.device_alpha : call.alpha;
     for (int token = 0; token < slab.tokens; ++token) {
       const float* parts =
           sums + (token / panel_tokens * tile_channels * panel_tokens + token % panel_tokens) * strands;
       const std::int64_t row = (slab.first_token + token) * call.y.row_stride + first_channel;
       for (std::int64_t channel = 0; channel < channels; ++channel, parts += panel_tokens * strands) {
         const float sum = std::accumulate(parts + 1, parts + strands, parts[0]);
-        const float output = sum * epilogues[channel].factor * call.alpha + epilogues[channel].bias;
+        const float output = sum * epilogues[channel].factor * alpha + epilogues[channel].bias;
         store(call.y.data, row + channel, Activation::from(output));
       }
     }

@@ -11,11 +11,15 @@
 
 namespace garfish::detail::cpu {
 
+/// The most tokens that one pass over the weights serves.
+inline constexpr int most_slab_tokens = 96;
+
 /// One tile of weights times some panels of tokens.
 struct TileProduct {
   const PackedLayout* layout;
   const std::byte* tile;
   const std::byte* upcoming_tile;  ///< To be prefetched.
+  const float* scales;             ///< Of the channels of an FP8 tile, or null if their factors hold them.
   int panels;
   const float* activations;  ///< [panel][position / strands][token][strand]
   float* sums;               ///< [panel][channel][token][strand], added to.

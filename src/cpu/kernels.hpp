@@ -3,8 +3,9 @@
 #include <array>
 #include <vector>
 
-#include "cpu/dense_reader.hpp"
+#include "cpu/decoders.hpp"
 #include "cpu/kernel.hpp"
+#include "cpu/row_major_reader.hpp"
 #include "cpu/tile_reader.hpp"
 
 // The two main loops. Like the tile reader, they are compiled once for each instruction set.
@@ -124,11 +125,10 @@ class BlockKernel {
  public:
   static constexpr Kernel describe() {
     constexpr int weights = tile_channels * tile_inputs;
-    constexpr int most_tokens = 96;
     return {.instruction_set = Isa::name,
             .panel_tokens = panel_tokens,
             .strands = 1,
-            .most_panels = most_tokens / panel_tokens,
+            .most_panels = most_slab_tokens / panel_tokens,
             .tile_cycles = weights / Isa::lanes,
             .panel_cycles = weights * Vectors / 2 + weights / 16,
             .input_at = Reader::input_at,
@@ -155,24 +155,32 @@ std::vector<Kernel> kernels_with() {
           BlockKernel<Isa, Reader, 2>::describe(), BlockKernel<Isa, Reader, 3>::describe()};
 }
 
+template <class Isa, class Format, bool FineGroups>
+std::vector<Kernel> integer_kernels(ZeroKind zero_kind) {
+  return zero_kind == ZeroKind::offset
+             ? kernels_with<Isa, TileReader<Isa, IntegerDecoder<Isa, Format, FineGroups, true>>>()
+             : kernels_with<Isa, TileReader<Isa, IntegerDecoder<Isa, Format, FineGroups, false>>>();
+}
+
+template <class Isa, class Format>
+std::vector<Kernel> integer_kernels(const PackedLayout& layout) {
+  const ZeroKind zero_kind = layout.spec.scheme.zero_kind;
+  return layout.record_inputs() < Format::chunk_steps * step_inputs
+             ? integer_kernels<Isa, Format, true>(zero_kind)
+             : integer_kernels<Isa, Format, false>(zero_kind);
+}
+
 template <class Isa>
 std::vector<Kernel> kernels_for(const PackedLayout& layout) {
   switch (layout.spec.scheme.dtype()) {
-    case DType::f32: return kernels_with<Isa, DenseReader<Isa, DType::f32>>();
-    case DType::f16: return kernels_with<Isa, DenseReader<Isa, DType::f16>>();
-    case DType::bf16: return kernels_with<Isa, DenseReader<Isa, DType::bf16>>();
-    default: break;
+    case DType::uint4: return integer_kernels<Isa, Int4>(layout);
+    case DType::uint8: return integer_kernels<Isa, Int8>(layout);
+    case DType::e2m1: return kernels_with<Isa, TileReader<Isa, Fp4Decoder<Isa>>>();
+    case DType::e4m3: return kernels_with<Isa, RowMajorReader<Isa, DType::e4m3>>();
+    case DType::f16: return kernels_with<Isa, RowMajorReader<Isa, DType::f16>>();
+    case DType::bf16: return kernels_with<Isa, RowMajorReader<Isa, DType::bf16>>();
+    default: return kernels_with<Isa, RowMajorReader<Isa, DType::f32>>();
   }
-  const auto of_integers = [&layout]<class Format>(Format) {
-    const bool has_offsets = layout.spec.scheme.zero_kind == ZeroKind::offset;
-    if (layout.record_inputs() < Format::chunk_steps * step_inputs) {
-      return has_offsets ? kernels_with<Isa, TileReader<Isa, Format, true, true>>()
-                         : kernels_with<Isa, TileReader<Isa, Format, true, false>>();
-    }
-    return has_offsets ? kernels_with<Isa, TileReader<Isa, Format, false, true>>()
-                       : kernels_with<Isa, TileReader<Isa, Format, false, false>>();
-  };
-  return layout.spec.scheme.weight_type == WeightType::int4 ? of_integers(Int4{}) : of_integers(Int8{});
 }
 
 }  // namespace garfish::detail::cpu

@@ -25,10 +25,33 @@ struct Portable {
     return values;
   }
 
-  static Floats widen_bytes(const std::byte* from) {
+  static Floats widen_bytes(const std::byte* from) { return __builtin_convertvector(bytes_at(from), Floats); }
+
+  /// NaN becomes a number.
+  static Floats scaled_e4m3(const std::byte* from, float scale) {
+    const Words codes = bytes_at(from);
+    const auto bits = vector_cast<Words>(magnitudes<SmallFloat<4, 3>>(codes));
+    return vector_cast<Floats>(bits | (codes << 24 & INT32_MIN)) * scale;
+  }
+
+  /// Of the low three bits of each word.
+  static Floats e2m1_magnitudes(Words codes) { return magnitudes<SmallFloat<2, 1>>(codes); }
+
+ private:
+  static Words bytes_at(const std::byte* from) {
     Words values{};
     for (int lane = 0; lane < lanes; ++lane) values[lane] = load<std::uint8_t>(from, lane);
-    return __builtin_convertvector(values, Floats);
+    return values;
+  }
+
+  /// Reads every code as a normal number and then corrects the subnormals, since multiplying a subnormal
+  /// float is very slow on some processors.
+  template <class Type>
+  static Floats magnitudes(Words codes) {
+    const auto normal =
+        vector_cast<Floats>(((codes & int{Type::sign_bit - 1}) << Type::dropped_bits) + int{Type::rebias});
+    const Floats subnormal = normal + normal - Type::least_normal;
+    return subnormal < normal ? subnormal : normal;
   }
 };
 
