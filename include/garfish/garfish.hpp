@@ -11,6 +11,7 @@
 #include "garfish/model.hpp"
 #include "garfish/quantize.hpp"
 #include "garfish/scheme.hpp"
+#include "garfish/shard.hpp"
 #include "garfish/tensor_file.hpp"
 #include "garfish/tuning.hpp"
 #include "garfish/tuning_cache.hpp"

@@ -3,6 +3,7 @@ garfish_objects(api
   c_api.cpp
   checkpoint.cpp
   device.cpp
+  fuse.cpp
   layer_plan.cpp
   linear.cpp
   operands.cpp
@@ -13,6 +14,7 @@ garfish_objects(api
   quantize_model.cpp
   sample_model.cpp
   sample_weights.cpp
+  shard.cpp
   tensor_file.cpp
   tuning.cpp
   weights.cpp)

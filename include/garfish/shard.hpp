@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "garfish/device.hpp"
+#include "garfish/export.h"
+#include "garfish/weights.hpp"
+
+// No weight changes its value here. Results are on the device of the given weights. What cannot be a view of
+// them is copied by way of the host, in stream order, and the call waits for that.
+
+namespace garfish {
+
+enum class Axis : std::int32_t {
+  outputs = 0,  ///< N. The parts take the same x, and their outputs lie side by side.
+  inputs = 1,   ///< K. Each part takes its columns of x, and their outputs add up.
+};
+
+/// The part of a layer with its outputs or inputs from `begin` to before `end`, which may fall anywhere. It
+/// views `weights` and shares their owners. Along the inputs, only a part that begins at 0 has the bias.
+GARFISH_API Weights slice(const Weights& weights, Axis axis, std::int64_t begin, std::int64_t end,
+                          Stream stream = nullptr);
+
+/// The `slice` from size * rank / ranks to size * (rank + 1) / ranks, where size is N or K.
+GARFISH_API Weights shard(const Weights& weights, Axis axis, int rank, int ranks, Stream stream = nullptr);
+
+/// A copy of layers that take the same x, such as q, k and v, as one layer with their outputs side by side.
+/// They must agree in their scheme, but for its `group_outputs`, and in their input order, pre-scale and
+/// input scale.
+GARFISH_API Weights fuse(std::span<const Weights> layers, Stream stream = nullptr);
+
+}  // namespace garfish
