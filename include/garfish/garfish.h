@@ -87,6 +87,10 @@ enum {
   GARFISH_DTYPE_INT8 = 4,
   GARFISH_DTYPE_UINT4 = 5,
   GARFISH_DTYPE_INT4 = 6,
+  GARFISH_DTYPE_E4M3 = 7,
+  GARFISH_DTYPE_E2M1 = 8,
+  GARFISH_DTYPE_E8M0 = 9,
+  GARFISH_DTYPE_INT32 = 10,
 };
 
 /// A view of a matrix in someone else's memory. Strides count elements and are never negative.
@@ -112,31 +116,48 @@ GARFISH_API garfish_status garfish_convert(const garfish_matrix* from, const gar
 enum {
   GARFISH_WEIGHT_INT4 = 0,
   GARFISH_WEIGHT_INT8 = 1,
-  GARFISH_WEIGHT_F32 = 2,  ///< This and those after it are dense, and have no groups, scales or zeros.
+  GARFISH_WEIGHT_F32 = 2,  ///< This and the next three are dense, and have no groups, scales or zeros.
   GARFISH_WEIGHT_F16 = 3,
   GARFISH_WEIGHT_BF16 = 4,
-  GARFISH_WEIGHT_TF32 = 5,  ///< f32, where a product may keep only 11 bits of each weight and activation.
+  GARFISH_WEIGHT_TF32 = 5,   ///< f32, where a product may keep only 11 bits of each weight and activation.
+  GARFISH_WEIGHT_FP8 = 6,    ///< e4m3, in groups of 128 or more.
+  GARFISH_WEIGHT_NVFP4 = 7,  ///< e2m1 in groups of 16, with e4m3 scales.
+  GARFISH_WEIGHT_MXFP4 = 8,  ///< e2m1 in groups of 32, with e8m0 scales.
 };
 enum { GARFISH_ZERO_SYMMETRIC = 0, GARFISH_ZERO_POINT = 1, GARFISH_ZERO_OFFSET = 2 };
-enum { GARFISH_GROUP_WHOLE_ROW = 0 };
+enum { GARFISH_GROUP_WHOLE_ROW = 0, GARFISH_GROUP_ALL_OUTPUTS = -1 };
+/// What activations are rounded to. FP8 goes with int4 and fp8 weights, and NVFP4 with nvfp4 ones.
+enum {
+  GARFISH_ROUNDING_NONE = 0,
+  GARFISH_ROUNDING_FP8_STATIC = 1,     ///< With the weights' `input_scale`.
+  GARFISH_ROUNDING_FP8_PER_TOKEN = 2,  ///< With a scale from each row's largest magnitude.
+  GARFISH_ROUNDING_FP8_PER_GROUP = 3,  ///< The same for each 128 inputs of a row.
+  GARFISH_ROUNDING_NVFP4 = 4,          ///< With an e4m3 scale for each 16 inputs, times the `input_scale`.
+};
 
 /// What a layer's numbers mean.
 typedef struct garfish_scheme {
   int32_t weight_type;
   int32_t group_size;  ///< 16, 32, 64, 128, 256 or GARFISH_GROUP_WHOLE_ROW.
   int32_t zero_kind;
-  int32_t reserved[13];
+  int32_t input_rounding;
+  /// Consecutive FP8 outputs that share their scales, or GARFISH_GROUP_ALL_OUTPUTS. 0 is the default, 1.
+  int32_t group_outputs;
+  int32_t reserved[11];
 } garfish_scheme;
 
 /// A layer with N outputs, K inputs and G groups a row. A part is absent when its `data` is null.
 typedef struct garfish_weights_parts {
   garfish_scheme scheme;
-  garfish_matrix codes;      ///< [N,K]: integers of the scheme's width, or dense weights.
-  garfish_matrix scales;     ///< [N,G], unless dense: f32, f16 or bf16.
-  garfish_matrix zeros;      ///< [N,G], unless symmetric: 8-bit points, or offsets of the scales' type.
-  garfish_matrix pre_scale;  ///< [1,K], optional.
-  garfish_matrix bias;       ///< [1,N], optional. Beside dense weights it has their type.
-  int64_t reserved[64];
+  garfish_matrix codes;          ///< [N,K]: codes of the scheme's type, or dense weights.
+  garfish_matrix scales;         ///< [ceil(N / group_outputs),G], unless dense.
+  garfish_matrix zeros;          ///< [N,G], unless symmetric: 8-bit points, or offsets of the scales' type.
+  garfish_matrix pre_scale;      ///< [1,K], optional.
+  garfish_matrix bias;           ///< [1,N], optional. Beside dense weights it has their type.
+  garfish_matrix channel_scale;  ///< [1,N], optional. A column stride of 0 makes it a global scale.
+  garfish_matrix input_order;    ///< [1,P] of int32, optional: inputs as they form groups. -1 pads.
+  float input_scale;             ///< Positive, where the rounding of the input uses it.
+  int32_t reserved[99];
 } garfish_weights_parts;
 
 /// One layer on one device.
@@ -152,12 +173,24 @@ GARFISH_API garfish_status garfish_weights_to(const garfish_weights* weights, ga
                                               garfish_stream stream, garfish_weights** result);
 GARFISH_API void garfish_weights_destroy(garfish_weights* weights);
 
+typedef int32_t garfish_axis;
+enum { GARFISH_AXIS_OUTPUTS = 0, GARFISH_AXIS_INPUTS = 1 };
+
+/// The part of a layer from `begin` to before `end`, which views the same memory where it can. Along the
+/// inputs, only a part that begins at 0 has the bias.
+GARFISH_API garfish_status garfish_weights_slice(const garfish_weights* weights, garfish_axis axis,
+                                                 int64_t begin, int64_t end, garfish_stream stream,
+                                                 garfish_weights** part);
+/// A copy of layers that take the same x, as one layer with their outputs side by side.
+GARFISH_API garfish_status garfish_weights_fuse(const garfish_weights* const* layers, size_t count,
+                                                garfish_stream stream, garfish_weights** fused);
+
 /// How the quantizer chooses each group's range.
 typedef int32_t garfish_method;
 enum {
   GARFISH_METHOD_ABSMAX = 0,  ///< The largest magnitude. Symmetric schemes only.
   GARFISH_METHOD_MINMAX = 1,  ///< The least and the greatest value. Schemes with zeros only.
-  GARFISH_METHOD_SEARCH = 2,  ///< The clipped range with the least squared error. Any scheme.
+  GARFISH_METHOD_SEARCH = 2,  ///< The range with the least squared error. Any scheme.
 };
 
 /// Quantizes `dense`, [N,K] of f32, f16 or bf16, on the device where it is, and waits for the result.
@@ -192,11 +225,14 @@ typedef struct garfish_layer_spec {
   garfish_scheme scheme;
   int64_t outputs;
   int64_t inputs;
-  garfish_dtype activation_dtype;  ///< Of x and y: f16 or bf16, or the type of dense weights.
+  garfish_dtype activation_dtype;  ///< Of y and unrounded x: f16 or bf16, or the type of dense weights.
   garfish_dtype scale_dtype;
   bool has_pre_scale;
   bool has_bias;
-  uint8_t reserved[62];
+  bool has_channel_scale;
+  uint8_t reserved[49];
+  garfish_dtype pre_scale_dtype;
+  int64_t order_length;  ///< Of the input order, or 0.
 } garfish_layer_spec;
 
 GARFISH_API garfish_status garfish_layer_spec_of(const garfish_weights* weights,
@@ -233,8 +269,11 @@ typedef struct garfish_linear_options {
 } garfish_linear_options;
 
 typedef struct garfish_forward_options {
-  float alpha;  ///< Multiplies the product, but not the bias. Always set it: zero means zero.
-  int32_t reserved[15];
+  float alpha;           ///< Multiplies the product, but not the bias. Always set it: zero means zero.
+  bool swizzled_scales;  ///< NVFP4's `input_scales` lie in tiles of 128 rows by 4 columns.
+  uint8_t reserved[43];
+  const float* device_alpha;  ///< Unless null, takes the place of `alpha`. It is on the layer's device.
+  const garfish_matrix* input_scales;  ///< Of an x that is e4m3 or e2m1, or null.
 } garfish_forward_options;
 
 /// A layer packed for one device. Any number of threads may use a handle at once where it is const.
@@ -292,7 +331,9 @@ typedef struct garfish_tune_options {
   garfish_tune_progress progress;  ///< May be null.
   void* context;
   bool retune;  ///< Times again the ranges that the cache already has.
-  uint8_t reserved[31];
+  uint8_t reserved[15];
+  const int64_t* tokens;  ///< Unless there are none, only the ranges that hold these are tuned.
+  size_t token_count;
 } garfish_tune_options;
 
 /// Times the tactics of such a layer, and adds the fastest to the cache of `layer_options`, for layers made

@@ -1,6 +1,7 @@
 garfish_objects(api
   benchmark.cpp
   c_api.cpp
+  c_api_weights.cpp
   checkpoint.cpp
   device.cpp
   fuse.cpp

@@ -2,25 +2,13 @@
 
 #include <array>
 #include <cstdio>
-#include <exception>
-#include <new>
 
+#include "api/c_calls.hpp"
 #include "api/c_values.hpp"
-#include "garfish/checkpoint.hpp"
 #include "garfish/garfish.h"
-#include "garfish/quantize.hpp"
-#include "weights/view.hpp"
 
 struct garfish_buffer {
   garfish::Buffer value;
-};
-
-struct garfish_weights {
-  garfish::Weights value;
-};
-
-struct garfish_checkpoint {
-  garfish::Checkpoint value;
 };
 
 struct garfish_linear {
@@ -30,51 +18,13 @@ struct garfish_linear {
 namespace {
 
 using garfish::DType;
+using garfish::detail::create;
 using garfish::detail::from_c;
+using garfish::detail::guarded;
 using garfish::detail::to_c;
 
 /// An array rather than a string, so that recording a failure cannot itself fail.
 thread_local std::array<char, 4096> last_error{};
-
-garfish_status record_failure(garfish_status status, const char* message) noexcept {
-  std::snprintf(last_error.data(), last_error.size(), "%s", message);
-  return status;
-}
-
-/// Runs `body`, and turns whatever it throws into a status.
-template <class Body>
-garfish_status guarded(const Body& body) noexcept {
-  try {
-    body();
-    return GARFISH_OK;
-  } catch (const garfish::Error& error) {
-    return record_failure(static_cast<garfish_status>(error.code()), error.what());
-  } catch (const std::bad_alloc&) {
-    return record_failure(GARFISH_ERROR_OUT_OF_MEMORY, "out of host memory");
-  } catch (const std::exception& error) {
-    return record_failure(GARFISH_ERROR_INTERNAL, error.what());
-  } catch (...) {
-    return record_failure(GARFISH_ERROR_INTERNAL, "an exception of unknown type");
-  }
-}
-
-template <class Value>
-Value& pointee(Value* pointer, const char* name) {
-  garfish::detail::require(pointer != nullptr, "the argument '", name, "' is null");
-  return *pointer;
-}
-
-#define GARFISH_ARGUMENT(pointer) pointee(pointer, #pointer)
-
-/// Wraps what `make` returns in a new handle.
-template <class Handle, class Make>
-garfish_status create(Handle** handle, const Make& make) {
-  return guarded([&] {
-    garfish::detail::require(handle != nullptr, "the place for the new handle is null");
-    *handle = nullptr;
-    *handle = new Handle{make()};
-  });
-}
 
 std::span<std::byte> bytes(void* data, size_t size) {
   return {static_cast<std::byte*>(data), size};
@@ -85,6 +35,11 @@ std::span<const std::byte> bytes(const void* data, size_t size) {
 }
 
 }  // namespace
+
+garfish_status garfish::detail::record_failure(garfish_status status, const char* message) noexcept {
+  std::snprintf(last_error.data(), last_error.size(), "%s", message);
+  return status;
+}
 
 const char* garfish_last_error() {
   return last_error.data();
@@ -143,68 +98,6 @@ garfish_matrix garfish_matrix_of(const void* data, garfish_dtype dtype, int64_t 
 garfish_status garfish_convert(const garfish_matrix* from, const garfish_matrix* to, garfish_stream stream) {
   return guarded(
       [&] { garfish::convert(from_c(GARFISH_ARGUMENT(from)), from_c(GARFISH_ARGUMENT(to)), stream); });
-}
-
-garfish_status garfish_weights_create(const garfish_weights_parts* parts, garfish_weights** weights) {
-  return create(weights, [&] {
-    garfish::Weights views = from_c(GARFISH_ARGUMENT(parts));
-    const garfish::detail::WeightsView checked(views);
-    return views;
-  });
-}
-
-garfish_status garfish_weights_get_parts(const garfish_weights* weights, garfish_weights_parts* parts) {
-  return guarded([&] { GARFISH_ARGUMENT(parts) = to_c(GARFISH_ARGUMENT(weights).value); });
-}
-
-garfish_status garfish_weights_to(const garfish_weights* weights, garfish_device device,
-                                  garfish_stream stream, garfish_weights** result) {
-  return create(result, [&] { return GARFISH_ARGUMENT(weights).value.to(from_c(device), stream); });
-}
-
-void garfish_weights_destroy(garfish_weights* weights) {
-  delete weights;
-}
-
-garfish_status garfish_quantize(const garfish_matrix* dense, const garfish_scheme* scheme,
-                                garfish_method method, garfish_stream stream, garfish_weights** weights) {
-  return create(weights, [&] {
-    return garfish::quantize(from_c(GARFISH_ARGUMENT(dense)), from_c(GARFISH_ARGUMENT(scheme)),
-                             garfish::QuantizeMethod{method}, stream);
-  });
-}
-
-garfish_status garfish_dequantize(const garfish_weights* weights, const garfish_matrix* dense,
-                                  garfish_stream stream) {
-  return guarded(
-      [&] { garfish::dequantize(GARFISH_ARGUMENT(weights).value, from_c(GARFISH_ARGUMENT(dense)), stream); });
-}
-
-garfish_status garfish_checkpoint_open(const char* folder, garfish_checkpoint** checkpoint) {
-  return create(checkpoint, [&] { return garfish::Checkpoint::open(&GARFISH_ARGUMENT(folder)); });
-}
-
-garfish_status garfish_checkpoint_layer_count(const garfish_checkpoint* checkpoint, size_t* count) {
-  return guarded([&] { GARFISH_ARGUMENT(count) = GARFISH_ARGUMENT(checkpoint).value.layers().size(); });
-}
-
-garfish_status garfish_checkpoint_layer_name(const garfish_checkpoint* checkpoint, size_t index,
-                                             const char** name) {
-  return guarded([&] {
-    const std::vector<std::string>& layers = GARFISH_ARGUMENT(checkpoint).value.layers();
-    garfish::detail::require(index < layers.size(), "there is no layer ", index, " in a checkpoint with ",
-                             layers.size());
-    GARFISH_ARGUMENT(name) = layers[index].c_str();
-  });
-}
-
-garfish_status garfish_checkpoint_weights(const garfish_checkpoint* checkpoint, const char* name,
-                                          garfish_weights** weights) {
-  return create(weights, [&] { return GARFISH_ARGUMENT(checkpoint).value.weights(&GARFISH_ARGUMENT(name)); });
-}
-
-void garfish_checkpoint_destroy(garfish_checkpoint* checkpoint) {
-  delete checkpoint;
 }
 
 garfish_status garfish_layer_spec_of(const garfish_weights* weights, garfish_dtype activation_dtype,

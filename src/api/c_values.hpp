@@ -61,15 +61,22 @@ inline garfish_matrix to_c(const ConstMatrix& matrix) {
 
 inline Scheme from_c(const garfish_scheme& scheme) {
   check_reserved("garfish_scheme", scheme);
+  std::int32_t group_outputs = scheme.group_outputs == 0 ? 1 : scheme.group_outputs;
+  if (group_outputs == GARFISH_GROUP_ALL_OUTPUTS) group_outputs = Scheme::all_outputs;
   return {.weight_type = WeightType{scheme.weight_type},
           .group_size = scheme.group_size,
-          .zero_kind = ZeroKind{scheme.zero_kind}};
+          .zero_kind = ZeroKind{scheme.zero_kind},
+          .input_rounding = InputRounding{scheme.input_rounding},
+          .group_outputs = group_outputs};
 }
 
 inline garfish_scheme to_c(const Scheme& scheme) {
   return {.weight_type = static_cast<std::int32_t>(scheme.weight_type),
           .group_size = scheme.group_size,
           .zero_kind = static_cast<std::int32_t>(scheme.zero_kind),
+          .input_rounding = static_cast<std::int32_t>(scheme.input_rounding),
+          .group_outputs =
+              scheme.group_outputs == Scheme::all_outputs ? GARFISH_GROUP_ALL_OUTPUTS : scheme.group_outputs,
           .reserved = {}};
 }
 
@@ -81,6 +88,9 @@ inline Weights from_c(const garfish_weights_parts& parts) {
           .zeros = from_c(parts.zeros),
           .pre_scale = from_c(parts.pre_scale),
           .bias = from_c(parts.bias),
+          .channel_scale = from_c(parts.channel_scale),
+          .input_order = from_c(parts.input_order),
+          .input_scale = parts.input_scale,
           .owners = {}};
 }
 
@@ -91,6 +101,9 @@ inline garfish_weights_parts to_c(const Weights& weights) {
           .zeros = to_c(weights.zeros),
           .pre_scale = to_c(weights.pre_scale),
           .bias = to_c(weights.bias),
+          .channel_scale = to_c(weights.channel_scale),
+          .input_order = to_c(weights.input_order),
+          .input_scale = weights.input_scale,
           .reserved = {}};
 }
 
@@ -102,7 +115,10 @@ inline LayerSpec from_c(const garfish_layer_spec& spec) {
           .activation_dtype = DType{spec.activation_dtype},
           .scale_dtype = DType{spec.scale_dtype},
           .has_pre_scale = spec.has_pre_scale,
-          .has_bias = spec.has_bias};
+          .has_bias = spec.has_bias,
+          .has_channel_scale = spec.has_channel_scale,
+          .pre_scale_dtype = DType{spec.pre_scale_dtype},
+          .order_length = spec.order_length};
 }
 
 inline garfish_layer_spec to_c(const LayerSpec& spec) {
@@ -113,7 +129,10 @@ inline garfish_layer_spec to_c(const LayerSpec& spec) {
           .scale_dtype = static_cast<garfish_dtype>(spec.scale_dtype),
           .has_pre_scale = spec.has_pre_scale,
           .has_bias = spec.has_bias,
-          .reserved = {}};
+          .has_channel_scale = spec.has_channel_scale,
+          .reserved = {},
+          .pre_scale_dtype = static_cast<garfish_dtype>(spec.pre_scale_dtype),
+          .order_length = spec.order_length};
 }
 
 inline TuningCache from_c(const garfish_cache* cache) {
@@ -140,6 +159,8 @@ inline TuneOptions from_c(const garfish_tune_options* options) {
   TuneOptions result{.retune = options->retune};
   if (options->max_tokens != 0) result.max_tokens = options->max_tokens;
   if (options->budget_seconds != 0) result.budget_seconds = options->budget_seconds;
+  require(options->tokens != nullptr || options->token_count == 0, "garfish_tune_options::tokens is null");
+  result.tokens.assign(options->tokens, options->tokens + options->token_count);
   if (options->progress != nullptr) {
     result.progress = [options](std::int64_t tokens, std::size_t done, std::size_t total) {
       if (!options->progress(tokens, done, total, options->context)) throw TuningStopped();
@@ -151,7 +172,10 @@ inline TuneOptions from_c(const garfish_tune_options* options) {
 inline ForwardOptions from_c(const garfish_forward_options* options) {
   if (options == nullptr) return {};
   check_reserved("garfish_forward_options", *options);
-  return {.alpha = options->alpha};
+  return {.alpha = options->alpha,
+          .device_alpha = options->device_alpha,
+          .input_scales = options->input_scales != nullptr ? from_c(*options->input_scales) : Matrix(),
+          .swizzled_scales = options->swizzled_scales};
 }
 
 }  // namespace garfish::detail

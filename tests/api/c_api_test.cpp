@@ -9,6 +9,7 @@
 #include "api/c_values.hpp"
 #include "garfish/garfish.h"
 #include "garfish/model.hpp"
+#include "garfish/shard.hpp"
 #include "support/allocations.hpp"
 #include "support/environment.hpp"
 
@@ -35,10 +36,20 @@ static_assert(same(ErrorCode::invalid_argument, GARFISH_ERROR_INVALID_ARGUMENT) 
 static_assert(same(DType::f32, GARFISH_DTYPE_F32) && same(DType::f16, GARFISH_DTYPE_F16) &&
               same(DType::bf16, GARFISH_DTYPE_BF16) && same(DType::uint8, GARFISH_DTYPE_UINT8) &&
               same(DType::int8, GARFISH_DTYPE_INT8) && same(DType::uint4, GARFISH_DTYPE_UINT4) &&
-              same(DType::int4, GARFISH_DTYPE_INT4));
+              same(DType::int4, GARFISH_DTYPE_INT4) && same(DType::e4m3, GARFISH_DTYPE_E4M3) &&
+              same(DType::e2m1, GARFISH_DTYPE_E2M1) && same(DType::e8m0, GARFISH_DTYPE_E8M0) &&
+              same(DType::int32, GARFISH_DTYPE_INT32));
 static_assert(same(WeightType::int4, GARFISH_WEIGHT_INT4) && same(WeightType::int8, GARFISH_WEIGHT_INT8) &&
               same(WeightType::f32, GARFISH_WEIGHT_F32) && same(WeightType::f16, GARFISH_WEIGHT_F16) &&
-              same(WeightType::bf16, GARFISH_WEIGHT_BF16) && same(WeightType::tf32, GARFISH_WEIGHT_TF32));
+              same(WeightType::bf16, GARFISH_WEIGHT_BF16) && same(WeightType::tf32, GARFISH_WEIGHT_TF32) &&
+              same(WeightType::fp8, GARFISH_WEIGHT_FP8) && same(WeightType::nvfp4, GARFISH_WEIGHT_NVFP4) &&
+              same(WeightType::mxfp4, GARFISH_WEIGHT_MXFP4));
+static_assert(same(InputRounding::none, GARFISH_ROUNDING_NONE) &&
+              same(InputRounding::fp8_static, GARFISH_ROUNDING_FP8_STATIC) &&
+              same(InputRounding::fp8_per_token, GARFISH_ROUNDING_FP8_PER_TOKEN) &&
+              same(InputRounding::fp8_per_group, GARFISH_ROUNDING_FP8_PER_GROUP) &&
+              same(InputRounding::nvfp4, GARFISH_ROUNDING_NVFP4));
+static_assert(same(Axis::outputs, GARFISH_AXIS_OUTPUTS) && same(Axis::inputs, GARFISH_AXIS_INPUTS));
 static_assert(same(ZeroKind::symmetric, GARFISH_ZERO_SYMMETRIC) &&
               same(ZeroKind::point, GARFISH_ZERO_POINT) && same(ZeroKind::offset, GARFISH_ZERO_OFFSET) &&
               same(Scheme::whole_row, GARFISH_GROUP_WHOLE_ROW));
@@ -105,6 +116,14 @@ class CApi : public DeviceTest {
     return download(dense);
   }
 
+  template <class Value>
+  garfish_matrix copy_of(const std::vector<Value>& values, garfish_dtype dtype, std::int64_t rows) {
+    const std::size_t size = std::span(values).size_bytes();
+    void* data = allocate(size);
+    succeeds(garfish_copy(data, here(), values.data(), host, size, nullptr));
+    return garfish_matrix_of(data, dtype, rows, std::ssize(values) / rows, here());
+  }
+
   /// Every weight is (5 - 3) * scale, every pre-scale is 0.5, and the bias is 1, 2, 3.
   std::shared_ptr<garfish_weights> weights_with_scale(float scale) {
     const std::vector<std::uint8_t> codes(outputs * inputs, 5);
@@ -112,19 +131,13 @@ class CApi : public DeviceTest {
     const std::vector<float> scales(outputs * 2, scale);
     const std::vector<float> pre_scale(inputs, 0.5F);
     const std::vector<float> bias{1, 2, 3};
-    const auto part = [this](const auto& values, garfish_dtype dtype, std::int64_t rows) {
-      const std::size_t size = std::span(values).size_bytes();
-      void* data = allocate(size);
-      succeeds(garfish_copy(data, here(), values.data(), host, size, nullptr));
-      return garfish_matrix_of(data, dtype, rows, std::ssize(values) / rows, here());
-    };
-    const garfish_weights_parts parts{{GARFISH_WEIGHT_INT8, 16, GARFISH_ZERO_POINT, {}},
-                                      part(codes, GARFISH_DTYPE_UINT8, outputs),
-                                      part(scales, GARFISH_DTYPE_F32, outputs),
-                                      part(zeros, GARFISH_DTYPE_UINT8, outputs),
-                                      part(pre_scale, GARFISH_DTYPE_F32, 1),
-                                      part(bias, GARFISH_DTYPE_F32, 1),
-                                      {}};
+    garfish_weights_parts parts{};
+    parts.scheme = detail::to_c(Scheme{WeightType::int8, 16, ZeroKind::point});
+    parts.codes = copy_of(codes, GARFISH_DTYPE_UINT8, outputs);
+    parts.scales = copy_of(scales, GARFISH_DTYPE_F32, outputs);
+    parts.zeros = copy_of(zeros, GARFISH_DTYPE_UINT8, outputs);
+    parts.pre_scale = copy_of(pre_scale, GARFISH_DTYPE_F32, 1);
+    parts.bias = copy_of(bias, GARFISH_DTYPE_F32, 1);
     return own(garfish_weights_destroy, garfish_weights_create, &parts);
   }
 
@@ -135,7 +148,11 @@ class CApi : public DeviceTest {
 
   /// The outputs for one row of ones. Checks that the call allocates nothing.
   std::vector<float> forward(const garfish_linear* layer, const garfish_forward_options* options = nullptr) {
-    const garfish_matrix x = upload(std::vector<float>(inputs, 1), GARFISH_DTYPE_F16, 1);
+    return forward(layer, upload(std::vector<float>(inputs, 1), GARFISH_DTYPE_F16, 1), options);
+  }
+
+  std::vector<float> forward(const garfish_linear* layer, const garfish_matrix& x,
+                             const garfish_forward_options* options) {
     const garfish_matrix y = blank(GARFISH_DTYPE_F16, 1, outputs);
     std::size_t size = 0;
     succeeds(garfish_linear_workspace_size(layer, 1, &size));
@@ -156,10 +173,43 @@ GARFISH_ON_EACH_DEVICE(CApi);
 TEST_P(CApi, RunsALayerWithEveryPart) {
   garfish_linear_options options{};
   options.no_dependent_launch = options.portable = true;
-  const garfish_forward_options doubled{.alpha = 2, .reserved = {}};
+  garfish_forward_options doubled{};
+  doubled.alpha = 2;
   const auto weights = weights_with_scale(1);
   EXPECT_THAT(forward(layer_of(weights.get()).get()), ElementsAre(33, 34, 35));
   EXPECT_THAT(forward(layer_of(weights.get(), &options).get(), &doubled), ElementsAre(65, 66, 67));
+}
+
+TEST_P(CApi, RunsFp8WithOneScaleOnRoundedInput) {
+  constexpr std::uint8_t e4m3_two = 0x40;
+  garfish_weights_parts parts{};
+  parts.scheme.weight_type = GARFISH_WEIGHT_FP8;
+  parts.scheme.input_rounding = GARFISH_ROUNDING_FP8_PER_TOKEN;
+  parts.scheme.group_outputs = GARFISH_GROUP_ALL_OUTPUTS;
+  parts.codes = copy_of(std::vector(outputs * inputs, e4m3_two), GARFISH_DTYPE_E4M3, outputs);
+  parts.scales = upload({0.25F}, GARFISH_DTYPE_F32, 1);
+  parts.channel_scale = upload({1, 2, 3}, GARFISH_DTYPE_F32, 1);
+  const auto layer = layer_of(own(garfish_weights_destroy, garfish_weights_create, &parts).get());
+
+  const garfish_matrix x = copy_of(std::vector(inputs, e4m3_two), GARFISH_DTYPE_E4M3, 1);
+  const garfish_matrix input_scales = upload({0.5F}, GARFISH_DTYPE_F32, 1);
+  garfish_forward_options options{};
+  options.input_scales = &input_scales;
+  options.device_alpha = static_cast<const float*>(upload({-2}, GARFISH_DTYPE_F32, 1).data);
+  EXPECT_THAT(forward(layer.get(), x, &options), ElementsAre(-32, -64, -96));
+}
+
+TEST_P(CApi, SlicesAndFuses) {
+  const auto slice_of = [&](float scale, std::int64_t begin, std::int64_t end) {
+    return own(garfish_weights_destroy, garfish_weights_slice, weights_with_scale(scale).get(),
+               GARFISH_AXIS_OUTPUTS, begin, end, nullptr);
+  };
+  const auto last = slice_of(1, 2, 3);
+  const auto first = slice_of(-1, 0, 2);
+  const std::vector<const garfish_weights*> layers{last.get(), first.get()};
+  const auto fused =
+      own(garfish_weights_destroy, garfish_weights_fuse, layers.data(), layers.size(), nullptr);
+  EXPECT_THAT(forward(layer_of(fused.get()).get()), ElementsAre(35, -31, -30));
 }
 
 TEST_P(CApi, RebindsACloneWithoutAllocating) {
@@ -218,7 +268,7 @@ TEST_P(CApi, QuantizesATransposedMatrix) {
   garfish_matrix dense = upload(by_input, GARFISH_DTYPE_BF16, inputs);
   std::swap(dense.rows, dense.columns);
   std::swap(dense.row_stride, dense.column_stride);
-  const garfish_scheme scheme{GARFISH_WEIGHT_INT4, 32, GARFISH_ZERO_OFFSET, {}};
+  const garfish_scheme scheme = detail::to_c(Scheme{WeightType::int4, 32, ZeroKind::offset});
   const auto weights =
       own(garfish_weights_destroy, garfish_quantize, &dense, &scheme, GARFISH_METHOD_MINMAX, nullptr);
   EXPECT_EQ(values_of(weights.get()), by_output);
@@ -257,6 +307,15 @@ TEST(CApiCheckpoint, GivesWeightsThatOutliveIt) {
   EXPECT_EQ(spec.outputs, 64);
 }
 
+TEST(CApiValues, KeepEveryMemberOfASpec) {
+  for (const std::int32_t group_outputs : {1, 128, Scheme::all_outputs}) {
+    const Scheme scheme{WeightType::fp8, 128, ZeroKind::symmetric, InputRounding::fp8_static, group_outputs};
+    const LayerSpec spec{scheme, 3, 5, DType::f16, DType::f32, true, false, true, DType::bf16, 7};
+    EXPECT_EQ(detail::from_c(detail::to_c(spec)), spec);
+  }
+  EXPECT_EQ(detail::from_c(garfish_scheme{}).group_outputs, 1);
+}
+
 TEST(CApiErrors, NameTheCause) {
   std::size_t size = 0;
   garfish_layer_spec spec{};
@@ -268,7 +327,7 @@ TEST(CApiErrors, NameTheCause) {
   expect_failure(garfish_packed_size(&spec, &size), GARFISH_ERROR_UNSUPPORTED, "group size 48");
   spec.scheme.weight_type = 99;
   expect_failure(garfish_packed_size(&spec, &size), GARFISH_ERROR_INVALID_ARGUMENT, "weight type 99");
-  spec.scheme.reserved[12] = 1;
+  spec.scheme.reserved[10] = 1;
   expect_failure(garfish_packed_size(&spec, &size), GARFISH_ERROR_UNSUPPORTED, "garfish_scheme::reserved");
 
   const garfish_weights_parts empty{};
