@@ -10,6 +10,7 @@
 #include "garfish/matrix.hpp"
 #include "garfish/model.hpp"
 #include "garfish/quantize.hpp"
+#include "garfish/raw_layout.hpp"
 #include "garfish/scheme.hpp"
 #include "garfish/shard.hpp"
 #include "garfish/tensor_file.hpp"

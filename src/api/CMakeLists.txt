@@ -13,6 +13,7 @@ garfish_objects(api
   quantize.cpp
   quantize_floats.cpp
   quantize_model.cpp
+  raw_layout.cpp
   sample_model.cpp
   sample_weights.cpp
   shard.cpp

@@ -16,6 +16,7 @@
 #include "weights/judging.hpp"
 #include "weights/layout.hpp"
 #include "weights/packing.hpp"
+#include "weights/raw_layout.hpp"
 #include "weights/unpacking.hpp"
 
 namespace garfish::detail {
@@ -23,7 +24,7 @@ namespace garfish::detail {
 /// Work that is written once for every device: `job(index)` for each index below `job.count()`, in any order.
 using Job = std::variant<PackEpilogues, PackRecords, PackCodes, PackOrder, UnpackCodes, UnpackGroups, Convert,
                          Dequantize, FillRandom, LargestMagnitudes, QuantizeToFloats, RoundInputs,
-                         ExpectOutputs, SummarizeErrors>;
+                         ExpectOutputs, SummarizeErrors, ReorderCodes>;
 
 struct Quantization;
 

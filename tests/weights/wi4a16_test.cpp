@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "support/environment.hpp"
+#include "support/hex.hpp"
 #include "weights/dense_sample.hpp"
 #include "weights/view.hpp"
 
@@ -30,14 +31,6 @@ struct Outputs {
     return {buffer.data(), dtype, {rows, columns}, device};
   }
 };
-
-std::string from_hex(const std::string& hex) {
-  std::string bytes;
-  for (std::size_t index = 0; index < hex.size(); index += 2) {
-    bytes += static_cast<char>(std::stoi(hex.substr(index, 2), nullptr, 16));
-  }
-  return bytes;
-}
 
 class Wi4a16 : public DeviceTest {
  protected:
