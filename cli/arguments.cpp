@@ -44,7 +44,19 @@ void add_output(CLI::App& app, Output& output, const std::string& kind, const st
 }
 
 void add_checkpoint(CLI::App& app, std::string& checkpoint) {
-  app.add_option("CKPT", checkpoint, "The folder of a quantized checkpoint")->required()->type_name("");
+  app.add_option("CKPT", checkpoint, "A checkpoint's folder, or its safetensors file")
+      ->required()
+      ->type_name("");
+}
+
+void add_checkpoint_options(CLI::App& app, CheckpointOptions& options) {
+  app.add_flag("--weight-only", options.weight_only,
+               "Keep activations in 16 bits, whatever the checkpoint asks");
+}
+
+void add_checkpoint(CLI::App& app, CheckpointChoice& checkpoint) {
+  add_checkpoint(app, checkpoint.path);
+  add_checkpoint_options(app, checkpoint.options);
 }
 
 void add_scheme(CLI::App& app, SchemeChoice& scheme, const std::string& names) {
@@ -94,6 +106,7 @@ void add_workloads(CLI::App& app, WorkloadChoice& layers, const std::string& mod
                  fmt::format("A checkpoint's folder, or one of {} (default: the first)",
                              fmt::join(model_names(), ", ")))
       ->type_name("MODEL");
+  add_checkpoint_options(app, layers.checkpoint_options);
   add_repeatable(app, "--shape", layers.shapes, "NxK", "A layer with N outputs and K inputs");
   add_scheme(app, layers.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4|nvfp4a16|mxfp4a16|f32|tf32|f16|bf16");
   const Choices<ZeroKind> zeros{
@@ -123,6 +136,11 @@ void describe(CLI::App& app, QuantizeCommand& command) {
                  "Linear layers that are not recognized, such as '*_proj'");
 }
 
+void describe(CLI::App& app, InspectCommand& command) {
+  add_checkpoint(app, command.checkpoint);
+  app.add_flag("--json", command.json, "Print JSON instead of a table");
+}
+
 void describe(CLI::App& app, RunCommand& command) {
   add_checkpoint(app, command.checkpoint);
   app.add_option("--input", command.input, "A safetensors file with a tensor L.x for each layer L to run")
@@ -150,6 +168,9 @@ void describe(CLI::App& app, VerifyCommand& command) {
   add_options(app, command.options);
   app.add_flag("--all-tactics", command.all_tactics,
                "Check every tactic, not only the one that would be chosen");
+  app.add_option("--tp", command.ranks, "Also check that so many shards, cut either way, give the whole")
+      ->check(CLI::Range(1, 1024).description(""))
+      ->type_name("N");
 }
 
 void describe(CLI::App& app, BenchCommand& command) {
@@ -214,6 +235,8 @@ std::optional<Arguments> parse_arguments(int count, const char* const* values) {
   program.require_subcommand(0, 1);
   add_command<QuantizeCommand>(program, arguments, "quantize",
                                "Write a model as a compressed-tensors checkpoint");
+  add_command<InspectCommand>(program, arguments, "inspect",
+                              "List a checkpoint's layers, and what is unsupported");
   add_command<RunCommand>(program, arguments, "run", "Apply a checkpoint's layers to inputs from a file");
   add_command<DequantizeCommand>(program, arguments, "dequantize",
                                  "Write a checkpoint's linear layers as dense weights");

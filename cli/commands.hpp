@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "garfish/checkpoint.hpp"
 #include "garfish/device.hpp"
 #include "garfish/linear.hpp"
 #include "garfish/matrix.hpp"
@@ -25,6 +26,13 @@ struct Output {
   [[nodiscard]] IfExists if_exists() const { return force ? IfExists::replace : IfExists::fail; }
 };
 
+struct CheckpointChoice {
+  std::string path;
+  CheckpointOptions options;
+
+  [[nodiscard]] Checkpoint open() const { return Checkpoint::open(path, options); }
+};
+
 struct OptionsChoice {
   LinearOptions given;
   std::optional<std::string> cache_file;
@@ -39,6 +47,7 @@ struct OptionsChoice {
 
 struct WorkloadChoice {
   std::optional<std::string> model;
+  CheckpointOptions checkpoint_options;
   std::vector<std::string> shapes;
   SchemeChoice scheme;
   std::optional<DType> dtype;
@@ -49,6 +58,7 @@ struct WorkloadChoice {
 
 /// The activations that a checkpoint's layer gets unless the arguments say otherwise.
 inline DType usual_dtype(const Weights& weights) {
+  if (weights.scheme.is_dense()) return weights.codes.dtype;
   return weights.scales.dtype == DType::f16 ? DType::f16 : DType::bf16;
 }
 
@@ -63,8 +73,14 @@ struct QuantizeCommand {
 };
 void execute(const QuantizeCommand& command, Device device);
 
+struct InspectCommand {
+  CheckpointChoice checkpoint;
+  bool json = false;
+};
+void execute(const InspectCommand& command, Device device);
+
 struct RunCommand {
-  std::string checkpoint;
+  CheckpointChoice checkpoint;
   std::string input;
   Output output;
   std::optional<DType> dtype;
@@ -83,11 +99,12 @@ struct InfoCommand {};
 void execute(const InfoCommand& command, Device device);
 
 struct VerifyCommand {
-  std::string checkpoint;
+  CheckpointChoice checkpoint;
   std::vector<std::int64_t> tokens;
   std::optional<DType> dtype;
   OptionsChoice options;
   bool all_tactics = false;
+  int ranks = 1;
 };
 void execute(const VerifyCommand& command, Device device);
 

@@ -9,16 +9,12 @@ namespace {
 constexpr const char* weight_suffix = ".weight";
 constexpr const char* pre_scale_suffix = ".pre_quant_scale";
 
-std::vector<TensorSpec> list_outputs(const Checkpoint& checkpoint, DType dtype) {
+/// From the headers alone, so that no layer is read twice.
+std::vector<TensorSpec> list_outputs(const Inspection& model, DType dtype) {
   std::vector<TensorSpec> outputs;
-  for (const std::string& layer : checkpoint.layers()) {
-    const Weights weights = checkpoint.weights(layer);
-    outputs.push_back({layer + weight_suffix, dtype, {weights.outputs(), weights.inputs()}});
-    if (weights.pre_scale.data != nullptr)
-      outputs.push_back({layer + pre_scale_suffix, dtype, {weights.inputs()}});
-  }
-  for (const std::string& layer : checkpoint.dense_layers()) {
-    outputs.push_back({layer + weight_suffix, dtype, checkpoint.tensors().read(layer + weight_suffix).shape});
+  for (const InspectedLayer& layer : model.layers) {
+    outputs.push_back({layer.name + weight_suffix, dtype, {layer.outputs, layer.inputs}});
+    if (layer.has_pre_scale) outputs.push_back({layer.name + pre_scale_suffix, dtype, {layer.inputs}});
   }
   return outputs;
 }
@@ -27,22 +23,20 @@ std::vector<TensorSpec> list_outputs(const Checkpoint& checkpoint, DType dtype) 
 
 void execute(const DequantizeCommand& command, Device device) {
   announce(device);
-  const Checkpoint checkpoint = Checkpoint::open(command.checkpoint);
-  TensorFileWriter writer(command.output.path, list_outputs(checkpoint, command.dtype),
+  constexpr CheckpointOptions options{.weight_only = true};
+  const Checkpoint checkpoint = Checkpoint::open(command.checkpoint, options);
+  const Inspection model = inspect(command.checkpoint, options);
+  TensorFileWriter writer(command.output.path, list_outputs(model, command.dtype),
                           command.output.if_exists());
-  const auto write_converted = [&](const std::string& name, const ConstMatrix& values) {
-    writer.write(name, OwnedMatrix::converted(values, command.dtype).view);
-  };
-  for (const std::string& layer : checkpoint.layers()) {
-    const Weights stored = checkpoint.weights(layer);
-    const Weights local = stored.to(device);
-    const OwnedMatrix dense(command.dtype, local.outputs(), local.inputs(), device);
+  for (const InspectedLayer& layer : model.layers) {
+    const Weights stored = checkpoint.weights(layer.name);
+    const Weights local = stored.scheme.is_dense() ? stored : stored.to(device);
+    const OwnedMatrix dense(command.dtype, local.outputs(), local.inputs(), local.device());
     dequantize(local, dense.view);
-    writer.write(layer + weight_suffix, dense.view);
-    if (stored.pre_scale.data != nullptr) write_converted(layer + pre_scale_suffix, stored.pre_scale);
-  }
-  for (const std::string& layer : checkpoint.dense_layers()) {
-    write_converted(layer + weight_suffix, checkpoint.tensors().read(layer + weight_suffix).matrix);
+    writer.write(layer.name + weight_suffix, dense.view);
+    if (layer.has_pre_scale)
+      writer.write(layer.name + pre_scale_suffix,
+                   OwnedMatrix::converted(stored.pre_scale, command.dtype).view);
   }
   writer.commit();
   say("Wrote {} and {} as {} to {}", counted(checkpoint.layers().size(), "quantized layer"),

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "apply.hpp"
 #include "commands.hpp"
 #include "garfish/checkpoint.hpp"
 #include "garfish/diagnostics.hpp"
+#include "shards.hpp"
 #include "terminal.hpp"
 
 namespace garfish::cli {
@@ -24,27 +26,29 @@ struct Tally {
   std::int64_t compared = 0;
   std::int64_t total = 0;
 
+  void add(const Tally& other) {
+    runs += other.runs;
+    misses += other.misses;
+    worst_error = std::max(worst_error, other.worst_error);
+    compared += other.compared;
+    total += other.total;
+  }
+
   void add(const Verification& result) {
-    ++runs;
-    if (!result.passed) ++misses;
-    worst_error = std::max(worst_error, result.worst_error);
-    compared += result.compared;
-    total += result.total;
+    add(Tally{1, result.passed ? 0U : 1U, result.worst_error, result.compared, result.total});
   }
 };
 
-void verify_layer(const VerifyCommand& command, const std::string& layer_name, const Weights& weights,
-                  Device device, Tally& overall) {
-  const DType dtype = command.dtype.value_or(usual_dtype(weights));
+/// Checks one layer, or one of its shards, against its own reference.
+void verify_weights(const VerifyCommand& command, const std::string& subject, const Weights& weights,
+                    DType dtype, Device device, Tally& tally) {
   const Linear layer(weights, dtype, device, command.options.given);
   const Weights local = weights.to(device);
-  Tally tally;
   const auto check = [&](const Linear& variant, std::int64_t tokens) {
     const Verification result = verify(variant, local, tokens);
     tally.add(result);
-    overall.add(result);
     if (result.passed) return;
-    say("MISS  {} at M = {} with {}: {:.3g} of the error bound, relative error {:.3g}", layer_name, tokens,
+    say("MISS  {} at M = {} with {}: {:.3g} of the error bound, relative error {:.3g}", subject, tokens,
         variant.tactic(tokens).name(), result.worst_error, result.relative_error);
   };
   for (const std::int64_t tokens : command.tokens) {
@@ -54,6 +58,32 @@ void verify_layer(const VerifyCommand& command, const std::string& layer_name, c
       check(layer, tokens);
     }
   }
+}
+
+void verify_shards(const VerifyCommand& command, const std::string& layer_name, const Weights& weights,
+                   DType dtype, Device device, Tally& tally) {
+  for (const Axis axis : {Axis::outputs, Axis::inputs}) {
+    const char* const letter = axis == Axis::outputs ? "N" : "K";
+    const Shards shards(weights, axis, command.ranks);
+    for (std::size_t rank = 0; rank < shards.parts().size(); ++rank) {
+      verify_weights(command, fmt::format("{}, shard {} along {},", layer_name, rank, letter),
+                     shards.parts()[rank], dtype, device, tally);
+    }
+    const bool is_whole =
+        shards.hold_the_weights() && shards.give_the_outputs(dtype, device, command.options.given);
+    tally.add({.passed = is_whole});
+    if (!is_whole) say("MISS  {}: its shards along {} do not give the whole", layer_name, letter);
+  }
+}
+
+void verify_layer(const VerifyCommand& command, const std::string& layer_name, const Weights& weights,
+                  Device wanted, Tally& overall) {
+  const DType dtype = command.dtype && !weights.scheme.is_dense() ? *command.dtype : usual_dtype(weights);
+  const Device device = device_for(dtype, command.options.given, wanted);
+  Tally tally;
+  verify_weights(command, layer_name, weights, dtype, device, tally);
+  if (command.ranks > 1) verify_shards(command, layer_name, weights, dtype, device, tally);
+  overall.add(tally);
   if (tally.misses > 0) return;
   say("ok    {} ({} x {}, {}, {}): {:.2f} of the error bound{}", layer_name, weights.outputs(),
       weights.inputs(), describe(weights.scheme), name(dtype), tally.worst_error,
@@ -64,15 +94,15 @@ void verify_layer(const VerifyCommand& command, const std::string& layer_name, c
 
 void execute(const VerifyCommand& command, Device device) {
   announce(device);
-  const Checkpoint checkpoint = Checkpoint::open(command.checkpoint);
+  const Checkpoint checkpoint = command.checkpoint.open();
   VerifyCommand settled = command;
   settled.options.given = command.options.resolved();
   if (settled.tokens.empty()) settled.tokens = usual_tokens(device);
   Tally tally;
-  for (const std::string& layer : checkpoint.layers())
+  std::vector<std::string> layers = checkpoint.layers();
+  layers.insert(layers.end(), checkpoint.dense_layers().begin(), checkpoint.dense_layers().end());
+  for (const std::string& layer : layers)
     verify_layer(settled, layer, checkpoint.weights(layer), device, tally);
-  for (const std::string& layer : checkpoint.dense_layers())
-    say("dense {}: not quantized, so not run", layer);
 
   if (tally.compared < tally.total) {
     say("Large outputs were sampled: {} of {} were compared, and the rest checked for having been written",
@@ -82,9 +112,9 @@ void execute(const VerifyCommand& command, Device device) {
     throw std::runtime_error(
         fmt::format("{} of {} missed the reference", tally.misses, counted(tally.runs, "run")));
   }
-  say("Verified {} at M = {} in {}; the worst error is {:.2f} of its bound",
-      counted(checkpoint.layers().size(), "layer"), fmt::join(settled.tokens, ", "),
-      counted(tally.runs, "run"), tally.worst_error);
+  if (command.ranks > 1) say("{} shards of each layer give the whole, along N and along K", command.ranks);
+  say("Verified {} at M = {} in {}; the worst error is {:.2f} of its bound", counted(layers.size(), "layer"),
+      fmt::join(settled.tokens, ", "), counted(tally.runs, "run"), tally.worst_error);
 }
 
 }  // namespace garfish::cli

@@ -92,12 +92,9 @@ void add_checkpoint(std::vector<Workload>& workloads, const Checkpoint& checkpoi
     add_once(workloads, {spec, 1, is_as_stored ? std::optional(weights) : std::nullopt});
   }
   if (dense_layers == DenseLayers::left_out) return;
-  const TensorFile tensors = checkpoint.tensors();
   for (const std::string& layer : checkpoint.dense_layers()) {
-    const Tensor values = tensors.read(layer + ".weight");
-    LayerSpec spec = LayerSpec::of(Weights::dense(values.matrix), values.matrix.dtype);
-    spec.has_bias = tensors.contains(layer + ".bias");
-    add_once(workloads, {spec});
+    const Weights weights = checkpoint.weights(layer);
+    add_once(workloads, {LayerSpec::of(weights, usual_dtype(weights))});
   }
 }
 
@@ -106,7 +103,7 @@ void add_model(std::vector<Workload>& workloads, const std::string& name, const 
   if (const auto* model = std::ranges::find(models, name, &Model::name); model != models.end()) {
     for (const Shape shape : model->layers) workloads.push_back(random_layer(shape, model->has_bias, choice));
   } else if (std::error_code ignored; std::filesystem::exists(name, ignored)) {
-    add_checkpoint(workloads, Checkpoint::open(name), choice, dense_layers);
+    add_checkpoint(workloads, Checkpoint::open(name, choice.checkpoint_options), choice, dense_layers);
   } else {
     throw UsageError(fmt::format("the model is '{}' but must be {} or a checkpoint's folder", name,
                                  fmt::join(model_names(), ", ")));

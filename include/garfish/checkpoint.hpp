@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,20 +18,26 @@ namespace detail {
 struct CheckpointState;
 }
 
+struct CheckpointOptions {
+  /// Keeps activations in 16 bits, however the checkpoint asks for them to be rounded.
+  bool weight_only = false;
+};
+
 /// A quantized Hugging Face model on disk. Cheap to copy, and safe to share between threads.
 class GARFISH_API Checkpoint {
  public:
-  /// Checks the config against every layer's tensors, and reads no weights. What this version cannot read
-  /// exactly is refused by name.
-  static Checkpoint open(const std::filesystem::path& folder);
+  /// Takes the model's folder, or its safetensors file. Checks the config against every layer's tensors, and
+  /// reads no weights. What this version cannot run exactly is refused by name.
+  static Checkpoint open(const std::filesystem::path& path, const CheckpointOptions& options = {});
 
   /// The quantized linear layers, such as "model.layers.0.mlp.down_proj", ordered as `TensorFile::names`.
   [[nodiscard]] const std::vector<std::string>& layers() const;
-  /// One of those, on the host. The result keeps its part of the files mapped, and may outlive this object.
+  /// The linear layers that are stored unquantized.
+  [[nodiscard]] const std::vector<std::string>& dense_layers() const;
+  /// A layer of either list, on the host. The result keeps its part of the files mapped, and may outlive this
+  /// object. Dense weights whose bias has another type come as f32.
   [[nodiscard]] Weights weights(std::string_view layer) const;
 
-  /// The linear layers that are stored unquantized, as the tensors "LAYER.weight" and perhaps "LAYER.bias".
-  [[nodiscard]] const std::vector<std::string>& dense_layers() const;
   [[nodiscard]] TensorFile tensors() const;
 
  private:
@@ -37,5 +45,30 @@ class GARFISH_API Checkpoint {
 
   std::shared_ptr<const detail::CheckpointState> state_;
 };
+
+struct InspectedLayer {
+  std::string name;
+  /// Why `Checkpoint::open` refuses it, or empty. If there is a scheme all the same, it can run weight-only.
+  std::string unsupported = {};
+  /// Absent if the weights cannot be read. Then nothing below is known either.
+  std::optional<Scheme> scheme = {};
+  std::int64_t outputs = 0;
+  std::int64_t inputs = 0;
+  std::int64_t stored_bytes = 0;  ///< Of all its tensors but the bias.
+  bool has_bias = false;
+  bool has_pre_scale = false;
+  bool has_input_order = false;
+};
+
+struct Inspection {
+  std::string producer;  ///< The `quant_method`, such as "gptq". Empty for a dense model.
+  /// Why no layer can be read, or empty. If it is set, none is listed.
+  std::string unsupported = {};
+  std::vector<InspectedLayer> layers = {};  ///< The quantized ones, and then the dense ones.
+};
+
+/// Describes a model, quantized or not. It reports what `Checkpoint::open` refuses as unsupported, and throws
+/// for files that are missing, damaged, contradictory or not safetensors.
+GARFISH_API Inspection inspect(const std::filesystem::path& path, const CheckpointOptions& options = {});
 
 }  // namespace garfish

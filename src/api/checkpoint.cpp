@@ -1,94 +1,114 @@
 #include "garfish/checkpoint.hpp"
 
-#include <algorithm>
+#include <map>
 
-#include "checkpoint/architecture.hpp"
-#include "checkpoint/model_folder.hpp"
 #include "checkpoint/names.hpp"
-#include "checkpoint/producers.hpp"
+#include "checkpoint/stored_model.hpp"
 #include "weights/view.hpp"
 
 namespace garfish {
-namespace detail {
 
-struct CheckpointState {
-  CheckpointState(const Path& path, const Quantization& quantization)
-      : folder(path),
-        tensors(read_model_tensors(
-            path, quantization.producer == "gptq" ? gptq_file_stem(quantization.settings) : "")) {}
+using detail::ImportedLayer;
+using detail::StoredModel;
 
-  Path folder;
-  TensorMap tensors;
-  ImportedLayers imported;
-  std::vector<std::string> layers;
-  std::vector<std::string> dense_layers;
+struct detail::CheckpointState {
+  explicit CheckpointState(const Path& path) : model(path) {}
+
+  StoredModel model;
+  std::map<std::string, ImportedLayer, std::less<>> layers;
 };
 
 namespace {
 
-std::vector<std::string> find_dense_layers(const TensorMap& tensors) {
-  std::vector<std::string> layers;
-  for (const auto& [name, tensor] : tensors.entries()) {
-    const std::string layer(parent_of(name));
-    if (!is_weight_matrix(tensor) || is_embedding(layer)) continue;
-    const StoredTensor* bias = tensors.find(layer + ".bias");
-    if (bias != nullptr && bias->shape != Shape{tensor.shape[0]}) {
-      bias->reject(ErrorCode::invalid_file, concat("does not fit a weight of ", to_string(tensor.shape)));
-    }
-    layers.push_back(layer);
+/// Runs `attempt`, and returns why it was refused as unsupported, or nothing if it was not.
+template <class Attempt>
+std::string refusal_of(const Attempt& attempt) {
+  try {
+    attempt();
+    return "";
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::unsupported) throw;
+    return error.what();
   }
-  sort_naturally(layers);
-  return layers;
+}
+
+void describe(InspectedLayer& entry, const ImportedLayer& layer, const detail::TensorMap& tensors) {
+  entry.scheme = layer.scheme;
+  entry.outputs = layer.outputs;
+  entry.inputs = layer.inputs;
+  entry.has_bias = layer.bias != nullptr;
+  entry.has_pre_scale = layer.pre_scale != nullptr;
+  entry.has_input_order = layer.input_order != nullptr;
+  for (const detail::StoredTensor* tensor : tensors.under(entry.name)) {
+    if (detail::parent_of(tensor->name) == entry.name && detail::last_part(tensor->name) != "bias")
+      entry.stored_bytes += tensor->byte_count();
+  }
 }
 
 }  // namespace
-}  // namespace detail
 
-Checkpoint Checkpoint::open(const std::filesystem::path& folder) {
-  const detail::Json config = detail::read_model_config(folder);
-  const detail::Quantization quantization = detail::find_quantization(folder, config);
-  const detail::Importer importer = detail::importer_for(folder, quantization.producer);
-  auto state = std::make_shared<detail::CheckpointState>(folder, quantization);
-  detail::check_supported_architecture(config, state->tensors);
-  state->imported = importer(quantization.settings, state->tensors);
-  if (state->imported.empty()) {
-    detail::fail(ErrorCode::invalid_file, detail::shown(folder),
-                 " has a quantization config but no quantized layer");
-  }
-  for (const auto& [name, reader] : state->imported) state->layers.push_back(name);
-  detail::sort_naturally(state->layers);
-  state->dense_layers = detail::find_dense_layers(state->tensors);
+Checkpoint Checkpoint::open(const std::filesystem::path& path, const CheckpointOptions& options) {
+  auto state = std::make_shared<detail::CheckpointState>(path);
+  const StoredModel& model = state->model;
+  const std::unique_ptr<detail::Importer> importer = model.importer();
+  if (!importer)
+    detail::fail(ErrorCode::unsupported, detail::shown(model.folder()),
+                 " is not quantized; quantize it first");
+  for (const std::string& name : model.quantized_layers())
+    state->layers.emplace(name, model.import_quantized(name, *importer, options.weight_only));
+  for (const std::string& name : model.dense_layers()) state->layers.emplace(name, model.import_dense(name));
   return Checkpoint(std::move(state));
 }
 
 const std::vector<std::string>& Checkpoint::layers() const {
-  return state_->layers;
+  return state_->model.quantized_layers();
+}
+
+const std::vector<std::string>& Checkpoint::dense_layers() const {
+  return state_->model.dense_layers();
 }
 
 Weights Checkpoint::weights(std::string_view layer) const {
-  const auto entry = state_->imported.find(layer);
-  if (entry == state_->imported.end()) {
-    detail::require(std::ranges::count(dense_layers(), layer) == 0, "layer ", detail::quoted(layer), " of ",
-                    detail::shown(state_->folder), " is dense, not quantized");
-    detail::fail(ErrorCode::invalid_argument, detail::shown(state_->folder), " has no linear layer ",
+  const auto entry = state_->layers.find(layer);
+  if (entry == state_->layers.end()) {
+    detail::fail(ErrorCode::invalid_argument, detail::shown(state_->model.folder()), " has no linear layer ",
                  detail::quoted(layer), "; its first is ", detail::quoted(layers().front()));
   }
-  Weights weights = entry->second();
+  Weights weights = entry->second.read();
   try {
     detail::check_group_values(detail::WeightsView(weights));
   } catch (const Error& error) {
-    detail::fail(ErrorCode::invalid_file, detail::shown(state_->folder), ": layer ", detail::quoted(layer),
-                 ": ", error.what());
+    detail::fail(error.code() == ErrorCode::unsupported ? error.code() : ErrorCode::invalid_file,
+                 detail::LayerTensors(entry->first, state_->model.tensors()).subject(), ": ", error.what());
   }
   return weights;
 }
 
-const std::vector<std::string>& Checkpoint::dense_layers() const {
-  return state_->dense_layers;
+TensorFile Checkpoint::tensors() const {
+  return TensorFile({state_, &state_->model.tensors()});
 }
 
-TensorFile Checkpoint::tensors() const {
-  return TensorFile({state_, &state_->tensors});
+Inspection inspect(const std::filesystem::path& path, const CheckpointOptions& options) {
+  const StoredModel model(path);
+  Inspection result{model.producer()};
+  std::unique_ptr<detail::Importer> importer;
+  result.unsupported = refusal_of([&] { importer = model.importer(); });
+  if (!result.unsupported.empty()) return result;
+
+  for (const std::string& name : model.quantized_layers()) {
+    InspectedLayer& entry = result.layers.emplace_back(InspectedLayer{name});
+    const auto attempt = [&](bool weight_only) {
+      return refusal_of(
+          [&] { describe(entry, model.import_quantized(name, *importer, weight_only), model.tensors()); });
+    };
+    entry.unsupported = attempt(options.weight_only);
+    if (!entry.unsupported.empty()) attempt(true);
+  }
+  for (const std::string& name : model.dense_layers()) {
+    InspectedLayer& entry = result.layers.emplace_back(InspectedLayer{name});
+    entry.unsupported = refusal_of([&] { describe(entry, model.import_dense(name), model.tensors()); });
+  }
+  return result;
 }
 
 }  // namespace garfish

@@ -7,14 +7,20 @@ garfish_objects(checkpoint
   compressed_tensors_export.cpp
   compressed_tensors_import.cpp
   file.cpp
+  fp8.cpp
   gptq.cpp
+  imported_layer.cpp
   importing.cpp
   json.cpp
+  layer_tensors.cpp
   model_folder.cpp
+  modelopt.cpp
   names.cpp
+  parts.cpp
   producers.cpp
   quantization_plan.cpp
   qweight.cpp
   safetensors.cpp
-  safetensors_writer.cpp)
+  safetensors_writer.cpp
+  stored_model.cpp)
 target_link_libraries(garfish_checkpoint PRIVATE garfish_nlohmann_json)

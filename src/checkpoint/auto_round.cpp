@@ -1,6 +1,7 @@
-// AutoRound's own label. What it exports as GPTQ or AWQ, their importers read.
+// AutoRound's own label. What it exports as GPTQ, AWQ or compressed-tensors, their importers read.
 
 #include "checkpoint/importing.hpp"
+#include "checkpoint/producers.hpp"
 #include "checkpoint/qweight.hpp"
 
 namespace garfish::detail {
@@ -9,38 +10,48 @@ namespace {
 constexpr std::int64_t dense_bits = 16;
 
 qweight::Packing read_packing(const Json& format) {
-  const std::string name = format.string();
+  const std::string name = format.choice();
   if (name == "auto_round:auto_gptq") return qweight::Packing::gptq_v1;
   if (name == "auto_round:auto_awq") return qweight::Packing::awq;
   expect_choice(format, "auto_round");
   return qweight::Packing::gptq_v2;
 }
 
-bool is_dense(const Json& settings) {
-  return settings["bits"].is_present() && settings["bits"].integer() >= dense_bits;
-}
+class AutoRoundImporter final : public Importer {
+ public:
+  explicit AutoRoundImporter(const Json& settings)
+      : settings_(settings), packing_(read_packing(settings["packing_format"])) {}
 
-void check_weight_only_integers(const Json& settings) {
-  expect_choice(settings["data_type"], "int");
-  if (const Json bits = settings["act_bits"]; bits.is_present() && bits.integer() < dense_bits)
-    refuse(bits, "quantized activations");
-}
+  [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
+    if (const Json bits = setting(tensors, "bits"); bits.is_integer() && bits.integer() >= dense_bits)
+      tensors.reject_as_unquantized();
+    expect_choice(setting(tensors, "data_type"), "int");
+    return qweight::import_layer(tensors, {packing_},
+                                 {qweight::LayerSettings::read(settings_, own(tensors))});
+  }
+
+  [[nodiscard]] Activations activations(LayerTensors& tensors) const override {
+    if (const Json bits = setting(tensors, "act_bits"); bits.is_present() && bits.integer() < dense_bits)
+      refuse(bits, "quantized activations");
+    return {};
+  }
+
+ private:
+  [[nodiscard]] Json own(const LayerTensors& tensors) const {
+    return settings_["extra_config"][tensors.name()];
+  }
+  [[nodiscard]] Json setting(const LayerTensors& tensors, std::string_view key) const {
+    return own(tensors).backed_by(settings_)[key];
+  }
+
+  Json settings_;
+  qweight::Packing packing_;
+};
 
 }  // namespace
 
-ImportedLayers import_auto_round(const Json& settings, const TensorMap& tensors) {
-  check_weight_only_integers(settings);
-  for (const auto& [layer, own] : settings["extra_config"].members()) {
-    if (!is_dense(own)) check_weight_only_integers(own);
-  }
-  const qweight::LayerSettings usual = qweight::LayerSettings::read(settings);
-  const auto settings_of = [&](const std::string& layer) -> std::vector<qweight::LayerSettings> {
-    const Json own = settings["extra_config"][layer];
-    if (is_dense(own)) return {};
-    return {usual.with(own)};
-  };
-  return qweight::import_layers(
-      {.packing = read_packing(settings["packing_format"]), .settings_of = settings_of}, tensors);
+std::unique_ptr<Importer> auto_round_importer(const Json& settings) {
+  return std::make_unique<AutoRoundImporter>(settings);
 }
 
 }  // namespace garfish::detail

@@ -2,17 +2,32 @@
 // layers are quantized.
 
 #include "checkpoint/importing.hpp"
+#include "checkpoint/producers.hpp"
 #include "checkpoint/qweight.hpp"
 
 namespace garfish::detail {
+namespace {
 
-ImportedLayers import_awq(const Json& settings, const TensorMap& tensors) {
-  expect_choice(settings.first_of({"version", "format"}), "gemm");
-  if (settings["backend"].choice_or("") == "llm-awq") refuse(settings["backend"], "the layout of 'llm-awq'");
-  const qweight::LayerSettings usual = qweight::LayerSettings::read(settings);
-  return qweight::import_layers({.packing = qweight::Packing::awq,
-                                 .settings_of = [usual](const std::string&) { return std::vector{usual}; }},
-                                tensors);
+class AwqImporter final : public Importer {
+ public:
+  explicit AwqImporter(const Json& settings) : settings_(qweight::LayerSettings::read(settings)) {
+    expect_choice(settings.first_of({"version", "format"}), "gemm");
+    if (settings["backend"].choice_or("") == "llm-awq")
+      refuse(settings["backend"], "the layout of 'llm-awq'");
+  }
+
+  [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
+    return qweight::import_layer(tensors, {qweight::Packing::awq}, {settings_});
+  }
+
+ private:
+  qweight::LayerSettings settings_;
+};
+
+}  // namespace
+
+std::unique_ptr<Importer> awq_importer(const Json& settings) {
+  return std::make_unique<AwqImporter>(settings);
 }
 
 }  // namespace garfish::detail

@@ -60,32 +60,6 @@ struct Layer {
   }
 };
 
-/// What a `quantization_config` asks of each layer.
-class Config {
- public:
-  /// Refuses all but weight-only, pack-quantized integers.
-  explicit Config(const Json& settings);
-
-  /// Absent if the layer is ignored or is nobody's target.
-  [[nodiscard]] std::optional<Scheme> scheme_of(const std::string& layer) const;
-
- private:
-  /// The entries of `targets` or `ignore` lists, each with a scheme.
-  class Targets {
-   public:
-    void add(const Json& list, const Scheme& scheme);
-    /// Exact names come first, then regular expressions in alphabetical order, then the class.
-    [[nodiscard]] std::optional<Scheme> find(const std::string& layer) const;
-
-   private:
-    std::map<std::string, Scheme> names_;
-    std::map<std::string, std::pair<NamePattern, Scheme>> patterns_;
-  };
-
-  Targets targets_;
-  Targets ignored_;
-};
-
 /// Writes the tensors of `layer` from `weights`, which are on the host and laid out as `quantize` leaves
 /// them.
 void write_layer(const Layer& layer, const Weights& weights, SafetensorsWriter& writer);

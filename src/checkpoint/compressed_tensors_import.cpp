@@ -1,81 +1,120 @@
-#include "checkpoint/compressed_tensors.hpp"
+// compressed-tensors, which llm-compressor writes.
+
+#include "checkpoint/compressed_tensors_config.hpp"
 #include "checkpoint/importing.hpp"
 #include "checkpoint/producers.hpp"
 #include "core/elements.hpp"
-#include "weights/view.hpp"
+#include "core/sizes.hpp"
 
 namespace garfish::detail {
-namespace compressed_tensors {
 namespace {
 
-Layer describe_layer(const std::string& name, const Scheme& scheme, const TensorMap& tensors) {
-  const StoredTensor& shape = tensors.at(concat(name, shape_suffix));
-  check_header(shape, {shape.name, "I64", {2}});
-  const std::string sizes = shape.file->read(shape.offset, shape.byte_count());
-  Layer layer{name, scheme, load<std::int64_t>(sizes.data(), 0), load<std::int64_t>(sizes.data(), 1),
-              tensors.at(concat(name, scales_suffix)).float_dtype()};
-  if (scheme.group_size >= layer.inputs) layer.scheme.group_size = Scheme::whole_row;
-  concerning(concat("layer ", detail::quoted(name)),
-             [&] { check_layer(layer.scheme, layer.outputs, layer.inputs); });
+using compressed_tensors::Group;
+
+constexpr std::string_view zeros_part = "weight_zero_point";
+
+/// Unsigned codes fill 32-bit words along each row.
+ImportedLayer import_words(LayerTensors& tensors, const Scheme& scheme) {
+  const std::string sizes = tensors.take("weight_shape", "I64", {2}).read();
+  ImportedLayer layer(tensors, scheme, load<std::int64_t>(sizes.data(), 0),
+                      load<std::int64_t>(sizes.data(), 1));
+  const Shape words{layer.outputs, ceil_div(layer.inputs * scheme.weight_bits(), 32)};
+  layer.codes =
+      mapped(tensors.take("weight_packed", "I32", words), scheme.dtype(), layer.outputs, layer.inputs);
+  layer.scales = mapped_floats(tensors.take_floats("weight_scale", {layer.scale_rows, layer.groups}),
+                               layer.scale_rows, layer.groups);
   return layer;
 }
 
-void check_tensors(const Layer& layer, const TensorMap& tensors) {
-  if (const StoredTensor* order = tensors.find(layer.name + ".weight_g_idx"))
-    order->reject(ErrorCode::unsupported, "means act-order, which is not supported");
-  check_layer_tensors(layer.name, layer.outputs, layer.tensors(), tensors);
-}
-
-Buffer unpack_zeros(const Layer& layer, const std::byte* words) {
-  Buffer zeros(layer.outputs * layer.groups(), Device::cpu());
-  const std::uint32_t mask = ~0U >> (32 - layer.scheme.weight_bits());
-  for (std::int64_t channel = 0; channel < layer.outputs; ++channel) {
-    for (std::int64_t group = 0; group < layer.groups(); ++group) {
-      const auto [word, shift] = layer.zero_place(channel, group);
-      zeros.data()[channel * layer.groups() + group] =
-          std::byte(load<std::uint32_t>(words, word) >> shift & mask);
+/// Zero points are signed bytes, or else unsigned fields of words that run down each column. They come
+/// out signed if the codes are.
+PartReader take_zeros(LayerTensors& tensors, const ImportedLayer& layer, bool has_signed_codes) {
+  const int bits = layer.scheme.weight_bits();
+  const bool are_packed = tensors.take(zeros_part).type != "I8";
+  const std::int64_t rows = layer.scale_rows;
+  const std::int64_t groups = layer.groups;
+  const StoredTensor& stored = are_packed
+                                   ? tensors.take(zeros_part, "I32", {ceil_div(rows * bits, 32), groups})
+                                   : tensors.take(zeros_part, "I8", {rows, groups});
+  return [=, &stored] {
+    const int middle = 1 << (bits - 1);
+    const std::shared_ptr<const std::byte> from = stored.map();
+    const auto unsigned_point = [&](std::int64_t row, std::int64_t group) {
+      if (!are_packed) return load<std::int8_t>(from.get(), row * groups + group) + middle;
+      const auto word = load<std::uint32_t>(from.get(), row * bits / 32 * groups + group);
+      return static_cast<int>(word >> row * bits % 32 & (2 * middle - 1));
+    };
+    const Buffer zeros(rows * groups, Device::cpu());
+    for (std::int64_t row = 0; row < rows; ++row) {
+      for (std::int64_t group = 0; group < groups; ++group)
+        zeros.data()[row * groups + group] =
+            std::byte(unsigned_point(row, group) - (has_signed_codes ? middle : 0));
     }
-  }
-  return zeros;
+    return part_in(zeros, has_signed_codes ? DType::int8 : DType::uint8, rows, groups);
+  };
 }
 
-Weights map_weights(const Layer& layer, const TensorMap& tensors) {
-  Weights weights;
-  weights.scheme = layer.scheme;
-  const auto& codes = weights.owners.emplace_back(tensors.at(concat(layer.name, codes_suffix)).map());
-  weights.codes = ConstMatrix(codes.get(), layer.scheme.dtype(), {layer.outputs, layer.inputs})
-                      .with_row_stride(layer.row_words() * layer.fields_per_word());
-  weights.scales = keep_floats(weights, tensors.at(concat(layer.name, scales_suffix)));
-  if (layer.has_zeros()) {
-    const Buffer zeros = unpack_zeros(layer, tensors.at(concat(layer.name, zeros_suffix)).map().get());
-    weights.owners.push_back(zeros.owner());
-    weights.zeros = ConstMatrix(zeros.data(), DType::uint8, {layer.outputs, layer.groups()});
+void take_group_indices(LayerTensors& tensors, ImportedLayer& layer) {
+  const StoredTensor& indices = tensors.take("weight_g_idx", "I32", {layer.inputs});
+  const std::string stored = indices.read();
+  for (std::int64_t input = 0; input < layer.inputs; ++input) {
+    if (load<std::int32_t>(stored.data(), input) == -1) return;  // They were never filled in.
   }
-  if (const StoredTensor* bias = tensors.find(layer.name + ".bias"))
-    weights.bias = keep_floats(weights, *bias);
-  return weights;
+  layer.assign_groups(indices);
 }
+
+ImportedLayer import_codes(LayerTensors& tensors, const Scheme& scheme, bool is_packed) {
+  if (!is_packed) return import_bytes(tensors, scheme);
+  if (scheme.dtype() != DType::e2m1) return import_words(tensors, scheme);
+  ImportedLayer layer = import_fp4(tensors, scheme.weight_type, "weight_packed");
+  if (scheme.weight_type == WeightType::nvfp4)
+    layer.channel_scale = constant_row(1 / tensors.take_scalar("weight_global_scale"), layer.outputs);
+  return layer;
+}
+
+class CompressedTensorsImporter final : public Importer {
+ public:
+  explicit CompressedTensorsImporter(const Json& settings)
+      : config_(settings), status_(settings["quantization_status"]) {}
+
+  [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
+    const Group& group = group_of(tensors);
+    // The status alone does not tell, as older files that are compressed say "frozen".
+    if (status_.choice_or("compressed") != "compressed" && tensors.has("weight") &&
+        tensors.take("weight").element_bits() > 8)
+      refuse(status_, "rounding weights that were saved uncompressed");
+    const bool is_packed = group.is_packed(tensors.has("weight_packed"));
+    ImportedLayer layer = import_codes(tensors, group.scheme(), is_packed);
+    if (layer.scheme.zero_kind == ZeroKind::point) layer.zeros = take_zeros(tensors, layer, !is_packed);
+    if (!layer.zeros) tensors.disregard_if_zero(zeros_part);
+    if ((group.has_act_order() && layer.groups > 1) || tensors.has("weight_g_idx"))
+      take_group_indices(tensors, layer);
+    return layer;
+  }
+
+  [[nodiscard]] Activations activations(LayerTensors& tensors) const override {
+    const InputRounding rounding = group_of(tensors).input_rounding();
+    tensors.disregard_if_zero("input_zero_point");
+    if (rounding == InputRounding::fp8_static) return {rounding, tensors.take_scalar("input_scale")};
+    if (rounding == InputRounding::nvfp4) return {rounding, 1 / tensors.take_scalar("input_global_scale")};
+    return {rounding};
+  }
+
+ private:
+  [[nodiscard]] const Group& group_of(const LayerTensors& tensors) const {
+    const Group* group = config_.group_of(tensors.name());
+    if (group == nullptr) tensors.reject_as_unquantized();
+    return *group;
+  }
+
+  compressed_tensors::Config config_;
+  Json status_;
+};
 
 }  // namespace
-}  // namespace compressed_tensors
 
-ImportedLayers import_compressed_tensors(const Json& settings, const TensorMap& tensors) {
-  namespace format = compressed_tensors;
-  const format::Config config(settings);
-  ImportedLayers layers;
-  for (const auto& [name, tensor] : tensors.entries()) {
-    // Either part announces a layer, so that the loss of the other is noticed.
-    const bool is_part = name.ends_with(format::codes_suffix) || name.ends_with(format::scales_suffix);
-    const std::string layer_name(parent_of(name));
-    if (!is_part || layers.contains(layer_name)) continue;
-    const std::optional<Scheme> scheme = config.scheme_of(layer_name);
-    if (!scheme)
-      tensor.reject(ErrorCode::invalid_file, "belongs to a layer that the config leaves unquantized");
-    const format::Layer layer = format::describe_layer(layer_name, *scheme, tensors);
-    format::check_tensors(layer, tensors);
-    layers.emplace(layer_name, [layer, &tensors] { return format::map_weights(layer, tensors); });
-  }
-  return layers;
+std::unique_ptr<Importer> compressed_tensors_importer(const Json& settings) {
+  return std::make_unique<CompressedTensorsImporter>(settings);
 }
 
 }  // namespace garfish::detail

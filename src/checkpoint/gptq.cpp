@@ -4,72 +4,78 @@
 
 #include "checkpoint/importing.hpp"
 #include "checkpoint/names.hpp"
+#include "checkpoint/producers.hpp"
 #include "checkpoint/qweight.hpp"
 
 namespace garfish::detail {
 namespace {
 
-using qweight::LayerSettings;
-
-/// The rules under `dynamic`, which leave some layers dense and give others settings of their own.
-class DynamicRules {
- public:
-  explicit DynamicRules(const Json& settings) : usual_(LayerSettings::read(settings)) {
-    const auto rules = settings["dynamic"].members();
-    if (rules.size() > max_regex_count)
-      refuse(settings["dynamic"], concat("matching more than ", max_regex_count, " regular expressions"));
-    for (const auto& [rule, overrides] : rules) {
-      const bool has_sign = rule.starts_with("-:") || rule.starts_with("+:");
-      const NamePattern pattern = regex_pattern(concat(regex_marker, rule.substr(has_sign ? 2 : 0)));
-      if (rule.starts_with("-:")) {
-        exclusions_.push_back(pattern);
-      } else {
-        overrides_.emplace_back(pattern, usual_.with(overrides));
-      }
-    }
-  }
-
-  std::vector<LayerSettings> operator()(const std::string& layer) const {
-    if (std::ranges::any_of(exclusions_, [&](const NamePattern& matches) { return matches(layer); }))
-      return {};
-    std::vector<LayerSettings> found;
-    for (const auto& [matches, settings] : overrides_) {
-      if (matches(layer)) found.push_back(settings);
-    }
-    return found.empty() ? std::vector{usual_} : found;
-  }
-
- private:
-  LayerSettings usual_;
-  std::vector<NamePattern> exclusions_;
-  std::vector<std::pair<NamePattern, LayerSettings>> overrides_;
-};
-
-bool is_by_gptqmodel(const Json& settings) {
+/// GPTQModel has done so since 0.9.0.
+bool subtracts_from_words(const Json& settings) {
   const Json quantizer = settings["meta"]["quantizer"];
   const std::vector<Json> programs = quantizer.is_string() ? std::vector{quantizer} : quantizer.elements();
-  return std::ranges::any_of(
-      programs, [](const Json& program) { return program.choice_or("").starts_with("gptqmodel:"); });
+  return std::ranges::any_of(programs, [](const Json& program) {
+    const std::string name = program.choice_or("");
+    return name.starts_with("gptqmodel:") && !matches_glob("gptqmodel:0.[0-8].*", name);
+  });
 }
 
-}  // namespace
-
-ImportedLayers import_gptq(const Json& settings, const TensorMap& tensors) {
+qweight::Format read_format(const Json& settings) {
   const Json format = settings.first_of({"checkpoint_format", "format"});
   const bool is_v2 = format.choice_or("gptq") == "gptq_v2";
   if (!is_v2) expect_choice(format, "gptq");
   if (settings["is_marlin_format"].boolean_or(false)) refuse(settings["is_marlin_format"], "Marlin's layout");
   expect_choice(settings["pack_dtype"], "int32");
-  return qweight::import_layers({.packing = is_v2 ? qweight::Packing::gptq_v2 : qweight::Packing::gptq_v1,
-                                 .subtracts_from_words = is_by_gptqmodel(settings),
-                                 .settings_of = DynamicRules(settings)},
-                                tensors);
+  return {is_v2 ? qweight::Packing::gptq_v2 : qweight::Packing::gptq_v1, subtracts_from_words(settings)};
+}
+
+class GptqImporter final : public Importer {
+ public:
+  explicit GptqImporter(const Json& settings) : settings_(settings), format_(read_format(settings)) {
+    const auto rules = settings["dynamic"].members();
+    if (rules.size() > max_regex_count)
+      refuse(settings["dynamic"], concat("matching more than ", max_regex_count, " regular expressions"));
+    for (const auto& [rule, own] : rules) {
+      const bool has_sign = rule.starts_with("-:") || rule.starts_with("+:");
+      rules_.push_back(
+          {regex_pattern(concat(regex_marker, rule.substr(has_sign ? 2 : 0))), rule.starts_with("-:"), own});
+    }
+  }
+
+  [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
+    std::vector<qweight::LayerSettings> candidates;
+    for (const Rule& rule : rules_) {
+      if (!rule.matches(tensors.name())) continue;
+      if (rule.excludes) tensors.reject_as_unquantized();
+      candidates.push_back(qweight::LayerSettings::read(settings_, rule.own));
+    }
+    if (candidates.empty()) candidates.push_back(qweight::LayerSettings::read(settings_));
+    return qweight::import_layer(tensors, format_, candidates);
+  }
+
+ private:
+  /// An entry of `dynamic`, which leaves layers dense or gives them settings of their own.
+  struct Rule {
+    NamePattern matches;
+    bool excludes;
+    Json own;
+  };
+
+  Json settings_;
+  qweight::Format format_;
+  std::vector<Rule> rules_;
+};
+
+}  // namespace
+
+std::unique_ptr<Importer> gptq_importer(const Json& settings) {
+  return std::make_unique<GptqImporter>(settings);
 }
 
 std::string gptq_file_stem(const Json& settings) {
   if (const Json named = settings["model_file_base_name"]; named.is_present()) return named.string();
-  const Json bits = settings["bits"];
-  const Json group_size = settings["group_size"];
+  const Json bits = settings.first_of({"bits", "w_bit", "wbits"});
+  const Json group_size = settings.first_of({"group_size", "q_group_size"});
   if (!bits.is_integer() || !group_size.is_integer()) return "";
   return concat("gptq_model-", bits.integer(), "bit-", group_size.integer(), "g");
 }

@@ -1,11 +1,80 @@
 #include "checkpoint/importing.hpp"
 
 #include <algorithm>
-#include <array>
+#include <atomic>
+#include <charconv>
 
-#include "checkpoint/names.hpp"
+#include "core/elements.hpp"
+#include "core/parallel.hpp"
+#include "core/sizes.hpp"
 
 namespace garfish::detail {
+namespace {
+
+bool holds_exponents(const StoredTensor& tensor) {
+  return tensor.type == "U8" || tensor.type == "F8_E8M0";
+}
+
+PartReader take_exponents(LayerTensors& tensors, std::string_view part, const ImportedLayer& layer) {
+  const std::string_view type = tensors.take(part).type == "U8" ? "U8" : "F8_E8M0";
+  return mapped(tensors.take(part, type, {layer.scale_rows, layer.groups}), DType::e8m0, layer.scale_rows,
+                layer.groups);
+}
+
+/// Puts 4-bit codes that have a byte each side by side.
+Part narrow_codes(const StoredTensor& stored) {
+  const std::int64_t outputs = stored.shape[0];
+  const std::int64_t inputs = stored.shape[1];
+  const std::int64_t row_bytes = ceil_div(inputs, 2);
+  const std::shared_ptr<const std::byte> from = stored.map();
+  const Buffer to(outputs * row_bytes, Device::cpu());
+  std::atomic<bool> overflows = false;
+  start_cpu_threads();
+  parallel_for(outputs, 16, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t channel = begin; channel < end; ++channel) {
+      const auto field = [&](std::int64_t input) {
+        const int code = input < inputs ? int{load<std::int8_t>(from.get(), channel * inputs + input)} : 0;
+        if (code < -8 || code > 7) overflows = true;
+        return code & 15;
+      };
+      for (std::int64_t pair = 0; pair < row_bytes; ++pair)
+        to.data()[channel * row_bytes + pair] = std::byte(field(2 * pair) | field(2 * pair + 1) << 4);
+    }
+  });
+  if (overflows) stored.reject(ErrorCode::invalid_file, "holds a code that does not fit the config's 4 bits");
+  return {ConstMatrix(to.data(), DType::int4, {outputs, inputs}).with_row_stride(2 * row_bytes), to.owner()};
+}
+
+/// Some exports have divided 0 by 0 for the scale of a block of zeros. Any other NaN stays, to be refused.
+Part mend_nvfp4_scales(const Part& scales, const PartReader& read_codes) {
+  const auto is_nan = [](std::byte scale) { return (scale & std::byte{0x7F}) == std::byte{0x7F}; };
+  const auto is_zero = [](std::byte pair) { return (pair & std::byte{0x77}) == std::byte{0}; };
+  const std::int64_t groups = scales.matrix.columns;
+  const std::span stored(static_cast<const std::byte*>(scales.matrix.data), scales.matrix.rows * groups);
+  if (std::ranges::none_of(stored, is_nan)) return scales;
+
+  constexpr std::int64_t block_bytes = 8;
+  const Part codes = read_codes();
+  const std::int64_t row_bytes = codes.matrix.columns / 2;
+  const Buffer mended(stored.size(), Device::cpu());
+  for (std::int64_t index = 0; index < std::ssize(stored); ++index) {
+    const std::int64_t first = index % groups * block_bytes;
+    const std::span block(
+        static_cast<const std::byte*>(codes.matrix.data) + index / groups * row_bytes + first,
+        std::min(block_bytes, row_bytes - first));
+    mended.data()[index] =
+        is_nan(stored[index]) && std::ranges::all_of(block, is_zero) ? std::byte{0} : stored[index];
+  }
+  return part_in(mended, DType::e4m3, scales.matrix.rows, groups);
+}
+
+/// 0 unless the whole text is a number.
+std::int64_t number_in(std::string_view text) {
+  std::int64_t value = 0;
+  return std::from_chars(text.begin(), text.end(), value).ptr == text.end() ? value : 0;
+}
+
+}  // namespace
 
 void refuse(const Json& setting, std::string_view what) {
   setting.reject(ErrorCode::unsupported, concat("asks for ", what, ", which is not supported"));
@@ -22,32 +91,60 @@ WeightType integer_type(const Json& bits) {
   return bits.integer() == 4 ? WeightType::int4 : WeightType::int8;
 }
 
-void check_header(const StoredTensor& tensor, const TensorHeader& expected) {
-  if (tensor.type == expected.type && tensor.shape == expected.shape) return;
-  tensor.reject(ErrorCode::invalid_file, concat("is ", tensor.type, " ", to_string(tensor.shape),
-                                                " but the config and the layer's shape need ", expected.type,
-                                                " ", to_string(expected.shape)));
+std::int32_t read_group_size(const Json& size) {
+  if (size.integer() == -1) return Scheme::whole_row;
+  if (size.integer() < 1 || size.integer() > max_layer_dimension)
+    size.reject(ErrorCode::invalid_file, "must be a number of inputs, or -1");
+  return static_cast<std::int32_t>(size.integer());
 }
 
-void check_layer_tensors(const std::string& layer, std::int64_t outputs, std::vector<TensorHeader> expected,
-                         const TensorMap& tensors) {
-  constexpr auto cache_parts =
-      std::to_array<std::string_view>({"k_scale", "v_scale", "kv_scale", "k_bias", "v_bias"});
-  if (const StoredTensor* bias = tensors.find(layer + ".bias")) {
-    expected.push_back({bias->name, stored_type(bias->float_dtype()), {outputs}});
+Scheme read_fp8_blocks(const Json& sizes) {
+  Shape block;
+  if (sizes.is_string()) {
+    const std::string text = sizes.choice_or("");
+    if (const std::size_t cross = text.find('x'); cross != std::string::npos)
+      block = {number_in(text.substr(0, cross)), number_in(text.substr(cross + 1))};
+  } else {
+    for (const Json& size : sizes.elements()) block.push_back(size.integer());
   }
-  for (const TensorHeader& header : expected) check_header(tensors.at(header.name), header);
-  for (const StoredTensor* tensor : tensors.under(layer)) {
-    if (std::ranges::count(expected, tensor->name, &TensorHeader::name) > 0) continue;
-    if (std::ranges::count(cache_parts, last_part(tensor->name)) > 0) continue;
-    tensor->reject(ErrorCode::invalid_file, "has no place in the layer that the config describes");
-  }
+  if (block.size() != 2 || std::ranges::min(block) < 1 || std::ranges::max(block) > max_layer_dimension)
+    sizes.reject(ErrorCode::invalid_file, "must give a block's outputs and inputs");
+  return {.weight_type = WeightType::fp8,
+          .group_size = static_cast<std::int32_t>(block[1]),
+          .group_outputs = static_cast<std::int32_t>(block[0])};
 }
 
-ConstMatrix keep_floats(Weights& weights, const StoredTensor& stored) {
-  const Tensor tensor = stored.map_floats();
-  weights.owners.push_back(tensor.owner);
-  return tensor.matrix;
+ImportedLayer import_bytes(LayerTensors& tensors, const Scheme& scheme, std::string_view scales_part) {
+  const bool is_fp8 = scheme.weight_type == WeightType::fp8;
+  const StoredTensor& codes = tensors.take_matrix("weight", is_fp8 ? "F8_E4M3" : "I8");
+  ImportedLayer layer(tensors, scheme, codes.shape[0], codes.shape[1]);
+  if (scheme.weight_bits() == 4) {
+    layer.codes = [&codes] { return narrow_codes(codes); };
+  } else {
+    layer.codes = mapped(codes, is_fp8 ? DType::e4m3 : DType::int8, layer.outputs, layer.inputs);
+  }
+  if (is_fp8 && holds_exponents(tensors.take(scales_part))) {
+    layer.scales = widened(take_exponents(tensors, scales_part, layer));
+  } else {
+    layer.scales = mapped_floats(tensors.take_floats(scales_part, {layer.scale_rows, layer.groups}),
+                                 layer.scale_rows, layer.groups);
+  }
+  return layer;
+}
+
+ImportedLayer import_fp4(LayerTensors& tensors, WeightType type, std::string_view codes_part) {
+  const StoredTensor& codes = tensors.take_matrix(codes_part, "U8");
+  ImportedLayer layer(tensors, {type, type == WeightType::nvfp4 ? 16 : 32}, codes.shape[0],
+                      2 * codes.shape[1]);
+  layer.codes = mapped(codes, DType::e2m1, layer.outputs, layer.inputs);
+  if (type == WeightType::mxfp4) {
+    layer.scales = take_exponents(tensors, "weight_scale", layer);
+    return layer;
+  }
+  const StoredTensor& scales = tensors.take("weight_scale", "F8_E4M3", {layer.outputs, layer.groups});
+  layer.scales = [read_scales = mapped(scales, DType::e4m3, layer.outputs, layer.groups),
+                  read_codes = layer.codes] { return mend_nvfp4_scales(read_scales(), read_codes); };
+  return layer;
 }
 
 }  // namespace garfish::detail

@@ -96,11 +96,24 @@ void Json::expect(bool has_type, std::string_view type) const {
   if (!has_type) reject(ErrorCode::invalid_file, is_present() ? concat("must be ", type) : "is missing");
 }
 
-Json Json::operator[](std::string_view key) const {
+Json Json::own_member(std::string_view key) const {
   if (!is_present()) return child(nullptr, key);
   expect(value_->is_object(), "an object");
   const auto member = value_->find(std::string(key));
   return child(member == value_->end() ? nullptr : &*member, key);
+}
+
+Json Json::operator[](std::string_view key) const {
+  for (const Json* object = this; object != nullptr; object = object->backing_.get()) {
+    if (Json member = object->own_member(key); member.is_present()) return member;
+  }
+  return child(nullptr, key);
+}
+
+Json Json::backed_by(const Json& other) const {
+  Json json = *this;
+  json.backing_ = std::make_shared<const Json>(other);
+  return json;
 }
 
 Json Json::first_of(std::initializer_list<std::string_view> keys) const {
@@ -158,8 +171,11 @@ bool Json::boolean_or(bool fallback) const {
 }
 
 std::string Json::choice_or(std::string_view fallback) const {
-  if (!is_present()) return std::string(fallback);
-  if (value_->is_boolean()) return value_->get<bool>() ? "true" : "false";
+  return is_present() ? choice() : std::string(fallback);
+}
+
+std::string Json::choice() const {
+  if (is_present() && value_->is_boolean()) return value_->get<bool>() ? "true" : "false";
   std::string text = string();
   for (char& letter : text) {
     if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');

@@ -32,6 +32,8 @@ class Json {
   [[nodiscard]] Json operator[](std::string_view key) const;
   /// The member with the first of these spellings that is present, or else the absent one with the first.
   [[nodiscard]] Json first_of(std::initializer_list<std::string_view> keys) const;
+  /// This object, whose `[]` and `first_of` take from `other` the members that it lacks.
+  [[nodiscard]] Json backed_by(const Json& other) const;
   [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
   [[nodiscard]] std::vector<Json> elements() const;
 
@@ -41,6 +43,7 @@ class Json {
   [[nodiscard]] bool is_integer() const;
   [[nodiscard]] bool boolean_or(bool fallback) const;
   /// One of a fixed set of choices, in lower case: a string, or "true" or "false".
+  [[nodiscard]] std::string choice() const;
   [[nodiscard]] std::string choice_or(std::string_view fallback) const;
   /// The value itself, which must be present.
   [[nodiscard]] const nlohmann::json& raw() const { return *value_; }
@@ -52,11 +55,13 @@ class Json {
   struct Document;
 
   [[nodiscard]] Json child(const nlohmann::json* value, std::string_view key) const;
+  [[nodiscard]] Json own_member(std::string_view key) const;
   void expect(bool has_type, std::string_view type) const;
 
   std::shared_ptr<const Document> document_;
   const nlohmann::json* value_ = nullptr;
   std::string place_;
+  std::shared_ptr<const Json> backing_;
 };
 
 /// `text` as a JSON string literal.

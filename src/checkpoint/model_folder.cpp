@@ -8,10 +8,10 @@ namespace garfish::detail {
 namespace {
 
 constexpr const char* index_file_name = "model.safetensors.index.json";
+constexpr std::string_view index_suffix = ".index.json";
 
 /// The kind of file that this is or is the index of, such as ".bin".
 std::string extension_of(std::string name) {
-  constexpr std::string_view index_suffix = ".index.json";
   if (name.ends_with(index_suffix)) name.resize(name.size() - index_suffix.size());
   return Path(name).extension();
 }
@@ -26,14 +26,18 @@ bool is_other_weights(const std::string& name) {
   return std::ranges::count(extensions, extension_of(name)) > 0;
 }
 
+[[noreturn]] void fail_with_other_weights(const Path& file) {
+  fail(ErrorCode::unsupported, shown(file), " is not in the safetensors format",
+       extension_of(file) == ".gguf" ? " but GGUF" : "", "; convert it first");
+}
+
 [[noreturn]] void fail_without_weights(const Path& folder) {
   const std::vector<std::string> names = list_folder(folder);
   const auto other = std::ranges::find_if(names, is_other_weights);
-  if (other != names.end() && std::ranges::none_of(names, is_safetensors)) {
-    fail(ErrorCode::unsupported, shown(folder / *other),
-         " is not in the safetensors format; convert it first");
-  }
-  fail(ErrorCode::io, shown(folder), " has neither ", weights_file_name, " nor ", index_file_name);
+  if (other != names.end() && std::ranges::none_of(names, is_safetensors))
+    fail_with_other_weights(folder / *other);
+  fail(ErrorCode::io, shown(folder), " has neither ", weights_file_name, " nor ", index_file_name,
+       is_present(folder / config_file_name) ? "" : concat(", and no ", config_file_name));
 }
 
 TensorMap read_shard(const Path& folder, const Json& entry) {
@@ -49,8 +53,8 @@ TensorMap read_shard(const Path& folder, const Json& entry) {
   return TensorMap::read(folder / name);
 }
 
-TensorMap read_shards(const Path& folder) {
-  const Json weight_map = Json::read(folder / index_file_name)["weight_map"];
+TensorMap read_shards(const Path& folder, const std::string& index_name) {
+  const Json weight_map = Json::read(folder / index_name)["weight_map"];
   std::map<std::string, TensorMap> shards;
   TensorMap::Entries entries;
   for (const auto& [name, entry] : weight_map.members()) {
@@ -61,8 +65,7 @@ TensorMap read_shards(const Path& folder) {
   if (entries.empty()) weight_map.reject(ErrorCode::invalid_file, "lists no tensors");
   for (const auto& [file, shard] : shards) {
     for (const auto& [name, tensor] : shard.entries()) {
-      if (!entries.contains(name))
-        tensor.reject(ErrorCode::invalid_file, concat("is not in ", index_file_name));
+      if (!entries.contains(name)) tensor.reject(ErrorCode::invalid_file, concat("is not in ", index_name));
     }
   }
   return {folder, std::move(entries)};
@@ -80,10 +83,34 @@ Json read_model_config(const Path& folder) {
 
 TensorMap read_model_tensors(const Path& folder, const std::string& other_stem) {
   if (is_present(folder / weights_file_name)) return TensorMap::read(folder / weights_file_name);
-  if (is_present(folder / index_file_name)) return read_shards(folder);
-  const std::string other = other_stem + ".safetensors";
-  if (std::ranges::count(list_folder(folder), other) > 0) return TensorMap::read(folder / other);
+  if (is_present(folder / index_file_name)) return read_shards(folder, index_file_name);
+  for (const std::string& name : list_folder(folder)) {
+    if (name == other_stem + ".safetensors") return TensorMap::read(folder / name);
+    if (name == concat(other_stem, ".safetensors", index_suffix)) return read_shards(folder, name);
+  }
   fail_without_weights(folder);
+}
+
+Path folder_of_model(const Path& path) {
+  if (is_folder(path)) return path;
+  if (!is_present(path))
+    fail(ErrorCode::io, shown(path), " does not exist; name the local folder that holds the model");
+  if (is_other_weights(path)) fail_with_other_weights(path);
+  if (path.extension() != ".safetensors" && path.extension() != ".json")
+    fail(ErrorCode::io, shown(path), " is neither a model's folder nor a safetensors file");
+  // A link stays unresolved, since in the hub's cache it leads away from the model's other files.
+  return path.has_parent_path() ? path.parent_path() : ".";
+}
+
+TensorMap read_model_tensors_with(const Path& file) {
+  const Path folder = folder_of_model(file);
+  for (const std::string& name : list_folder(folder)) {
+    if (!name.ends_with(concat(".safetensors", index_suffix))) continue;
+    for (const auto& [tensor, shard] : Json::read(folder / name)["weight_map"].members()) {
+      if (shard.string() == file.filename()) return read_shards(folder, name);
+    }
+  }
+  return TensorMap::read(file);
 }
 
 OtherFiles list_other_files(const Path& folder) {

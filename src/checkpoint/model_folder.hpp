@@ -16,8 +16,13 @@ inline constexpr const char* weights_file_name = "model.safetensors";
 Json read_model_config(const Path& folder);
 
 /// Reads the headers of its model.safetensors or, like transformers, failing that of the shards in its index.
-/// Failing both, it reads the safetensors file of this folder that has `other_stem`.
+/// Failing both, it looks for the same with `other_stem` in place of "model".
 TensorMap read_model_tensors(const Path& folder, const std::string& other_stem = "");
+
+/// The folder of the model that `path` names by that folder, or by its weights or a JSON file in it.
+Path folder_of_model(const Path& path);
+/// Reads the header of a model's safetensors file or, if that is one of its shards, of them all.
+TensorMap read_model_tensors_with(const Path& file);
 
 /// What a model's folder holds besides its config, its safetensors files and hidden files.
 struct OtherFiles {

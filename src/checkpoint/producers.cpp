@@ -2,52 +2,74 @@
 
 #include <array>
 #include <string_view>
-#include <utility>
-
-#include "checkpoint/compressed_tensors.hpp"
 
 namespace garfish::detail {
 namespace {
 
-constexpr auto importers = std::to_array<std::pair<std::string_view, Importer>>({
-    {"auto-round", import_auto_round},
-    {"awq", import_awq},
-    {compressed_tensors::producer_name, import_compressed_tensors},
-    {"gptq", import_gptq},
+struct Producer {
+  std::string_view name;
+  std::unique_ptr<Importer> (*importer)(const Json& settings);
+  /// The file that may hold its settings, in place of config.json or as well.
+  std::string_view side_file = {};
+};
+
+constexpr auto producers = std::to_array<Producer>({
+    {"gptq", gptq_importer, "quantize_config.json"},
+    {"awq", awq_importer, "quant_config.json"},
+    {"auto-round", auto_round_importer},
+    {"compressed-tensors", compressed_tensors_importer},
+    {"modelopt", modelopt_importer, "hf_quant_config.json"},
+    {"fp8", fp8_importer},
 });
 
-/// Files that hold the settings in place of config.json, and the producer meant if they name none.
-constexpr auto settings_files = std::to_array<std::pair<std::string_view, std::string_view>>({
-    {"quantize_config.json", "gptq"},
-    {"quant_config.json", "awq"},
-    {"hf_quant_config.json", "modelopt"},
-});
-
-Quantization described_by(const Json& settings, std::string_view usual_producer) {
-  return {settings.first_of({"quant_method", "method"}).choice_or(usual_producer), settings};
+std::string producer_in(const Json& settings, std::string_view usual) {
+  return settings.first_of({"quant_method", "method"}).choice_or(usual);
 }
 
-}  // namespace
-
-Quantization find_quantization(const Path& folder, const Json& config) {
+QuantizationConfig in_config(const Json& config) {
   for (const Json& settings : {config["quantization_config"], config["text_config"]["quantization_config"],
                                config["compression_config"]}) {
-    if (!settings.members().empty()) return described_by(settings, "an unnamed method");
-  }
-  for (const auto& [name, producer] : settings_files) {
-    if (is_present(folder / name)) return described_by(Json::read(folder / name), producer);
+    if (settings.members().empty()) continue;
+    // Older files of these two have no `quant_method`.
+    std::string_view usual = settings["config_groups"].is_present() ? "compressed-tensors" : "";
+    if (settings["quant_algo"].is_present()) usual = "modelopt";
+    return {producer_in(settings, usual), settings};
   }
   return {};
 }
 
-Importer importer_for(const Path& folder, const std::string& producer) {
-  if (producer.empty()) fail(ErrorCode::unsupported, shown(folder), " is not quantized; quantize it first");
-  std::string readable;
-  for (const auto& [name, importer] : importers) {
-    if (name == producer) return importer;
-    readable += concat(readable.empty() ? "" : ", ", name);
+/// No tensor tells GPTQ's two versions apart, so a disagreement would go unnoticed.
+void check_same_format(const Json& settings, const Json& side_settings) {
+  const Json format = settings.first_of({"checkpoint_format", "format"});
+  const Json side_format = side_settings.first_of({"checkpoint_format", "format"});
+  if (format.is_present() && side_format.is_present() && format.choice_or("") != side_format.choice_or(""))
+    side_format.reject(ErrorCode::invalid_file, "contradicts config.json");
+}
+
+}  // namespace
+
+QuantizationConfig find_quantization(const Path& folder, const Json& config) {
+  QuantizationConfig found = in_config(config);
+  for (const Producer& producer : producers) {
+    const bool is_relevant = found.producer.empty() || found.producer == producer.name;
+    if (!is_relevant || producer.side_file.empty() || !is_present(folder / producer.side_file)) continue;
+    Json side = Json::read(folder / producer.side_file);
+    if (side["quantization"].is_present()) side = side["quantization"];
+    check_same_format(found.settings, side);
+    return {found.producer.empty() ? producer_in(side, producer.name) : found.producer,
+            found.settings.is_present() ? found.settings.backed_by(side) : side};
   }
-  fail(ErrorCode::unsupported, shown(folder), " was quantized with ", detail::quoted(producer),
+  if (found.producer.empty() && found.settings.is_present()) found.producer = "an unnamed method";
+  return found;
+}
+
+std::unique_ptr<Importer> importer_for(const Path& folder, const QuantizationConfig& quantization) {
+  std::string readable;
+  for (const Producer& producer : producers) {
+    if (producer.name == quantization.producer) return producer.importer(quantization.settings);
+    readable += concat(readable.empty() ? "" : ", ", producer.name);
+  }
+  fail(ErrorCode::unsupported, shown(folder), " was quantized with ", detail::quoted(quantization.producer),
        ", which is not supported; this version reads ", readable);
 }
 

@@ -1,40 +1,55 @@
 #pragma once
 
-#include <functional>
-#include <map>
+#include <memory>
 #include <string>
 
+#include "checkpoint/imported_layer.hpp"
 #include "checkpoint/json.hpp"
-#include "checkpoint/safetensors.hpp"
-#include "garfish/weights.hpp"
 
 // A producer is a program that writes quantized checkpoints. Each has an importer and a row in producers.cpp.
 
 namespace garfish::detail {
 
-/// For each quantized layer, a function that maps its weights. They refer to the `TensorMap` behind them.
-using ImportedLayers = std::map<std::string, std::function<Weights()>, std::less<>>;
+/// How a checkpoint wants a layer's activations rounded.
+struct Activations {
+  InputRounding rounding = InputRounding::none;
+  float scale = 1;
+};
 
-/// Checks the settings against the tensors of every quantized layer, and refuses what it cannot read exactly.
-using Importer = ImportedLayers (*)(const Json& settings, const TensorMap& tensors);
+/// Checks a producer's settings against a layer's tensors, takes those that it understands, and refuses what
+/// it cannot read exactly. The bias is left to the caller.
+class Importer {
+ public:
+  Importer() = default;
+  Importer(const Importer&) = delete;
+  Importer& operator=(const Importer&) = delete;
+  virtual ~Importer() = default;
 
-ImportedLayers import_auto_round(const Json& settings, const TensorMap& tensors);
-ImportedLayers import_awq(const Json& settings, const TensorMap& tensors);
-ImportedLayers import_compressed_tensors(const Json& settings, const TensorMap& tensors);
-ImportedLayers import_gptq(const Json& settings, const TensorMap& tensors);
+  [[nodiscard]] virtual ImportedLayer weights(LayerTensors& tensors) const = 0;
+  /// Not called for a layer that is to run weight-only.
+  [[nodiscard]] virtual Activations activations(LayerTensors& /*tensors*/) const { return {}; }
+};
+
+std::unique_ptr<Importer> auto_round_importer(const Json& settings);
+std::unique_ptr<Importer> awq_importer(const Json& settings);
+std::unique_ptr<Importer> compressed_tensors_importer(const Json& settings);
+std::unique_ptr<Importer> fp8_importer(const Json& settings);
+std::unique_ptr<Importer> gptq_importer(const Json& settings);
+std::unique_ptr<Importer> modelopt_importer(const Json& settings);
 
 /// What AutoGPTQ calls the file of weights, without its extension. Empty if the settings do not tell.
 std::string gptq_file_stem(const Json& settings);
 
 /// How a model says that it was quantized.
-struct Quantization {
+struct QuantizationConfig {
   std::string producer;  ///< Its `quant_method`. Empty for a dense model.
   Json settings;
 };
 
-Quantization find_quantization(const Path& folder, const Json& config);
+/// From the model's config, which may be absent, and from the side files of its folder.
+QuantizationConfig find_quantization(const Path& folder, const Json& config);
 
 /// Refuses a producer that has none.
-Importer importer_for(const Path& folder, const std::string& producer);
+std::unique_ptr<Importer> importer_for(const Path& folder, const QuantizationConfig& quantization);
 
 }  // namespace garfish::detail

@@ -46,6 +46,8 @@ struct StoredTensor : TensorHeader {
 
   /// Each call maps the tensor anew, so that memory is given back as soon as a user has finished with it.
   [[nodiscard]] std::shared_ptr<const std::byte> map() const { return file->map(offset, byte_count()); }
+  /// A copy of its bytes, which for a small tensor is cheaper.
+  [[nodiscard]] std::string read() const { return file->read(offset, byte_count()); }
   /// These two throw unless it holds F32, F16 or BF16.
   [[nodiscard]] DType float_dtype() const;
   [[nodiscard]] Tensor map_floats() const;

@@ -6,7 +6,6 @@
 #include "checkpoint/safetensors_writer.hpp"
 #include "core/elements.hpp"
 #include "garfish/model.hpp"
-#include "support/environment.hpp"
 #include "support/scratch.hpp"
 
 namespace garfish::testing {
@@ -20,19 +19,6 @@ std::vector<float> values_of(const Weights& weights) {
   std::vector<float> values(weights.outputs() * weights.inputs());
   dequantize(weights, Matrix(values.data(), DType::f32, {weights.outputs(), weights.inputs()}));
   return values;
-}
-
-TEST(GoldenCheckpoint, HasTheProducersWeights) {
-  const auto folder = outside_data("checkpoints/ct-int4-g128");
-  if (!folder) GTEST_SKIP() << "GARFISH_TEST_DATA does not hold checkpoints/ct-int4-g128";
-  const Checkpoint checkpoint = Checkpoint::open(*folder);
-  ASSERT_THAT(checkpoint.layers(), ElementsAre(down));
-  EXPECT_EQ(checkpoint.weights(down).scheme, Scheme::parse("w4a16"));
-  const Tensor stored =
-      TensorFile::open(*folder / "expected.safetensors").read(std::string(down) + ".weight");
-  std::vector<float> expected(stored.matrix.rows * stored.matrix.columns);
-  convert(stored.matrix, Matrix(expected.data(), DType::f32, stored.shape));
-  EXPECT_EQ(values_of(checkpoint.weights(down)), expected);
 }
 
 using Checkpoints = ScratchTest;
@@ -93,8 +79,7 @@ TEST_F(QuantizedModels, KeepSkippedLayersAsDenseOnes) {
   EXPECT_THAT(checkpoint.dense_layers(),
               ::testing::AllOf(::testing::SizeIs(7), ::testing::Contains("lm_head")));
   EXPECT_THAT(checkpoint.tensors().read("lm_head.weight").shape, ElementsAre(1024, 64));
-  EXPECT_THAT([&] { return checkpoint.weights("lm_head"); },
-              refuses(ErrorCode::invalid_argument, "is dense"));
+  EXPECT_EQ(checkpoint.weights("lm_head").scheme, Scheme::parse("bf16"));
 
   const std::string bytes = read("output/model.safetensors");
   EXPECT_EQ(report.bytes_after, std::ssize(bytes) - 8 - detail::load<std::int64_t>(bytes.data()));

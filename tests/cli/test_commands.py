@@ -88,9 +88,18 @@ def test_dequantize_writes_every_linear_layer(on_each_device, checkpoint, output
 
 def test_verify(on_each_device, checkpoint):
     report = on_each_device("verify", checkpoint)
-    assert re.findall(r"^ok +(\S+)", report, re.MULTILINE) == [DOWN, UP]
-    assert "dense lm_head" in report
+    assert re.findall(r"^ok +(\S+)", report, re.MULTILINE) == [DOWN, UP, "lm_head"]
     assert "sampled" not in report
+
+
+def test_verify_shards(on_each_device, checkpoint):
+    report = on_each_device("verify", checkpoint, "--tp", 5, "--m", 2)
+    assert "5 shards of each layer give the whole" in report
+    assert f"in {3 * (1 + 2 * (5 + 1))} runs" in report
+
+
+def test_verify_more_shards_than_outputs(garfish, checkpoint):
+    assert "Verified 3 layers" in garfish("verify", checkpoint, "--tp", 30, "--m", 1, "--dtype", "bf16")
 
 
 def test_verify_fails_on_a_miss(garfish, checkpoint):
@@ -101,7 +110,7 @@ def test_verify_fails_on_a_miss(garfish, checkpoint):
 
     edit_tensors(checkpoint, add_a_vast_scale_to_weights_of_zero)
     result = garfish.attempt("verify", checkpoint, "--m", 3, "--dtype", "f16")
-    assert (result.returncode, result.stderr) == (1, "garfish: 1 of 2 runs missed the reference\n")
+    assert (result.returncode, result.stderr) == (1, "garfish: 1 of 3 runs missed the reference\n")
     assert f"MISS  {UP} at M = 3" in result.stdout
 
 
@@ -111,8 +120,8 @@ def test_verify_options(garfish, checkpoint):
             re.search(r"at M = 2, 5 in (\d+) runs", garfish("verify", "--m", "2,5", checkpoint, *options))[1]
         )
 
-    assert runs() == runs("--portable") == 4
-    assert runs("--all-tactics") > 4
+    assert runs() == runs("--portable") == 6
+    assert runs("--all-tactics") > 6
     assert ", bf16)" in garfish("verify", checkpoint, "--dtype", "bf16")
     assert "were sampled" in garfish("verify", checkpoint, "--m", 2000)
 

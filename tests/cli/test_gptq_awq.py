@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from model_files import DOWN, UP, assert_product, gaussian, load, shard, write_model
+from model_files import DOWN, UP, assert_product, edit_json, edit_tensors, gaussian, load, shard, write_model
+from stored_layers import words
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
@@ -13,16 +14,10 @@ AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_t
 BY_GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:7.3.4"]}}
 
 
-def words(fields, bits, order=slice(None)):
-    """Packs along the last axis."""
-    parts = fields.reshape(len(fields), -1, 32 // bits)[..., order].astype(np.uint32)
-    return np.ascontiguousarray((parts << np.arange(0, 32, bits, dtype=np.uint32)).sum(-1, dtype=np.uint32))
-
-
 class Layer:
     """Random codes, zero points over their whole range, and scales of both signs."""
 
-    def __init__(self, packing, bits=4, group=32, inputs=160, symmetric=False):
+    def __init__(self, packing, bits=4, group=32, inputs=160, symmetric=False, act_order=False):
         outputs, groups = 72, -(-inputs // group)
         random = np.random.default_rng([bits, group, inputs])
         codes = random.integers(0, 2**bits, (inputs, outputs))
@@ -32,6 +27,8 @@ class Layer:
             zeros[:] = 2 ** (bits - 1)
         scales = gaussian(groups, outputs) / np.float16(2**bits)
         group_of = np.arange(inputs, dtype=np.int32) // group
+        if act_order:
+            random.shuffle(group_of)
         self.weights = ((codes - zeros[group_of]) * scales[group_of].astype(np.float32)).T
         if packing == "awq":
             packed = {"qweight": words(codes, bits, AWQ_ORDER), "qzeros": words(zeros, bits, AWQ_ORDER)}
@@ -106,7 +103,62 @@ def test_layers_run(garfish, write, tmp_path, output, packing, settings):
     assert f"{DOWN} (72 x 160, w4a16 g32, f16)" in report
 
 
-@pytest.mark.parametrize("settings", [GPTQ, AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}])
+@pytest.mark.parametrize(("bits", "group", "desc_act"), [(4, 32, True), (4, 64, False), (8, 128, True)])
+def test_act_order_is_decided_by_the_indices(garfish, write, expect_exact, run_layer, bits, group, desc_act):
+    layer, x = Layer("v1", bits, group, act_order=True), gaussian(3, 160)
+    folder = write(GPTQ | BY_GPTQMODEL | {"bits": bits, "group_size": group, "desc_act": desc_act}, layer)
+    expect_exact(folder, layer)
+    assert_product(run_layer(folder, UP, x), x, layer.weights, layer.parts["bias"], "f16")
+    garfish("verify", folder, "--m", 2, "--tp", 4)
+
+
+def test_act_order_without_indices_needs_static_groups(garfish, write, expect_exact):
+    layer = Layer("v1", symmetric=True)
+    del layer.parts["g_idx"]
+    folder = write(GPTQ | {"desc_act": True}, layer)
+    assert f"lacks the tensor '{UP}.g_idx'" in garfish.error("verify", folder)
+    (folder / "quantize_config.json").write_text('{"static_groups": true}')
+    expect_exact(folder, layer)
+
+
+def test_a_group_too_full_for_any_scheme(garfish, write):
+    layer = Layer("v1", inputs=320, symmetric=True)
+    layer.parts["g_idx"][:] = 0
+    assert "puts 320 inputs in one group" in garfish.error("verify", write(GPTQ, layer))
+
+
+def test_the_version_may_be_in_the_side_file_alone(garfish, write, expect_exact):
+    layer = Layer("v2")
+    folder = write(GPTQ, layer)
+    (folder / "quantize_config.json").write_text('{"checkpoint_format": "gptq_v2"}')
+    expect_exact(folder, layer)
+    edit_json(folder / "config.json", lambda config: config["quantization_config"].update(format="gptq"))
+    assert "contradicts config.json" in garfish.error("verify", folder)
+
+
+def test_an_asymmetric_file_may_have_zero_points_of_9(write, expect_exact):
+    layer = Layer("v2", symmetric=True)
+    layer.weights -= layer.parts["scales"][layer.parts["g_idx"]].T
+    expect_exact(write(GPTQ | {"sym": False}, layer), layer)
+
+
+def test_a_quantized_head_and_a_layer_of_another_format(garfish, write, output):
+    layer = Layer("v1", symmetric=True)
+    folder = write(GPTQ | {"lm_head": True}, layer, **{f"lm_head.{k}": v for k, v in layer.parts.items()})
+    garfish("dequantize", folder, "-o", output)
+    np.testing.assert_array_equal(load(output)["lm_head.weight"], layer.weights)
+    edit_tensors(folder, lambda tensors: tensors.update({"fc.weight_packed": layer.parts["qweight"]}))
+    assert "lacks the tensor 'fc." in garfish.error("verify", folder)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        GPTQ,
+        GPTQ | {"meta": {"quantizer": "gptqmodel:0.8.1"}},
+        AUTO_ROUND | {"packing_format": "Auto_Round:Auto_GPTQ"},
+    ],
+)
 def test_a_zero_point_of_0_from_another_producer_is_warned_of(write, expect_exact, settings):
     layer = Layer("v1")
     del layer.parts["g_idx"]
@@ -169,12 +221,17 @@ def test_older_files(write, expect_exact, packing, side_file, settings, weights_
     (folder / side_file).write_text(json.dumps(settings))
     (folder / "model.safetensors").rename(folder / f"{weights_file}.safetensors")
     expect_exact(folder, layer)
+    (folder / "config.json").unlink()
+    expect_exact(folder, layer)
 
 
 @pytest.mark.parametrize(
     ("packing", "settings", "cause"),
     [
-        ("v1", GPTQ | {"checkpoint_format": "marlin"}, "'marlin', which is not supported"),
+        *[
+            ("v1", GPTQ | {"checkpoint_format": name}, f"'{name}', which is not supported")
+            for name in ("marlin", "bitblas", "gptq_p", "qqq")
+        ],
         ("v1", GPTQ | {"is_marlin_format": True}, "Marlin's layout"),
         ("v1", GPTQ | {"pack_dtype": "int16"}, "'int16'"),
         ("v1", GPTQ | {"bits": 3}, "a width of 3 bits"),
@@ -193,7 +250,11 @@ def test_older_files(write, expect_exact, packing, side_file, settings, weights_
         ("v2", AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "'auto_round:llm_compressor'"),
         ("v2", AUTO_ROUND | {"packing_format": "auto_round", "data_type": "mx_fp"}, "'mx_fp'"),
         ("v2", AUTO_ROUND | {"packing_format": "auto_round", "act_bits": 8}, "quantized activations"),
-        ("v2", AUTO_ROUND | {"extra_config": {"other": {"data_type": "nv_fp"}}}, "'nv_fp'"),
+        (
+            "v2",
+            AUTO_ROUND | {"packing_format": "auto_round", "extra_config": {UP: {"data_type": "nv_fp"}}},
+            "'nv_fp'",
+        ),
         (
             "v2",
             AUTO_ROUND | {"packing_format": "auto_round", "extra_config": {UP: {"bits": 16}}},
@@ -208,7 +269,7 @@ def test_settings_that_are_refused(garfish, write, packing, settings, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"g_idx": np.arange(160, dtype=np.int32) % 5}, "act-order, which is not supported"),
+        ({"g_idx": np.full(160, -1, np.int32)}, "puts input 0 in group -1 of 5"),
         ({"g_idx": np.arange(160, dtype=np.int32)}, "puts input 5 in group 5 of 5"),
         ({"g_idx": np.zeros(159, np.int32)}, "g_idx' is I32 [159]"),
         ({"qweight": None}, "qweight"),

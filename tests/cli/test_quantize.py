@@ -161,7 +161,7 @@ def test_include_never_takes_embeddings_or_the_head(garfish, tmp_path, output):
     assert "'new' is not recognized" in garfish.error("quantize", model, "-o", output)
     garfish("quantize", model, "-o", output, "--include", "*")
     assert quantized_layers(output) == set(names[:3])
-    assert "Verified 3 layers" in garfish("verify", output)
+    assert "Verified 4 layers" in garfish("verify", output)
 
 
 @pytest.mark.parametrize(

@@ -4,48 +4,26 @@ import json
 
 import numpy as np
 import pytest
-from model_files import DOWN, UP, assert_product, edit_json, edit_tensors, gaussian, load, outside_data, shard
+from model_files import UP, edit_json, edit_tensors, gaussian, load, outside_data, shard
 
 
-def test_golden_checkpoint(on_each_device, tmp_path):
-    folder = outside_data("checkpoints/ct-int4-g128")
-    expected = load(folder / "expected.safetensors")
-    on_each_device("dequantize", folder, "-o", tmp_path / "dense")
-    np.testing.assert_allclose(
-        load(tmp_path / "dense")[f"{DOWN}.weight"], expected[f"{DOWN}.weight"], rtol=1e-6
-    )
-    on_each_device("run", folder, "--input", folder / "expected.safetensors", "-o", tmp_path / "y")
-    y = load(tmp_path / "y")[f"{DOWN}.y"]
-    assert_product(y, expected[f"{DOWN}.x"], expected[f"{DOWN}.weight"], 0, "bf16")
-    assert np.linalg.norm(y - expected[f"{DOWN}.y"]) < 2**-7 * np.linalg.norm(y)
-
-
-@pytest.mark.parametrize("case", ["gptq-int4-g128", "gptq-v2-int4-g128-asym", "awq-int4-g128"])
-def test_golden_gptq_and_awq(on_each_device, tmp_path, case):
-    folder = outside_data(f"checkpoints/{case}")
-    expected = load(folder / "expected.safetensors")
-    on_each_device("dequantize", folder, "-o", tmp_path / "dense")
-    on_each_device(
-        "run", folder, "--input", folder / "expected.safetensors", "-o", tmp_path / "y", "--dtype", "f16"
-    )
-    ((name, weights),) = load(tmp_path / "dense").items()
-    np.testing.assert_allclose(weights, expected[name], rtol=1e-6)
-    ((name, y),) = load(tmp_path / "y").items()
-    assert np.linalg.norm(y - expected[name]) < 2**-10 * np.linalg.norm(y)
-
-
-@pytest.mark.parametrize(
-    ("case", "cause"),
-    [
-        ("fp8-block128", "'fp8'"),
-        ("modelopt-w4a16-awq", "'modelopt'"),
-        ("ct-fp8-channel", "'float-quantized'"),
-        ("ct-nvfp4", "'nvfp4-pack-quantized'"),
-        ("ct-mxfp4", "'mxfp4-pack-quantized'"),
-    ],
-)
-def test_other_golden_formats_are_refused(garfish, case, cause):
-    assert f"{cause}, which is not supported" in garfish.error("verify", outside_data(f"checkpoints/{case}"))
+def test_every_command_takes_every_golden_checkpoint(garfish, output):
+    for folder in [path for path in outside_data("checkpoints").iterdir() if path.is_dir()]:
+        answers = folder / "expected.safetensors"
+        expected = load(answers)
+        garfish("dequantize", folder, "-o", output, "--force")
+        found = load(output)
+        garfish("run", folder, "--input", answers, "-o", output, "--force", "--weight-only", "--dtype", "f16")
+        found |= load(output)
+        layers = [layer["name"] for layer in json.loads(garfish("inspect", folder, "--json"))["layers"]]
+        assert {f"{layer}.{part}" for layer in layers for part in ("weight", "x", "y")} == expected.keys()
+        for layer in layers:
+            np.testing.assert_allclose(found[f"{layer}.weight"], expected[f"{layer}.weight"], rtol=1e-6)
+            y = expected[f"{layer}.y"]
+            assert np.linalg.norm(found[f"{layer}.y"] - y) < 2**-10 * np.linalg.norm(y)
+        garfish("verify", folder, "--tp", 3)
+        assert "Tuned " in garfish("tune", folder, "--max-m", 1, "--budget", 0.05)
+        assert json.loads(garfish("bench", "--model", folder, "--m", 1, "--json"))["rows"]
 
 
 def change_settings(checkpoint, place, changes):
@@ -115,14 +93,13 @@ def test_a_layer_split_over_shards(checkpoint, dequantized):
         ("top", {"ignore": ["re:.*up_proj"]}, "leaves unquantized"),
         ("top", {"ignore": "lm_head"}, "'quantization_config.ignore' must be a list"),
         ("group", {"format": "marlin-24"}, "'marlin-24'"),
-        ("group", {"input_activations": {"num_bits": 8}}, "quantized activations"),
+        ("group", {"input_activations": {"num_bits": 8}}, "rounding activations to 8-bit 'int'"),
+        ("group", {"output_activations": {"num_bits": 8}}, "quantized outputs"),
         ("group", {"targets": ["re:(.*)*(.*)*(.*)*!"]}, "leaves unquantized"),
-        ("weights", {"actorder": "group"}, "act-order"),
-        ("weights", {"actorder": True}, "act-order"),
         ("weights", {"num_bits": 3}, "3 bits"),
         ("weights", {"num_bits": "4"}, "num_bits' must be an integer"),
-        ("weights", {"type": "float"}, "'float'"),
-        ("weights", {"strategy": "tensor"}, "per 'tensor'"),
+        ("weights", {"type": "posit"}, "'posit'"),
+        ("weights", {"strategy": "token"}, "per 'token'"),
         ("weights", {"strategy": "channel"}, "does not fit the strategy"),
         ("weights", {"group_size": 96}, "group size 96"),
         ("weights", {"group_size": 32}, "weight_scale' is F16 [21, 9] but"),
@@ -142,7 +119,7 @@ def test_refused_settings(garfish, checkpoint, place, changes, cause):
             (part, None, f"lacks the tensor '{UP}.{part}'")
             for part in ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point")
         ],
-        ("weight_g_idx", np.zeros(256, np.int32), "act-order"),
+        ("weight_g_idx", np.full(256, 2, np.int32), "puts input 0 in group 2 of 2"),
         ("lora_A.weight", gaussian(2, 256), "has no place"),
         ("bias", gaussian(36), "bias' is F16 [36] but"),
         ("weight_shape", np.array([37, 2**62]), "must be from 1 to"),
@@ -159,7 +136,8 @@ def test_refused_tensors(garfish, checkpoint, suffix, values, cause):
 
 def test_what_is_not_a_checkpoint(garfish, model, tmp_path):
     assert "does not exist" in garfish.error("verify", tmp_path / "absent")
-    assert "is not a folder" in garfish.error("verify", model / "model.safetensors")
+    (tmp_path / "notes.txt").touch()
+    assert "is neither a model's folder nor" in garfish.error("verify", tmp_path / "notes.txt")
     assert "config.json" in garfish.error("verify", tmp_path)
     assert "is not quantized" in garfish.error("verify", model)
     (model / "quantize_config.json").write_text('{"bits": 4, "group_size": 128}')

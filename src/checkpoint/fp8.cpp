@@ -1,0 +1,49 @@
+// The method that transformers calls "fp8": scales for blocks, as DeepSeek has them, or else for tensors.
+
+#include "checkpoint/importing.hpp"
+#include "checkpoint/producers.hpp"
+#include "formats/input_rounding.hpp"
+
+namespace garfish::detail {
+namespace {
+
+class Fp8Importer final : public Importer {
+ public:
+  explicit Fp8Importer(const Json& settings)
+      : blocks_(settings["weight_block_size"]),
+        activation_scheme_(settings["activation_scheme"]),
+        scheme_(blocks_.is_present() ? read_fp8_blocks(blocks_) : fp8_per_tensor) {
+    expect_choice(settings["fmt"], "e4m3");
+  }
+
+  /// Despite its name, `weight_scale_inv` multiplies.
+  [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
+    const std::string_view usual = blocks_.is_present() ? "weight_scale_inv" : "weight_scale";
+    const std::string_view other = blocks_.is_present() ? "weight_scale" : "weight_scale_inv";
+    return import_bytes(tensors, scheme_, tensors.has(other) ? other : usual);
+  }
+
+  [[nodiscard]] Activations activations(LayerTensors& tensors) const override {
+    const std::string_view scale = tensors.has("activation_scale") ? "activation_scale" : "input_scale";
+    if (activation_scheme_.choice_or(tensors.has(scale) ? "static" : "dynamic") == "static")
+      return {InputRounding::fp8_static, tensors.take_scalar(scale)};
+    expect_choice(activation_scheme_, "dynamic");
+    if (!blocks_.is_present()) return {InputRounding::fp8_per_token};
+    if (scheme_.group_size != fp8_group_inputs)
+      refuse(blocks_, concat("a scale for each ", scheme_.group_size, " activations"));
+    return {InputRounding::fp8_per_group};
+  }
+
+ private:
+  Json blocks_;
+  Json activation_scheme_;
+  Scheme scheme_;
+};
+
+}  // namespace
+
+std::unique_ptr<Importer> fp8_importer(const Json& settings) {
+  return std::make_unique<Fp8Importer>(settings);
+}
+
+}  // namespace garfish::detail

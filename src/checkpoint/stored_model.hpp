@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "checkpoint/producers.hpp"
+
+namespace garfish::detail {
+
+/// A model's settings and the headers of its tensors, whoever wrote them.
+class StoredModel {
+ public:
+  /// Takes the model's folder, or a file in it.
+  explicit StoredModel(const Path& path);
+
+  [[nodiscard]] const Path& folder() const { return folder_; }
+  /// Empty for a dense model.
+  [[nodiscard]] const std::string& producer() const { return quantization_.producer; }
+  [[nodiscard]] const TensorMap& tensors() const { return tensors_; }
+  /// The tensors alone decide these two. They are in natural order.
+  [[nodiscard]] const std::vector<std::string>& quantized_layers() const { return quantized_layers_; }
+  [[nodiscard]] const std::vector<std::string>& dense_layers() const { return dense_layers_; }
+
+  /// Refuses what would stand in the way of every layer. Null for a dense model.
+  [[nodiscard]] std::unique_ptr<Importer> importer() const;
+  /// The results refer to this object.
+  [[nodiscard]] ImportedLayer import_quantized(const std::string& name, const Importer& importer,
+                                               bool weight_only) const;
+  [[nodiscard]] ImportedLayer import_dense(const std::string& name) const;
+
+ private:
+  Path folder_;
+  Json config_;
+  QuantizationConfig quantization_;
+  TensorMap tensors_;
+  std::vector<std::string> quantized_layers_;
+  std::vector<std::string> dense_layers_;
+};
+
+}  // namespace garfish::detail
