@@ -1,3 +1,7 @@
 add_executable(quantizer_bandwidth quantizer_bandwidth.cpp)
 garfish_compile_options(quantizer_bandwidth)
 target_link_libraries(quantizer_bandwidth PRIVATE garfish_internal)
+
+add_executable(checkpoint_loading checkpoint_loading.cpp)
+garfish_compile_options(checkpoint_loading)
+target_link_libraries(checkpoint_loading PRIVATE garfish_internal garfish_nlohmann_json)
