@@ -124,7 +124,7 @@ void describe(CLI::App& app, QuantizeCommand& command) {
       ->required()
       ->type_name("");
   add_output(app, command.output, "OUT_DIR", "The checkpoint's folder");
-  add_scheme(app, command.scheme, "w4a16|w8a16");
+  add_scheme(app, command.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4a16|mxfp4a16");
   const Choices<QuantizeMethod> methods{{"absmax", QuantizeMethod::absmax},
                                         {"minmax", QuantizeMethod::minmax},
                                         {"search", QuantizeMethod::search}};

@@ -20,8 +20,8 @@
 namespace garfish {
 
 struct QuantizeModelOptions {
-  /// Symmetric or with zero points. Where its group does not divide a layer's inputs, that layer gets the
-  /// largest group that does, or stays dense.
+  /// Any without real offsets or a static scale of the activations. Where its groups or blocks do not divide
+  /// a layer, that layer gets others that do, or stays dense.
   Scheme scheme{.zero_kind = ZeroKind::point};
   QuantizeMethod method = QuantizeMethod::search;
   /// Layers to quantize besides those known from the architecture. A pattern is a shell glob for one or more
@@ -41,7 +41,7 @@ struct LayerReport {
   std::int64_t outputs = 0;
   std::int64_t inputs = 0;
   std::optional<Scheme> scheme;  ///< Absent if it stayed dense.
-  std::string note;              ///< Why it stayed dense or got another group size, if it did.
+  std::string note;              ///< Why it stayed dense or got another scheme, if it did.
   std::int64_t bytes_before = 0;
   std::int64_t bytes_after = 0;
   double relative_error = 0;  ///< The Frobenius norm of the change in the weights over that of the weights.

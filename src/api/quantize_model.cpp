@@ -3,7 +3,7 @@
 #include <set>
 
 #include "checkpoint/atomic_output.hpp"
-#include "checkpoint/compressed_tensors.hpp"
+#include "checkpoint/compressed_tensors_export.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/producers.hpp"
 #include "checkpoint/quantization_plan.hpp"
@@ -19,7 +19,7 @@ namespace {
 /// A layer that is to be quantized.
 struct Task {
   const StoredTensor* source;
-  compressed_tensors::Layer target;
+  compressed_tensors::ExportedLayer target;
   LayerReport* report;
 };
 
@@ -38,11 +38,11 @@ double relative_error(const ConstMatrix& dense, const WeightsView& weights) {
       double row_errors = 0;
       double row_squares = 0;
       for (std::int64_t group = 0; group < weights.groups(); ++group) {
-        const double scale = weights.scale(channel, group);
+        const double scale = double{weights.scale(channel, group)} * weights.channel_scale_of(channel);
         const int zero = weights.zero_point(channel, group);
         for (std::int64_t input = group * group_size; input < (group + 1) * group_size; ++input) {
           const double value = load_float(dense, channel, input);
-          const double error = (weights.code(channel, input) - zero) * scale - value;
+          const double error = weights.level(channel, input, zero) * scale - value;
           row_errors += error * error;
           row_squares += value * value;
         }
@@ -70,7 +70,7 @@ void run_task(const Task& task, const QuantizeModelOptions& options, Safetensors
   const Weights weights = concerning(concat("layer ", detail::quoted(task.target.name)), [&] {
     return quantize_on(options.device, dense.matrix, task.target.scheme, options.method);
   });
-  compressed_tensors::write_layer(task.target, weights, writer);
+  task.target.write(weights, writer);
   task.report->bytes_after = total_bytes(task.target.tensors());
   task.report->relative_error = relative_error(dense.matrix, WeightsView(weights));
 }
@@ -106,10 +106,7 @@ void write_tensors(const TensorMap& tensors, const QuantizeModelOptions& options
 }
 
 void check_request(const Path& model_folder, const Json& config, const Scheme& scheme) {
-  check_quantized_layer(scheme, 1, 1);
-  if (scheme.zero_kind == ZeroKind::offset) {
-    fail(ErrorCode::unsupported, "a checkpoint cannot hold real offsets; use zero points");
-  }
+  compressed_tensors::check_exportable(scheme);
   if (const std::string producer = find_quantization(model_folder, config).producer; !producer.empty()) {
     fail(ErrorCode::unsupported, shown(model_folder), " is already quantized, with ",
          detail::quoted(producer));

@@ -5,6 +5,7 @@ garfish_objects(checkpoint
   awq.cpp
   compressed_tensors_config.cpp
   compressed_tensors_export.cpp
+  compressed_tensors_export_tensors.cpp
   compressed_tensors_import.cpp
   file.cpp
   fp8.cpp

@@ -1,36 +1,15 @@
+#include "checkpoint/compressed_tensors_export.hpp"
+
 #include <algorithm>
-#include <array>
-#include <cstring>
+#include <map>
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/compressed_tensors.hpp"
-#include "core/matrix_checks.hpp"
+#include "checkpoint/names.hpp"
+#include "formats/input_rounding.hpp"
 #include "weights/view.hpp"
 
 namespace garfish::detail::compressed_tensors {
 namespace {
-
-std::vector<std::uint32_t> pack_zeros(const Layer& layer, const WeightsView& weights) {
-  std::vector<std::uint32_t> words(ceil_div(layer.outputs, layer.fields_per_word()) * layer.groups());
-  for (std::int64_t channel = 0; channel < layer.outputs; ++channel) {
-    for (std::int64_t group = 0; group < layer.groups(); ++group) {
-      const auto [word, shift] = layer.zero_place(channel, group);
-      words[word] |= static_cast<std::uint32_t>(weights.zero_point(channel, group)) << shift;
-    }
-  }
-  return words;
-}
-
-/// A copy, because the view need not reach the padding of the last row.
-std::vector<std::uint32_t> code_words(const Layer& layer, const ConstMatrix& codes) {
-  require(!is_signed_integer(codes.dtype) && codes.column_stride == 1 &&
-              codes.row_stride == layer.row_words() * layer.fields_per_word() &&
-              codes.rows == layer.outputs && codes.columns == layer.inputs,
-          "the codes are not laid out as the quantizer leaves them");
-  std::vector<std::uint32_t> words(layer.outputs * layer.row_words());
-  std::memcpy(words.data(), codes.data, extent_bytes(codes));
-  return words;
-}
 
 std::string regex_escaped(std::string_view text) {
   std::string result;
@@ -68,53 +47,90 @@ std::vector<std::string> targets_for(const std::vector<std::string>& layers,
   return targets;
 }
 
+const char* format_of(const Scheme& scheme) {
+  switch (scheme.weight_type) {
+    case WeightType::fp8: return "float-quantized";
+    case WeightType::nvfp4: return "nvfp4-pack-quantized";
+    case WeightType::mxfp4: return "mxfp4-pack-quantized";
+    default: return "pack-quantized";
+  }
+}
+
+const char* strategy_of(const Scheme& scheme) {
+  if (scheme.weight_type == WeightType::nvfp4) return "tensor_group";
+  if (scheme.group_outputs != 1) return scheme.group_outputs == Scheme::all_outputs ? "tensor" : "block";
+  return scheme.group_size == Scheme::whole_row ? "channel" : "group";
+}
+
 nlohmann::json describe_weights(const Scheme& scheme) {
-  const bool is_grouped = scheme.group_size != Scheme::whole_row;
-  return {{"type", "int"},
-          {"num_bits", scheme.weight_bits()},
-          {"symmetric", scheme.zero_kind == ZeroKind::symmetric},
-          {"strategy", is_grouped ? "group" : "channel"},
-          {"group_size", is_grouped ? nlohmann::json(scheme.group_size) : nullptr},
-          {"dynamic", false},
-          {"actorder", nullptr}};
+  const bool is_grouped = scheme.group_size != Scheme::whole_row && scheme.group_outputs == 1;
+  nlohmann::json weights{{"type", has_integer_codes(scheme) ? "int" : "float"},
+                         {"num_bits", scheme.weight_bits()},
+                         {"symmetric", scheme.zero_kind == ZeroKind::symmetric},
+                         {"strategy", strategy_of(scheme)},
+                         {"group_size", is_grouped ? nlohmann::json(scheme.group_size) : nullptr},
+                         {"dynamic", false},
+                         {"actorder", nullptr}};
+  if (scheme.group_outputs > 1) weights["block_structure"] = {scheme.group_outputs, scheme.group_size};
+  if (scheme.weight_type == WeightType::nvfp4) weights["scale_dtype"] = "torch.float8_e4m3fn";
+  if (scheme.weight_type == WeightType::mxfp4) weights["scale_dtype"] = "torch.uint8";
+  return weights;
+}
+
+nlohmann::json describe_inputs(InputRounding rounding) {
+  if (rounding == InputRounding::none) return nullptr;
+  const bool is_grouped = rounding == InputRounding::fp8_per_group;
+  return {{"type", "float"},
+          {"num_bits", 8},
+          {"symmetric", true},
+          {"strategy", is_grouped ? "group" : "token"},
+          {"group_size", is_grouped ? nlohmann::json(fp8_group_inputs) : nullptr},
+          {"dynamic", true}};
+}
+
+/// An entry of `config_groups`, without its targets.
+nlohmann::json describe_group(const Scheme& scheme) {
+  return {{"format", format_of(scheme)},
+          {"weights", describe_weights(scheme)},
+          {"input_activations", describe_inputs(scheme.input_rounding)},
+          {"output_activations", nullptr}};
 }
 
 }  // namespace
 
-void write_layer(const Layer& layer, const Weights& weights, SafetensorsWriter& writer) {
-  const WeightsView view(weights);
-  const auto write = [&](std::string_view suffix, const auto& integers) {
-    writer.write(concat(layer.name, suffix), std::as_bytes(std::span(integers)));
-  };
-  write(shape_suffix, std::array{layer.outputs, layer.inputs});
-  write(codes_suffix, code_words(layer, weights.codes));
-  if (layer.has_zeros()) write(zeros_suffix, pack_zeros(layer, view));
-  writer.write(concat(layer.name, scales_suffix), weights.scales);
+void check_exportable(const Scheme& scheme) {
+  check_quantized_layer(scheme, 1, 1);
+  if (scheme.zero_kind == ZeroKind::offset)
+    fail(ErrorCode::unsupported, "a checkpoint cannot hold real offsets; use zero points");
+  if (uses_input_scale(scheme.input_rounding)) {
+    fail(ErrorCode::unsupported, "a static scale of the activations takes calibration data; use ",
+         scheme.input_rounding == InputRounding::nvfp4 ? "nvfp4a16" : "scales per token or per group");
+  }
+  const bool spans_outputs = scheme.group_outputs == Scheme::all_outputs;
+  if (scheme.group_outputs != 1 && spans_outputs != (scheme.group_size == Scheme::whole_row))
+    fail(ErrorCode::unsupported, "in a checkpoint, outputs share scales only in blocks or as a whole tensor");
 }
 
 std::string config_text(const Json& config, const Architecture& architecture,
                         const std::vector<LayerReport>& layers) {
-  std::map<nlohmann::json, std::vector<std::string>> layers_by_weights;
+  std::map<nlohmann::json, std::vector<std::string>> layers_by_group;
   std::vector<std::string> ignored{usual_head_name};
   for (const LayerReport& layer : layers) {
     if (layer.scheme) {
-      layers_by_weights[describe_weights(*layer.scheme)].push_back(layer.name);
+      layers_by_group[describe_group(*layer.scheme)].push_back(layer.name);
     } else if (layer.name != usual_head_name && !is_embedding(layer.name)) {
       ignored.push_back(layer.name);
     }
   }
   nlohmann::json groups;
-  for (const auto& [weights, names] : layers_by_weights) {
-    groups.emplace(concat("group_", groups.size()),
-                   nlohmann::json{{"format", format_name},
-                                  {"targets", targets_for(names, architecture)},
-                                  {"weights", weights},
-                                  {"input_activations", nullptr},
-                                  {"output_activations", nullptr}});
+  for (const auto& [settings, names] : layers_by_group) {
+    nlohmann::json group = settings;
+    group["targets"] = targets_for(names, architecture);
+    groups.emplace(concat("group_", groups.size()), group);
   }
   nlohmann::json result = config.raw();
-  result["quantization_config"] = {{"quant_method", producer_name},
-                                   {"format", format_name},
+  result["quantization_config"] = {{"quant_method", "compressed-tensors"},
+                                   {"format", groups.front()["format"]},
                                    {"quantization_status", "compressed"},
                                    {"config_groups", groups},
                                    {"ignore", ignored}};

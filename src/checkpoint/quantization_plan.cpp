@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/names.hpp"
+#include "formats/input_rounding.hpp"
 #include "weights/view.hpp"
 
 namespace garfish::detail {
@@ -26,16 +27,33 @@ NamePattern any_of(const std::vector<std::string>& texts, const TensorMap& tenso
   };
 }
 
-/// Readers of the format take the group size to be inputs / groups, so no group may be short.
+/// Returns a note on any change.
+std::string fit_fp8_weights(Scheme& scheme, const LayerReport& layer) {
+  if (scheme.group_size == Scheme::whole_row ||
+      (layer.inputs % scheme.group_size == 0 && layer.outputs % scheme.group_outputs == 0))
+    return "";
+  const std::string wanted = concat(scheme.group_outputs, " x ", scheme.group_size);
+  scheme.group_size = Scheme::whole_row;
+  scheme.group_outputs = 1;
+  return concat("a scale per output, as ", wanted, " does not divide the layer");
+}
+
+/// Readers of the format take the group size to be inputs / groups, so no group or block may be short.
 void fit_scheme(LayerReport& layer, Scheme scheme) {
   const std::int32_t wanted = scheme.group_size;
-  if (wanted != Scheme::whole_row && layer.inputs % wanted != 0) {
-    if (layer.inputs % smallest_group != 0) {
+  if (scheme.weight_type == WeightType::fp8) {
+    layer.note = fit_fp8_weights(scheme, layer);
+  } else if (wanted != Scheme::whole_row && layer.inputs % wanted != 0) {
+    if (layer.inputs % smallest_group != 0 || !has_integer_codes(scheme)) {
       layer.note = concat("no group size divides ", layer.inputs, " inputs");
       return;
     }
     while (layer.inputs % scheme.group_size != 0) scheme.group_size /= 2;
     layer.note = concat("group ", scheme.group_size, ", as ", wanted, " does not divide ", layer.inputs);
+  }
+  if (scheme.input_rounding == InputRounding::fp8_per_group && layer.inputs % fp8_group_inputs != 0) {
+    scheme.input_rounding = InputRounding::fp8_per_token;
+    layer.note += concat(layer.note.empty() ? "" : "; ", "activations scaled per token");
   }
   concerning(concat("layer ", detail::quoted(layer.name)),
              [&] { check_layer(scheme, layer.outputs, layer.inputs); });

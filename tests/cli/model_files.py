@@ -18,8 +18,16 @@ def gaussian(*shape, dtype=np.float16):
 
 
 def load(path):
-    """A safetensors file as arrays. BF16, which NumPy lacks, is widened to float32."""
-    types = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<u4", "I64": "<i8"}
+    """A safetensors file as arrays. BF16, which NumPy lacks, is widened to float32, and FP8 stays bytes."""
+    types = {
+        "F32": "<f4",
+        "F16": "<f2",
+        "BF16": "<u2",
+        "I32": "<u4",
+        "I64": "<i8",
+        "U8": "u1",
+        "F8_E4M3": "u1",
+    }
     tensors = {}
     for name, tensor in safetensors.deserialize(Path(path).read_bytes()):
         values = np.frombuffer(tensor["data"], types[tensor["dtype"]]).reshape(tensor["shape"])

@@ -7,6 +7,7 @@ transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
 hub = pytest.importorskip("huggingface_hub")
 load_file = pytest.importorskip("safetensors.torch").load_file
+save_file = pytest.importorskip("safetensors.torch").save_file
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 METHODS = ["absmax", "minmax", "search", "search --symmetric"]
@@ -35,12 +36,14 @@ ARCHITECTURES = {
 def save_random_model(folder, model_type, model_class=None, dtype=torch.float32, **settings):
     usual_class, sizes = ARCHITECTURES[model_type]
     tokens = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(model_type, **sizes, **tokens, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **sizes | tokens | settings)
     torch.manual_seed(1)
     model = (model_class or usual_class).from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):
             torch.nn.init.normal_(parameter, std=0.1)
+        if name.endswith("layers.0.mlp.up_proj.weight"):
+            parameter.data[:128] = 0  # Such groups and blocks get a scale of 0.
     model.to(dtype).save_pretrained(folder, max_shard_size="500KB")
     return folder
 
@@ -95,6 +98,45 @@ def test_groups_in_bf16_with_a_skipped_block(garfish, tmp_path, scheme, group, m
 
 
 @pytest.mark.parametrize(
+    "scheme",
+    [
+        "fp8a16",
+        "fp8a16 --scale-per tensor",
+        "fp8a16 --scale-per block",
+        "fp8a16 --group-size 128",
+        "nvfp4a16",
+        "nvfp4a16 --method absmax",
+        "mxfp4a16",
+    ],
+)
+def test_floating_point_weights(garfish, tmp_path, scheme):
+    model = save_random_model(
+        tmp_path / "model", "qwen2", dtype=torch.bfloat16, intermediate_size=416, hidden_size=384
+    )
+    options = ["--scheme", *scheme.split()]
+    check_round_trip(garfish, model, tmp_path, transformers.AutoModelForCausalLM, *options, dtype="bf16")
+
+
+@pytest.mark.parametrize(
+    "scheme", ["w4a8", "w4a8 --symmetric", "fp8", "fp8 --scale-per tensor", "fp8 --scale-per block"]
+)
+def test_activations_are_rounded_alike(garfish, tmp_path, scheme):
+    model = save_random_model(tmp_path / "model", "llama", hidden_size=384)
+    garfish("quantize", model, "-o", tmp_path / "checkpoint", "--scheme", *scheme.split())
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint", dtype=torch.float32)
+    assert outputs_of(loaded).isfinite().all()
+
+    name = "model.layers.1.mlp.up_proj"
+    x = torch.randn(1, 24, 384).half()
+    save_file({f"{name}.x": x}, tmp_path / "x")
+    garfish("run", tmp_path / "checkpoint", "--input", tmp_path / "x", "-o", tmp_path / "y")
+    with torch.no_grad():
+        theirs = loaded.get_submodule(name)(x.float())
+    # f16 accounts for less than this, and leaving activations unrounded would make it 2.6%.
+    assert (load_file(tmp_path / "y")[f"{name}.y"] - theirs).norm() < 2**-9 * theirs.norm()
+
+
+@pytest.mark.parametrize(
     ("model_type", "saved_by", "loaded_by"),
     [
         ("llama", transformers.AutoModelForCausalLM, transformers.AutoModel),
@@ -125,3 +167,9 @@ def test_real_model(garfish, real_model, tmp_path, scheme, method):
         transformers.AutoTokenizer.from_pretrained(path) for path in (real_model, tmp_path / "checkpoint")
     ]
     assert tokenizers[0]("A garfish.") == tokenizers[1]("A garfish.")
+
+
+@pytest.mark.parametrize("scheme", ["fp8a16", "nvfp4a16", "mxfp4a16"])
+def test_real_model_in_floats(garfish, real_model, tmp_path, scheme):
+    model_class = transformers.AutoModelForCausalLM
+    check_round_trip(garfish, real_model, tmp_path, model_class, "--scheme", scheme, dtype="bf16")
