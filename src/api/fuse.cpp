@@ -82,7 +82,7 @@ class Fuser {
 
   /// Calls `fill(layer, rows)` with each layer's rows of `matrix`, which has one for every `height` outputs.
   template <class Fill>
-  Matrix stacked(const Matrix& matrix, std::int64_t height, const Fill& fill) const {
+  [[nodiscard]] Matrix stacked(const Matrix& matrix, std::int64_t height, const Fill& fill) const {
     Interval rows{0, 0};
     for (const Weights& layer : layers_) {
       rows = {rows.end, rows.end + ceil_div(layer.outputs(), height)};
@@ -148,11 +148,11 @@ class Fuser {
     const std::optional<DType> dtype = common_dtype(part);
     if (!dtype) return;
     const Matrix column = make().matrix(*dtype, 1, outputs_).transposed();
-    stacked(column, 1, [=](const Weights& layer, const Matrix& rows) {
+    const Matrix filled = stacked(column, 1, [=](const Weights& layer, const Matrix& rows) {
       for (std::int64_t row = 0; row < rows.rows; ++row)
         store_float(rows, row, 0, element_or(neutral, layer.*part, row));
     });
-    result_.*part = column.transposed();
+    result_.*part = filled.transposed();
   }
 
   /// An element in its own type, or else in f32.
