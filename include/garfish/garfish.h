@@ -207,6 +207,9 @@ GARFISH_API garfish_status garfish_dequantize(const garfish_weights* weights, co
 typedef struct garfish_checkpoint garfish_checkpoint;
 /// Checks the config against every layer's tensors, and reads no weights.
 GARFISH_API garfish_status garfish_checkpoint_open(const char* folder, garfish_checkpoint** checkpoint);
+/// The same, but its layers keep activations in 16 bits, however it asks for them to be rounded.
+GARFISH_API garfish_status garfish_checkpoint_open_weight_only(const char* folder,
+                                                               garfish_checkpoint** checkpoint);
 /// How many quantized layers it has.
 GARFISH_API garfish_status garfish_checkpoint_layer_count(const garfish_checkpoint* checkpoint,
                                                           size_t* count);

@@ -72,6 +72,11 @@ garfish_status garfish_checkpoint_open(const char* folder, garfish_checkpoint** 
   return create(checkpoint, [&] { return garfish::Checkpoint::open(&GARFISH_ARGUMENT(folder)); });
 }
 
+garfish_status garfish_checkpoint_open_weight_only(const char* folder, garfish_checkpoint** checkpoint) {
+  return create(checkpoint,
+                [&] { return garfish::Checkpoint::open(&GARFISH_ARGUMENT(folder), {.weight_only = true}); });
+}
+
 garfish_status garfish_checkpoint_layer_count(const garfish_checkpoint* checkpoint, size_t* count) {
   return guarded([&] { GARFISH_ARGUMENT(count) = GARFISH_ARGUMENT(checkpoint).value.layers().size(); });
 }

@@ -1,5 +1,4 @@
 #include <gmock/gmock.h>
-#include <unistd.h>
 
 #include <cstddef>
 #include <memory>
@@ -12,6 +11,7 @@
 #include "garfish/shard.hpp"
 #include "support/allocations.hpp"
 #include "support/environment.hpp"
+#include "support/scratch.hpp"
 
 namespace garfish::testing {
 namespace {
@@ -279,9 +279,10 @@ void expect_failure(garfish_status status, garfish_status expected, const char* 
   EXPECT_THAT(garfish_last_error(), HasSubstr(words));
 }
 
-TEST(CApiCheckpoint, GivesWeightsThatOutliveIt) {
-  const std::filesystem::path folder = ::testing::TempDir() + "garfish-c-" + std::to_string(getpid());
-  std::filesystem::create_directory(folder);
+using CApiCheckpoint = ScratchTest;
+
+TEST_F(CApiCheckpoint, GivesWeightsThatOutliveIt) {
+  const std::filesystem::path folder = path();
   write_sample_model(folder / "dense", {.hidden_size = 64, .blocks = 1});
   quantize_model(folder / "dense", folder / "quantized");
   garfish_checkpoint* missing = nullptr;
@@ -305,6 +306,23 @@ TEST(CApiCheckpoint, GivesWeightsThatOutliveIt) {
   garfish_layer_spec spec{};
   succeeds(garfish_linear_get_spec(layer.get(), &spec));
   EXPECT_EQ(spec.outputs, 64);
+}
+
+TEST_F(CApiCheckpoint, OpensWeightOnlyOnRequest) {
+  write_sample_model(path("dense"), {.hidden_size = 64, .blocks = 1});
+  QuantizeModelOptions options;
+  options.scheme = Scheme::parse("fp8");
+  quantize_model(path("dense"), path("fp8"), options);
+  const auto rounding_after = [&](auto open) {
+    const auto checkpoint = own(garfish_checkpoint_destroy, open, path("fp8").c_str());
+    const auto weights = own(garfish_weights_destroy, garfish_checkpoint_weights, checkpoint.get(),
+                             "model.layers.0.mlp.up_proj");
+    garfish_weights_parts parts{};
+    succeeds(garfish_weights_get_parts(weights.get(), &parts));
+    return parts.scheme.input_rounding;
+  };
+  EXPECT_EQ(rounding_after(garfish_checkpoint_open), GARFISH_ROUNDING_FP8_PER_TOKEN);
+  EXPECT_EQ(rounding_after(garfish_checkpoint_open_weight_only), GARFISH_ROUNDING_NONE);
 }
 
 TEST(CApiValues, KeepEveryMemberOfASpec) {
