@@ -18,7 +18,7 @@ struct SmallFloat {
   static constexpr std::uint32_t sign_bit = 1U << (ExponentBits + FractionBits);
   static constexpr int least_exponent = 2 - (1 << (ExponentBits - 1));
   static constexpr int dropped_bits = 23 - FractionBits;
-  static constexpr std::uint32_t rebias = (126U + least_exponent) << 23;
+  static constexpr std::uint32_t rebias = std::uint32_t{126 + least_exponent} << 23;
   static constexpr float least_normal = 1.0F / (1 << -least_exponent);
 
   /// `value` is not NaN.

@@ -10,12 +10,14 @@ function(garfish_cuda_objects name architectures)
 endfunction()
 
 garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
-  aligned_rows.cu
   backend.cpp
   components.cpp
   cublas/library.cpp
   cublas/product.cpp
   cublas/settings.cpp
+  input/aligned_rows.cu
+  input/input_stage.cpp
+  input/staging.cu
   jobs.cu
   launch.cpp
   quantize/quantize.cu
@@ -37,12 +39,19 @@ set_source_files_properties(quantize/quantize.cu PROPERTIES COMPILE_OPTIONS -fma
 # runs them from their PTX, as later GPUs do.
 set(type_of_int4 Int4)
 set(type_of_int8 Int8)
+set(type_of_fp8 Fp8)
+set(type_of_nvfp4 Nvfp4)
+set(type_of_mxfp4 Mxfp4)
 set(type_of_dense Dense)
 foreach(format IN LISTS GARFISH_FORMATS)
   foreach(target IN ITEMS hopper portable)
     garfish_cuda_objects(${target}_${format} "${${target}_architectures}" kernels/${target}.cu)
     target_compile_definitions(garfish_${target}_${format} PRIVATE GARFISH_FORMAT=${type_of_${format}})
   endforeach()
+  if(format MATCHES "^(int4|fp8)$")
+    garfish_cuda_objects(fp8_inputs_${format} "${hopper_architectures}" kernels/fp8.cu)
+    target_compile_definitions(garfish_fp8_inputs_${format} PRIVATE GARFISH_FORMAT=${type_of_${format}})
+  endif()
   list(APPEND built_types ${type_of_${format}})
 endforeach()
 list(JOIN built_types "," built_types)

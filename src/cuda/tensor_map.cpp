@@ -13,24 +13,26 @@ TensorMapEncoder::TensorMapEncoder() {
 }
 
 CUtensorMap TensorMapEncoder::activations(const Activations& x, int box_tokens) const {
-  return encode(
-      x.data, std::array{Dimension{x.inputs, 2, box_inputs}, Dimension{x.tokens, x.stride * 2, box_tokens}});
+  return encode(x.data, std::array{Dimension{x.row_bytes, 1, box_row_bytes},
+                                   Dimension{x.tokens, x.stride_bytes, box_tokens}});
 }
 
-CUtensorMap TensorMapEncoder::dense_weights(const PackedLayout& layout, const std::byte* packed) const {
+CUtensorMap TensorMapEncoder::row_major_weights(const PackedLayout& layout, const std::byte* packed,
+                                                int tiles) const {
   const std::int64_t row_bytes = layout.channel_tile_stride / tile_channels;
-  const Dimension inputs{box_inputs, 2, box_inputs};
-  const Dimension channel_pairs{layout.padded_channels() / 2, 2 * row_bytes, tile_channels / 2};
+  const Dimension bytes{box_row_bytes, 1, box_row_bytes};
+  const Dimension channel_pairs{tile_channels / 2, 2 * row_bytes, tile_channels / 2};
   const Dimension parity{2, row_bytes, 2};
-  const Dimension boxes{layout.input_tiles * tile_boxes, box_row_bytes, tile_boxes};
-  return encode(packed, std::array{inputs, channel_pairs, parity, boxes});
+  const Dimension boxes{row_bytes / box_row_bytes, box_row_bytes, layout.spec.scheme.weight_bits() / 8};
+  const Dimension channel_tiles{layout.channel_tiles, layout.channel_tile_stride, tiles};
+  return encode(packed, std::array{bytes, channel_pairs, parity, boxes, channel_tiles});
 }
 
 CUtensorMap TensorMapEncoder::encode(const void* data, std::span<const Dimension> dimensions) const {
-  constexpr std::array<cuuint32_t, 4> every_element{1, 1, 1, 1};
-  std::array<cuuint64_t, 4> sizes{};
-  std::array<cuuint64_t, 4> strides{};
-  std::array<cuuint32_t, 4> box_sizes{};
+  constexpr std::array<cuuint32_t, 5> every_element{1, 1, 1, 1, 1};
+  std::array<cuuint64_t, 5> sizes{};
+  std::array<cuuint64_t, 5> strides{};
+  std::array<cuuint32_t, 5> box_sizes{};
   for (std::size_t index = 0; index < dimensions.size(); ++index) {
     sizes[index] = dimensions[index].size;
     strides[index] = dimensions[index].stride_bytes;
@@ -40,7 +42,7 @@ CUtensorMap TensorMapEncoder::encode(const void* data, std::span<const Dimension
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): maps also serve stores, but this one is only read.
   void* address = const_cast<void*>(data);
   const CUresult status = encode_(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, static_cast<cuuint32_t>(dimensions.size()), address, sizes.data(),
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, static_cast<cuuint32_t>(dimensions.size()), address, sizes.data(),
       &strides[1], box_sizes.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
       CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {

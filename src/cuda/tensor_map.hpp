@@ -9,15 +9,16 @@
 
 namespace garfish::detail::gpu {
 
-/// Describes matrices of 16-bit numbers to TMA.
+/// Describes matrices to TMA, as bytes.
 class TensorMapEncoder {
  public:
   /// Finds the driver's function, so that a call does not have to.
   TensorMapEncoder();
 
   [[nodiscard]] CUtensorMap activations(const Activations& x, int box_tokens) const;
-  /// One copy through this map is a tile, as the dense `TileReader` takes it.
-  [[nodiscard]] CUtensorMap dense_weights(const PackedLayout& layout, const std::byte* packed) const;
+  /// One copy through this map is so many neighbouring tiles, as their readers take them.
+  [[nodiscard]] CUtensorMap row_major_weights(const PackedLayout& layout, const std::byte* packed,
+                                              int tiles) const;
 
  private:
   struct Dimension {

@@ -65,4 +65,7 @@ struct IntegerFormat {
 using Int4 = IntegerFormat<4>;
 using Int8 = IntegerFormat<8>;
 
+template <class Format>
+inline constexpr bool is_integer = requires { Format::middle_code; };
+
 }  // namespace garfish::detail

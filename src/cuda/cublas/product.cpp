@@ -30,10 +30,30 @@ CublasProduct::CublasProduct(cublasLtHandle_t handle, const DenseShape& shape)
         "describe a product");
   set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
   if (shape.has_bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  if (shape.has_bias && shape.input_dtype == DType::e4m3)
+    set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, data_type(shape.output_dtype));
+  if (shape.has_device_alpha) set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
+  if (shape.scaling == Scaling::rows) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+  } else if (shape.scaling == Scaling::blocks) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
+  }
+  // Choosing an algorithm reads no scales, but wants to see aligned addresses.
+  alignas(cublas_alignment) static const float stand_in = 1;
+  set_scales(&stand_in, &stand_in);
+}
+
+void CublasProduct::set_scales(const void* weights, const void* x) {
+  if (shape_.scaling == Scaling::none) return;
+  set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, weights);
+  if (shape_.scaling != Scaling::tensor) set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, x);
 }
 
 cudaDataType CublasProduct::data_type(DType dtype) {
   if (dtype == DType::f32) return CUDA_R_32F;
+  if (dtype == DType::e4m3) return CUDA_R_8F_E4M3;
   return dtype == DType::f16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
@@ -92,8 +112,11 @@ void CublasProduct::enqueue(const cublasLtMatmulAlgo_t& algorithm, const DenseOp
                             Stream stream) {
   const float zero = 0;
   if (shape_.has_bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands.bias);
-  check(cublas().matmul(handle_, &operation_, &operands.alpha, operands.weights, &weights_, operands.x, &x_,
-                        &zero, operands.y, &y_, operands.y, &y_, &algorithm, operands.workspace,
+  set_scales(operands.weight_scales, operands.x_scales);
+  const float* alpha = shape_.has_device_alpha ? operands.device_alpha : &operands.alpha;
+  const float* beta = shape_.has_device_alpha ? operands.device_zero : &zero;
+  check(cublas().matmul(handle_, &operation_, alpha, operands.weights, &weights_, operands.x, &x_, beta,
+                        operands.y, &y_, operands.y, &y_, &algorithm, operands.workspace,
                         shape_.workspace_size, stream),
         "multiply");
 }

@@ -13,6 +13,14 @@ namespace garfish::detail::gpu {
 /// Of every operand's address, and of its rows.
 inline constexpr std::uint32_t cublas_alignment = 16;
 
+/// How FP8 operands are scaled.
+enum class Scaling {
+  none,
+  tensor,  ///< One scale for all weights.
+  rows,    ///< One for each output, and one for each token.
+  blocks,  ///< [N/128][K/128 rounded up to 4] for weights, and [K/128][M] for x, with M a multiple of 4.
+};
+
 /// y[tokens, outputs] = alpha * x[tokens, inputs] * transpose(W[outputs, inputs]) + bias, all row-major,
 /// summed in f32.
 struct DenseShape {
@@ -20,6 +28,8 @@ struct DenseShape {
   DType output_dtype;  ///< Also of the bias.
   bool allows_tf32 = false;
   bool has_bias = false;
+  bool has_device_alpha = false;
+  Scaling scaling = Scaling::none;
   std::int64_t tokens;
   std::int64_t outputs;
   std::int64_t inputs;
@@ -36,6 +46,10 @@ struct DenseOperands {
   void* y;
   void* workspace;  ///< Aligned to 256 bytes.
   float alpha = 1;
+  const float* device_alpha = nullptr;
+  const float* device_zero = nullptr;  ///< Goes with `device_alpha`.
+  const void* weight_scales = nullptr;
+  const float* x_scales = nullptr;
 };
 
 /// A product as cuBLASLt sees it. Being column-major, it sees every matrix transposed, and computes
@@ -61,6 +75,8 @@ class CublasProduct {
  private:
   template <class Value>
   void set(cublasLtMatmulDescAttributes_t attribute, Value value);
+
+  void set_scales(const void* weights, const void* x);
 
   cublasLtHandle_t handle_;
   DenseShape shape_;

@@ -1,14 +1,13 @@
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
+#include <vector>
 
+#include "cuda/kernels/batch_tile.cuh"
+#include "cuda/kernels/catalog.hpp"
 #include "cuda/kernels/partial_sums.cuh"
 #include "cuda/kernels/patch.cuh"
-#include "cuda/kernels/ring.cuh"
-#include "cuda/kernels/tile_reader.cuh"
 #include "cuda/kernels/tma_loader.cuh"
-#include "cuda/ptx/wgmma.cuh"
 
 // The Hopper kernel for many tokens.
 //
@@ -22,131 +21,34 @@
 
 namespace garfish::detail::gpu {
 
-struct BatchTile {
-  int tokens;
-  int warpgroups;
-  int warp_tiles;
-  /// The most that its registers allow. A second block can be of the next kernel.
-  int blocks_per_multiprocessor;
-};
-
-template <class Format, class Element, RecordKind Records, BatchTile Tile>
+template <class Format, class Element, BatchTile Tile, class Loop>
 struct Batch {
-  using Reader = TileReader<Format, Element, Records>;
-  static constexpr int tokens = Tile.tokens;
-  static constexpr int octets = tokens / octet_tokens;
-  static constexpr int warp_tiles = Tile.warp_tiles;
-  /// Steps converted at a time. Two such bursts are in registers: one being multiplied, one being converted.
-  static constexpr int burst_steps = 4;
-  static constexpr int consumer_warps = Tile.warpgroups * 4;
-  static constexpr int threads = (consumer_warps + 4) * warp_lanes;
+  using Loader = TmaLoader<Format, Tile.tokens, Loop::input>;
+  static constexpr int threads = Tile.threads();
   static constexpr int blocks_per_multiprocessor = Tile.blocks_per_multiprocessor;
-  static constexpr int box_bytes = tokens * box_row_bytes;
-
-  /// Registers are granted in eights.
-  static constexpr int launch_registers = 65536 / (threads * blocks_per_multiprocessor) / 8 * 8;
-  static constexpr int loader_registers = 32;
-  static constexpr int consumer_registers =
-      (launch_registers + (launch_registers - loader_registers) / Tile.warpgroups) / 8 * 8;
-
-  using Loader = TmaLoader<Format, tokens>;
-  using Sums = SumFragment[warp_tiles][octets];
-
-  static __device__ __forceinline__ void pin_all(Sums& sums) {
-#pragma unroll
-    for (auto& tile_sums : sums) {
-#pragma unroll
-      for (SumFragment& fragment : tile_sums) pin(fragment);
-    }
-  }
-
-  /// A warp's share of the weights in the ring.
-  struct WarpTiles {
-    const PackedWeights& weights;
-    int row;
-    int first_tile;
-    LaneOffsets lane;
-    Reader readers[warp_tiles];
-
-    __device__ __forceinline__ void fetch(const Ring& ring, int step) {
-#pragma unroll
-      for (int tile = 0; tile < warp_tiles; ++tile) {
-        readers[tile].fetch(weights, lane, ring.weights(row) + (first_tile + tile) * weights.tile_bytes,
-                            step);
-      }
-    }
-  };
-
-  /// Converts a burst of steps, the first of which is fetched already, and starts its products.
-  static __device__ __forceinline__ void start_burst(Sums& sums, WarpTiles& tiles, const Ring& ring,
-                                                     int first_step) {
-    WeightFragment fragments[burst_steps][warp_tiles];
-#pragma unroll
-    for (int step = 0; step < burst_steps; ++step) {
-#pragma unroll
-      for (int tile = 0; tile < warp_tiles; ++tile) {
-        fragments[step][tile] = tiles.readers[tile].rounded_weights(first_step + step);
-        pin(fragments[step][tile]);
-      }
-      if (first_step + step + 1 < tile_steps) tiles.fetch(ring, first_step + step + 1);
-    }
-    const std::uint64_t activations = swizzled_tile_descriptor(ring.activations(tiles.row));
-    wgmma_fence();
-#pragma unroll
-    for (int step = first_step; step < first_step + burst_steps; ++step) {
-      const int offset = step / box_steps * box_bytes + step % box_steps * step_inputs * 2;
-#pragma unroll
-      for (int tile = 0; tile < warp_tiles; ++tile) {
-        wgmma<Element>(sums[tile], fragments[step - first_step][tile],
-                       advance_descriptor(activations, offset));
-      }
-    }
-    wgmma_commit();
-  }
-
-  /// A warp whose tiles lie past the patch multiplies stale bytes, which reach only sums that it never
-  /// stores.
-  ///
-  /// Releasing a stage needs no fence here. Every load from it has fed a product that has finished.
-  static __device__ __forceinline__ void multiply(Sums& sums, WarpTiles& tiles, Ring& ring, int input_tiles,
-                                                  int stage_rows) {
-    std::uint64_t* previous_stage = ring.empty_barrier();
-    bool releases = false;
-    pin_all(sums);
-#pragma unroll 1
-    for (int left = input_tiles; left > tiles.row; left -= stage_rows, ring.advance()) {
-      ring.wait_for_weights();
-      tiles.fetch(ring, 0);
-      ring.wait_for_activations();
-#pragma unroll
-      for (int step = 0; step < tile_steps; step += burst_steps) {
-        start_burst(sums, tiles, ring, step);
-        // The burst before is over: its registers are free, and so is its stage if it was that stage's last.
-        wgmma_wait<1>();
-        if (step == 0 && releases) ptx::mbarrier_arrive(previous_stage);
-      }
-      previous_stage = ring.empty_barrier();
-      releases = lane_index() == 0;
-    }
-    wgmma_wait<0>();
-    pin_all(sums);
-    if (releases) ptx::mbarrier_arrive(previous_stage);
-  }
+  static constexpr int loader_registers = Tile.loader_registers();
+  static constexpr int consumer_registers = Tile.consumer_registers();
+  static constexpr int octets = Tile.octets();
+  static constexpr int warp_tiles = Tile.warp_tiles;
+  static constexpr int consumer_warps = Tile.warpgroups * 4;
 
   static __device__ __forceinline__ void consume(const ProductParams& params, const SharedMemory& shared,
                                                  int warp) {
     Ring ring(shared);
     const int columns = consumer_warps >> (__ffs(params.schedule.stage_rows) - 1);
     const int row = warp * params.schedule.stage_rows / consumer_warps;
-    WarpTiles tiles{params.weights, row, (warp - row * columns) * warp_tiles};
-    for_each_patch<tokens>(params, [&](const Patch& patch) {
-      const Range own_tiles{tiles.first_tile,
-                            std::min(int{warp_tiles}, patch.channel_tiles.count - tiles.first_tile)};
+    const WarpShare share{row, (warp - row * columns) * warp_tiles};
+    Loop loop(params, share);
+    for_each_patch<Tile.tokens>(params, [&](const Patch& patch) {
+      const Range own_tiles{share.first_tile,
+                            std::min(int{warp_tiles}, patch.channel_tiles.count - share.first_tile)};
       if (row == 0) prefetch_epilogues(params.weights, shared, patch, own_tiles);
       wait_for_previous_kernel();
 
-      Sums sums = {};
-      multiply(sums, tiles, ring, patch.input_tiles.count, params.schedule.stage_rows);
+      WarpTokenFactors<Tile.tokens> token_factors(params.y.factors, patch);
+      typename Loop::Sums sums = {};
+      loop.multiply(sums, ring, patch.input_tiles.count);
+      token_factors.apply(sums);
 
       if (params.schedule.split * params.schedule.stage_rows > 1) {
         const PartialSums<Element, consumer_warps, octets> partial_sums(params, shared, patch);
@@ -171,7 +73,8 @@ struct Batch {
 
 template <class Config>
 __global__ void __launch_bounds__(Config::threads, Config::blocks_per_multiprocessor)
-    batch_kernel(const __grid_constant__ ProductParams params, const __grid_constant__ TensorMaps maps) {
+    batch_kernel(const __grid_constant__ ProductParams params,
+                 const __grid_constant__ typename Config::Loader::Maps maps) {
   const int warp = warp_index();
   const SharedMemory shared(params.shared);
   shared.initialize_barriers(warp, Config::Loader::arrivals, Config::consumer_warps);
@@ -179,12 +82,39 @@ __global__ void __launch_bounds__(Config::threads, Config::blocks_per_multiproce
 
   if (warp >= Config::consumer_warps) {
     shrink_warpgroup_registers<Config::loader_registers>();
-    if (warp == Config::consumer_warps) Config::Loader::load_weights(params, maps, Ring(shared));
-    if (warp == Config::consumer_warps + 1) Config::Loader::load_activations(params, maps, Ring(shared));
+    if (warp == Config::consumer_warps) {
+      Config::Loader::load_weights(params, maps, Ring(shared));
+    } else if (warp == Config::consumer_warps + 1) {
+      Config::Loader::load_activations(params, maps, Ring(shared));
+    }
   } else {
     grow_warpgroup_registers<Config::consumer_registers>();
     Config::consume(params, shared, warp);
   }
+}
+
+template <template <class, class, RecordKind, BatchTile> class Loop, class Format, class Element,
+          RecordKind Records, BatchTile Tile>
+Kernel describe_batch() {
+  using MainLoop = Loop<Format, Element, Records, Tile>;
+  using Config = Batch<Format, Element, Tile, MainLoop>;
+  return {.function = reinterpret_cast<const void*>(&batch_kernel<Config>),
+          .family = Family::batch,
+          .activation_dtype = Element::dtype,
+          .input = MainLoop::input,
+          .records = Records,
+          .threads = Config::threads,
+          .tokens = Tile.tokens,
+          .consumer_warps = Config::consumer_warps,
+          .warp_tiles = Tile.warp_tiles,
+          .blocks_per_multiprocessor = Tile.blocks_per_multiprocessor,
+          .least_registers = Tile.launch_registers()};
+}
+
+template <template <class, class, RecordKind, BatchTile> class Loop, class Format, class Element,
+          RecordKind Records, BatchTile... Tiles>
+void add_batch_kernels(std::vector<Kernel>& kernels) {
+  (kernels.push_back(describe_batch<Loop, Format, Element, Records, Tiles>()), ...);
 }
 
 }  // namespace garfish::detail::gpu

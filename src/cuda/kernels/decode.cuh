@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "cuda/kernels/catalog.hpp"
 #include "cuda/kernels/partial_sums.cuh"
 #include "cuda/kernels/patch.cuh"
+#include "cuda/kernels/readers.cuh"
 #include "cuda/kernels/ring.cuh"
-#include "cuda/kernels/tile_reader.cuh"
 
 // The kernel for few tokens, whose speed is that of reading the weights.
 //
@@ -16,7 +17,7 @@
 
 namespace garfish::detail::gpu {
 
-template <class Format, class Element, RecordKind Records, int Tokens, class LoaderType>
+template <class Format, class Element, RecordKind Records, int Tokens, InputKind Input, class LoaderType>
 struct Decode {
   using Loader = LoaderType;
   using Reader = TileReader<Format, Element, Records>;
@@ -60,6 +61,22 @@ struct Decode {
       }
     }
 
+    /// Read as if it were every token's row, the pre-scale comes in the order of the activations.
+    __device__ __forceinline__ void pre_scale(const std::byte* row) {
+      ActivationFragment factors[box_steps];
+      const std::uint32_t first_half = shared_address(row) + lane_index() / 8 * 16;
+      load_two_steps(factors[0], factors[1], first_half);
+      load_two_steps(factors[2], factors[3], first_half + box_row_bytes / 2);
+#pragma unroll
+      for (int step = 0; step < box_steps; ++step) {
+#pragma unroll
+        for (ActivationFragment& tokens : steps[step]) {
+          tokens = {{pair_multiply<Element>(tokens.pairs[0], factors[step].pairs[0]),
+                     pair_multiply<Element>(tokens.pairs[1], factors[step].pairs[1])}};
+        }
+      }
+    }
+
     __device__ __forceinline__ void multiply(SumFragment (&sums)[octets], const WeightFragment& weights,
                                              int step) const {
 #pragma unroll
@@ -75,15 +92,17 @@ struct Decode {
   static __device__ __forceinline__ void multiply(Sums& sums, Reader (&readers)[Tiles],
                                                   const ProductParams& params, const Ring& ring,
                                                   const Cursor& cursor) {
-    const std::byte* tiles = ring.weights(cursor.row) + cursor.first_tile * params.weights.tile_bytes;
 #pragma unroll
     for (int first = 0; first < tile_steps; first += box_steps) {
-      const Box box(ring.activations(cursor.row) + first / box_steps * params.shared.box_bytes, cursor);
+      Box box(ring.activations(cursor.row) + first / box_steps * params.shared.box_bytes, cursor);
+      if constexpr (Input == InputKind::pre_scaled)
+        box.pre_scale(ring.input_factors(cursor.row) + first * step_bytes);
 #pragma unroll
       for (int step = first; step < first + box_steps; ++step) {
 #pragma unroll
         for (int tile = 0; tile < Tiles; ++tile) {
-          readers[tile].fetch(params.weights, cursor.lane, tiles + tile * params.weights.tile_bytes, step);
+          readers[tile].fetch(params.weights, cursor.lane,
+                              ring.tile(params.weights, cursor.row, cursor.first_tile + tile), step);
           box.multiply(sums[tile + step % chains<Tiles> * Tiles], readers[tile].rounded_weights(step),
                        step - first);
         }
@@ -131,8 +150,10 @@ struct Decode {
     if (row == 0) prefetch_epilogues(params.weights, shared, patch, own_tiles);
     wait_for_previous_kernel();
 
+    WarpTokenFactors<Tokens> token_factors(params.y.factors, patch);
     Sums sums = {};
     drain_ring<warp_tiles>(sums, params, patch, Ring(shared), cursor, own_tiles.count);
+    token_factors.apply(sums);
 
     const PartialSums<Element, consumer_warps, octets> partial_sums(params, shared, patch);
 #pragma unroll
@@ -145,7 +166,8 @@ struct Decode {
 
 template <class Config>
 __global__ void __launch_bounds__(Config::threads, Config::blocks_per_multiprocessor)
-    decode_kernel(const __grid_constant__ ProductParams params, const __grid_constant__ TensorMaps maps) {
+    decode_kernel(const __grid_constant__ ProductParams params,
+                  const __grid_constant__ typename Config::Loader::Maps maps) {
   const int warp = warp_index();
   const SharedMemory shared(params.shared);
   shared.initialize_barriers(warp, Config::Loader::arrivals, Config::consumer_warps);
@@ -158,6 +180,21 @@ __global__ void __launch_bounds__(Config::threads, Config::blocks_per_multiproce
   } else {
     Config::consume(params, shared, warp);
   }
+}
+
+template <class Format, class Element, RecordKind Records, int Tokens, InputKind Input, class Loader>
+Kernel describe_decode() {
+  using Config = Decode<Format, Element, Records, Tokens, Input, Loader>;
+  return {.function = reinterpret_cast<const void*>(&decode_kernel<Config>),
+          .family = Family::decode,
+          .activation_dtype = Element::dtype,
+          .input = Input,
+          .records = Records,
+          .threads = Config::threads,
+          .tokens = Tokens,
+          .consumer_warps = Config::consumer_warps,
+          .warp_tiles = Config::warp_tiles,
+          .blocks_per_multiprocessor = Config::blocks_per_multiprocessor};
 }
 
 }  // namespace garfish::detail::gpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cuda/kernels/patch.cuh"
@@ -20,6 +21,47 @@ __device__ __forceinline__ void prefetch_epilogues(const PackedWeights& weights,
                    shared_address(shared.epilogue_pairs() + pair),
                    weights.epilogues + patch.channel_tiles.begin * tile_channels + pair * 2);
 }
+
+/// The `TokenFactors` of a patch, spread over a warp's lanes.
+template <int Tokens>
+class WarpTokenFactors {
+ public:
+  /// Call this once the kernel before has finished.
+  __device__ __forceinline__ WarpTokenFactors(const TokenFactors& factors, const Patch& patch)
+      : factors_(factors), patch_(patch) {
+    if (loads_early && factors.exist()) load();
+  }
+
+  template <int Tiles, int Octets>
+  __device__ __forceinline__ void apply(SumFragment (&sums)[Tiles][Octets]) {
+    if (!factors_.exist()) return;
+    if (!loads_early) load();
+#pragma unroll
+    for (int octet = 0; octet < Octets; ++octet) {
+      const float held = held_[octet * octet_tokens / warp_lanes];
+      const int holder = octet * octet_tokens % warp_lanes + lane_index() % 4 * 2;
+      const float2 pair{__shfl_sync(all_lanes, held, holder), __shfl_sync(all_lanes, held, holder + 1)};
+#pragma unroll
+      for (auto& tile_sums : sums) scale_tokens(tile_sums[octet], pair);
+    }
+  }
+
+ private:
+  /// Short kernels cannot afford to wait for them at the end, and wide ones lack the registers to hold them.
+  static constexpr bool loads_early = Tokens <= warp_lanes;
+
+  __device__ __forceinline__ void load() {
+#pragma unroll
+    for (int first = 0; first < Tokens; first += warp_lanes) {
+      held_[first / warp_lanes] =
+          factors_(patch_.tokens.begin + std::min(first + lane_index(), patch_.tokens.count - 1));
+    }
+  }
+
+  const TokenFactors& factors_;
+  const Patch& patch_;
+  float held_[ceil_div(Tokens, warp_lanes)] = {};
+};
 
 /// Finishes a lane's sums for one tile of a patch, and stores them.
 template <class Element>

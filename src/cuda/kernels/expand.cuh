@@ -3,7 +3,8 @@
 #include <cstdint>
 
 #include "cuda/kernels/params.hpp"
-#include "cuda/kernels/tile_reader.cuh"
+#include "cuda/kernels/portable_loader.cuh"
+#include "cuda/kernels/readers.cuh"
 
 namespace garfish::detail::gpu {
 
@@ -15,8 +16,16 @@ __global__ void __launch_bounds__(expand_warps* warp_lanes)
   const int input_tile = static_cast<int>(blockIdx.x) * expand_warps + warp_index();
   if (input_tile >= params.input_tiles) return;
   const PackedWeights& weights = params.weights;
-  const std::byte* tile = weights.tiles + input_tile * weights.input_tile_stride +
-                          (params.first_channel_tile + std::int64_t{blockIdx.y}) * weights.tile_bytes;
+  const int channel_tile = params.first_channel_tile + static_cast<int>(blockIdx.y);
+  const Patch patch{.channel_tiles = {channel_tile, 1}, .input_tiles = {input_tile, 1}, .tokens = {}};
+  TileAddress tile{patch.first_tile(weights), patch.tile_scales(weights, input_tile)};
+  if constexpr (is_row_major<Format>) {
+    __shared__ __align__(box_row_bytes) std::byte boxes[expand_warps][tile_channels * box_row_bytes];
+    copy_fp8_tile(boxes[warp_index()], tile.data, weights);
+    wait_for_copies();
+    __syncwarp();
+    tile.data = boxes[warp_index()];
+  }
   const std::int64_t stride = std::int64_t{params.input_tiles} * tile_inputs;
   std::uint16_t* dense = params.dense + blockIdx.y * tile_channels * stride + input_tile * tile_inputs;
 

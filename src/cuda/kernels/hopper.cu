@@ -1,52 +1,55 @@
-// The sm_90a kernels of the format GARFISH_FORMAT.
+// The sm_90a kernels that multiply the format GARFISH_FORMAT by 16-bit activations.
 
 #include "cuda/kernels/batch.cuh"
-#include "cuda/kernels/catalog.cuh"
-#include "cuda/kernels/dense_reader.cuh"
+#include "cuda/kernels/decode.cuh"
+#include "cuda/kernels/wide_loop.cuh"
 
 namespace garfish::detail::gpu {
 namespace {
 
-template <class Format, class Element, RecordKind Records, BatchTile Tile>
-Kernel describe_batch() {
-  using Config = Batch<Format, Element, Records, Tile>;
-  Kernel kernel = describe<Config, Element, Records>(Family::batch, &batch_kernel<Config>);
-  kernel.least_registers = Config::launch_registers;
-  return kernel;
+/// The commoner a scheme is, the more of the budget of kernels it gets.
+enum class Tiles { few, many, all };
+
+template <class Format, class Element, RecordKind Records, int Tokens, InputKind Input>
+Kernel decode() {
+  return describe_decode<Format, Element, Records, Tokens, Input, TmaLoader<Format, Tokens, Input>>();
 }
 
-template <class Format, class Element, RecordKind Records, BatchTile... Tiles>
+template <class Format, class Element, RecordKind Records, Tiles Count>
 void add_kernels(std::vector<Kernel>& kernels) {
-  kernels.push_back(describe_decode<Format, Element, Records, 8, TmaLoader<Format, 8>>());
-  (kernels.push_back(describe_batch<Format, Element, Records, Tiles>()), ...);
-}
-
-template <class Format, class Element, RecordKind Records>
-void add_all_tiles(std::vector<Kernel>& kernels) {
+  kernels.push_back(decode<Format, Element, Records, 8, InputKind::wide>());
+  if constexpr (std::is_same_v<Format, Int4>) {
+    kernels.push_back(decode<Format, Element, Records, 8, InputKind::pre_scaled>());
+    kernels.push_back(decode<Format, Element, Records, 16, InputKind::pre_scaled>());
+  }
   // Tokens, consumer warpgroups, channel tiles of a warp, blocks on a multiprocessor.
   // clang-format off
-  add_kernels<Format, Element, Records,
-              BatchTile{16, 2, 1, 2}, BatchTile{16, 4, 1, 1},
-              BatchTile{32, 2, 1, 2}, BatchTile{32, 4, 1, 1}, BatchTile{32, 2, 2, 1},
-              BatchTile{48, 2, 1, 2}, BatchTile{48, 4, 1, 1},
-              BatchTile{64, 2, 1, 2}, BatchTile{64, 3, 1, 1}, BatchTile{64, 4, 1, 1},
-              BatchTile{96, 2, 1, 1}, BatchTile{96, 3, 1, 1},
-              BatchTile{128, 2, 1, 1}, BatchTile{128, 3, 1, 1},
-              BatchTile{160, 2, 1, 1}, BatchTile{192, 2, 1, 1}, BatchTile{256, 2, 1, 1}>(kernels);
+  add_batch_kernels<WideLoop, Format, Element, Records,
+                    BatchTile{16, 2, 1, 2}, BatchTile{32, 2, 1, 2}, BatchTile{64, 2, 1, 2},
+                    BatchTile{128, 2, 1, 1}, BatchTile{256, 2, 1, 1}>(kernels);
+  if constexpr (Count >= Tiles::many || std::is_same_v<Format, Dense>)
+    add_batch_kernels<WideLoop, Format, Element, Records, BatchTile{96, 2, 1, 1}>(kernels);
+  if constexpr (Count >= Tiles::many) {
+    add_batch_kernels<WideLoop, Format, Element, Records,
+                      BatchTile{16, 4, 1, 1}, BatchTile{32, 4, 1, 1}, BatchTile{48, 4, 1, 1},
+                      BatchTile{64, 3, 1, 1}, BatchTile{64, 4, 1, 1}, BatchTile{128, 3, 1, 1},
+                      BatchTile{160, 2, 1, 1}, BatchTile{192, 2, 1, 1}>(kernels);
+  }
+  if constexpr (Count == Tiles::all) {
+    add_batch_kernels<WideLoop, Format, Element, Records,
+                      BatchTile{32, 2, 2, 1}, BatchTile{48, 2, 1, 2}, BatchTile{96, 3, 1, 1}>(kernels);
+  }
   // clang-format on
 }
 
 template <class Format, class Element>
 void add_all_records(std::vector<Kernel>& kernels) {
-  if constexpr (std::is_same_v<Format, Dense>) {
-    add_kernels<Format, Element, symmetric_records, BatchTile{16, 2, 1, 2}, BatchTile{32, 2, 1, 2},
-                BatchTile{64, 2, 1, 2}, BatchTile{96, 2, 1, 1}, BatchTile{128, 2, 1, 1},
-                BatchTile{256, 2, 1, 1}>(kernels);
-  } else {
-    add_all_tiles<Format, Element, symmetric_records>(kernels);
-    add_all_tiles<Format, Element, coarse_records>(kernels);
-    add_kernels<Format, Element, fine_records, BatchTile{32, 2, 1, 2}, BatchTile{64, 3, 1, 1},
-                BatchTile{128, 2, 1, 1}, BatchTile{256, 2, 1, 1}>(kernels);
+  constexpr bool is_int4 = std::is_same_v<Format, Int4>;
+  constexpr Tiles symmetric_tiles = is_row_major<Format> ? Tiles::few : is_int4 ? Tiles::all : Tiles::many;
+  add_kernels<Format, Element, symmetric_records, symmetric_tiles>(kernels);
+  if constexpr (is_integer<Format>) {
+    add_kernels<Format, Element, coarse_records, is_int4 ? Tiles::all : Tiles::few>(kernels);
+    add_kernels<Format, Element, fine_records, Tiles::few>(kernels);
   }
 }
 

@@ -39,11 +39,25 @@ constexpr int octets_per_piece(int octets) {
   return octets % 2 == 0 && octets >= 4 ? 2 : 1;
 }
 
+/// What a kernel takes as activations.
+enum class InputKind {
+  wide,        ///< 16-bit, ready to multiply.
+  pre_scaled,  ///< 16-bit, which the kernel itself multiplies by the pre-scale.
+  fp8,
+};
+
 /// Activations lie in shared memory in boxes: a row of 128 bytes for each token, in TMA's 128-byte swizzle.
-inline constexpr int box_inputs = 64;
-inline constexpr int box_row_bytes = box_inputs * 2;
-inline constexpr int box_steps = box_inputs / step_inputs;
-inline constexpr int tile_boxes = tile_inputs / box_inputs;
+inline constexpr int box_row_bytes = 128;
+/// Tensor cores take this much of a row at a time.
+inline constexpr int step_bytes = 32;
+inline constexpr int box_steps = box_row_bytes / step_bytes;
+
+constexpr int tile_boxes(InputKind input) {
+  return input == InputKind::fp8 ? 1 : 2;
+}
+
+inline constexpr int tile_scale_bytes = tile_channels * sizeof(float);
+inline constexpr int tile_pre_scale_bytes = tile_inputs * 2;
 
 struct Range {
   int begin;
@@ -69,8 +83,13 @@ class EvenSplit {
 struct PackedWeights {
   const std::byte* tiles;
   const ChannelEpilogue* epilogues;
+  const float* tile_scales;  ///< Null unless the layout has them.
+  const std::uint16_t* pre_scale;
   std::int64_t input_tile_stride;
+  std::int64_t channel_tile_stride;
+  int channel_tiles;
   int tile_bytes;
+  int scale_bytes;                             ///< Of `tile_scales`, for a tile.
   std::array<int, tile_steps> record_offsets;  ///< From the start of a tile, for each step.
   ZeroKind zero_kind;
   bool settled;
@@ -78,10 +97,25 @@ struct PackedWeights {
 
 /// Rows are aligned to 16 bytes.
 struct Activations {
-  const std::uint16_t* data;
-  std::int64_t stride;
+  const std::byte* data;
+  std::int64_t stride_bytes;
   int tokens;
-  int inputs;
+  int row_bytes;
+  /// For FP8 with a scale for each input tile: [input tile][token], in rows aligned to 16 bytes. Or null.
+  const float* group_scales;
+  std::int64_t group_stride;
+};
+
+/// What multiplies each token's sums, besides an alpha that came by value. Either may be null.
+struct TokenFactors {
+  const float* token_scales;
+  const float* device_alpha;
+
+  [[nodiscard]] constexpr bool exist() const { return token_scales != nullptr || device_alpha != nullptr; }
+  [[nodiscard]] constexpr float operator()(std::int64_t token) const {
+    return (token_scales != nullptr ? token_scales[token] : 1) *
+           (device_alpha != nullptr ? *device_alpha : 1);
+  }
 };
 
 struct Destination {
@@ -89,6 +123,7 @@ struct Destination {
   std::int64_t stride;
   int channels;
   float alpha;
+  TokenFactors factors;
   bool takes_pairs;  ///< Rows are aligned to 4 bytes, and the channel count is even.
 };
 
@@ -118,15 +153,22 @@ struct Barriers {
 inline constexpr int ring_offset = 1024;
 static_assert(sizeof(Barriers) <= ring_offset);
 
-/// Shared memory is the barriers, each stage's rows of activations, each stage's rows of weights, and the
-/// patch's `ChannelEpilogue`s. When the main loop is over, partial sums take the place of the stages.
+/// One operand's part of every stage.
+struct RingRegion {
+  int offset;
+  int stage_bytes;
+  int row_bytes;
+};
+
+/// Shared memory is the barriers, the regions of the ring, and the patch's `ChannelEpilogue`s. When the main
+/// loop is over, partial sums take the place of the ring.
 struct SharedLayout {
   int stages;
   int box_bytes;
-  int activation_stage_bytes;
-  int weight_row_bytes;
-  int weight_stage_bytes;
-  int weights_offset;
+  RingRegion activations;
+  RingRegion weights;
+  RingRegion tile_scales;
+  RingRegion input_factors;  ///< A row's part of the pre-scale, or its tokens' group scales.
   int epilogue_offset;
 };
 
@@ -138,10 +180,14 @@ struct ProductParams {
   SharedLayout shared;
 };
 
-/// Only kernels with a `TmaLoader` read these.
-struct TensorMaps {
+struct ActivationMap {
   CUtensorMap activations;
-  CUtensorMap dense_weights;
+};
+
+/// A kernel takes as much of this as its loader reads.
+struct TensorMaps : ActivationMap {
+  /// A copy is all of a patch's row-major tiles at one depth: first for the larger patches, then the smaller.
+  std::array<CUtensorMap, 2> weights;
 };
 
 inline constexpr int expand_warps = 4;

@@ -48,7 +48,13 @@ struct Patch {
 
   [[nodiscard]] __device__ __forceinline__ const std::byte* first_tile(const PackedWeights& weights) const {
     return weights.tiles + input_tiles.begin * weights.input_tile_stride +
-           std::int64_t{channel_tiles.begin} * weights.tile_bytes;
+           channel_tiles.begin * weights.channel_tile_stride;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ const float* tile_scales(const PackedWeights& weights,
+                                                                    int input_tile) const {
+    return weights.tile_scales +
+           (std::int64_t{input_tile} * weights.channel_tiles + channel_tiles.begin) * tile_channels;
   }
 };
 

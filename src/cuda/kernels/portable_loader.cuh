@@ -8,24 +8,46 @@
 
 namespace garfish::detail::gpu {
 
+/// A warp starts copying a row-major tile to shared memory, as its reader takes it.
+__device__ __forceinline__ void copy_fp8_tile(const std::byte* to, const std::byte* from,
+                                              const PackedWeights& weights) {
+  const int place = lane_index() % 8 * 16;
+#pragma unroll
+  for (int first = 0; first < tile_channels; first += 4) {
+    const int channel = first + lane_index() / 8;
+    const int row = channel / 2 + channel % 2 * 8;
+    copy_16_async_if(true, swizzled(shared_address(to) + row * box_row_bytes + place),
+                     from + channel * (weights.channel_tile_stride / tile_channels) + place);
+  }
+}
+
 /// Fills the decode kernel's ring with `cp.async`, as `TmaLoader` does on Hopper, by a whole warp for each
 /// operand.
-template <int BlockTokens>
+template <class Format, int BlockTokens>
 struct PortableLoader {
+  struct Maps {};
   static constexpr int arrivals = warp_lanes;
 
-  static __device__ __forceinline__ void load_weights(const ProductParams& params, const TensorMaps& /*maps*/,
+  static __device__ __forceinline__ void load_weights(const ProductParams& params, const Maps& /*maps*/,
                                                       Ring ring) {
     const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
-    const int run_bytes = patch.channel_tiles.count * params.weights.tile_bytes;
-    const int lane_bytes = run_bytes - lane_index() * 16;
-    const std::byte* from = patch.first_tile(params.weights) + lane_index() * 16;
+    const PackedWeights& weights = params.weights;
+    const int tiles = patch.channel_tiles.count;
+    const std::byte* from = patch.first_tile(weights);
+    int input_tile = 0;
     for_each_stage(params, patch, ring, [&](int rows) {
-      std::uint32_t to = shared_address(ring.weights(0)) + lane_index() * 16;
 #pragma unroll 1
-      for (; rows > 0;
-           --rows, from += params.weights.input_tile_stride, to += params.shared.weight_row_bytes) {
-        copy_run(to, from, lane_bytes);
+      for (int row = 0; row < rows; ++row, ++input_tile, from += weights.input_tile_stride) {
+        if constexpr (is_row_major<Format>) {
+#pragma unroll 1
+          for (int tile = 0; tile < tiles; ++tile)
+            copy_fp8_tile(ring.tile(weights, row, tile).data, from + tile * weights.channel_tile_stride,
+                          weights);
+          copy_run(ring.tile_scales(row), patch.tile_scales(weights, input_tile),
+                   tiles * weights.scale_bytes);
+        } else {
+          copy_run(ring.weights(row), from, tiles * weights.tile_bytes);
+        }
       }
       arrive_after_copies(ring.weights_barrier());
     });
@@ -33,25 +55,25 @@ struct PortableLoader {
   }
 
   /// Each half of the warp copies one token's part of a tile at a time. Inputs past the end become zeros.
-  static __device__ __forceinline__ void load_activations(const ProductParams& params,
-                                                          const TensorMaps& /*maps*/, Ring ring) {
+  static __device__ __forceinline__ void load_activations(const ProductParams& params, const Maps& /*maps*/,
+                                                          Ring ring) {
     const Activations& x = params.x;
     const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
     const int first_token = lane_index() / 16;
     const int first_byte =
         lane_index() % 16 / 8 * params.shared.box_bytes + first_token * box_row_bytes + lane_index() % 8 * 16;
-    const std::uint16_t* first_row = x.data + (patch.tokens.begin + first_token) * x.stride;
-    int input = lane_index() % 16 * 8;
+    const std::byte* first_row = x.data + (patch.tokens.begin + first_token) * x.stride_bytes;
+    int place = lane_index() % 16 * 16;
     for_each_stage(params, patch, ring, [&](int rows) {
       std::uint32_t to = shared_address(ring.activations(0) + first_byte);
 #pragma unroll 1
-      for (; rows > 0; --rows, input += tile_inputs, to += tile_boxes * params.shared.box_bytes) {
-        const int bytes = 2 * std::clamp(x.inputs - input, 0, 8);
-        const std::uint16_t* from = first_row + (bytes > 0 ? input : 0);
+      for (; rows > 0; --rows, place += tile_inputs * 2, to += params.shared.activations.row_bytes) {
+        const int bytes = std::clamp(x.row_bytes - place, 0, 16);
+        const std::byte* from = first_row + (bytes > 0 ? place : 0);
 #pragma unroll
         for (int token = 0; token < BlockTokens; token += 2) {
           copy_16_async_if(first_token + token < patch.tokens.count, swizzled(to + token * box_row_bytes),
-                           from + token * x.stride, bytes);
+                           from + token * x.stride_bytes, bytes);
         }
       }
       arrive_after_copies(ring.activations_barrier());
@@ -60,8 +82,11 @@ struct PortableLoader {
   }
 
  private:
-  /// Copies 16 of every 512 bytes. A copy holds its address registers for many clocks, so several share them.
-  static __device__ __forceinline__ void copy_run(std::uint32_t to, const std::byte* from, int bytes) {
+  /// A copy holds its address registers for many clocks, so several share them.
+  static __device__ __forceinline__ void copy_run(std::byte* destination, const void* source, int bytes) {
+    std::uint32_t to = shared_address(destination) + lane_index() * 16;
+    const std::byte* from = static_cast<const std::byte*>(source) + lane_index() * 16;
+    bytes -= lane_index() * 16;
     constexpr int burst_bytes = 8 * chunk_bytes;
 #pragma unroll 1
     for (; bytes > 0; bytes -= burst_bytes, to += burst_bytes, from += burst_bytes) {

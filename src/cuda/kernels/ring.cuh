@@ -6,6 +6,7 @@
 
 #include "cuda/kernels/patch.cuh"
 #include "cuda/kernels/shared_memory.cuh"
+#include "cuda/kernels/tile_reader.cuh"
 
 namespace garfish::detail::gpu {
 
@@ -23,11 +24,26 @@ class Ring {
   [[nodiscard]] __device__ __forceinline__ std::uint64_t* empty_barrier() const {
     return &shared_.barriers().empty[stage_];
   }
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t* previous_empty_barrier() const {
+    return &shared_.barriers().empty[(stage_ == 0 ? shared_.layout().stages : stage_) - 1];
+  }
   [[nodiscard]] __device__ __forceinline__ std::byte* activations(int row) const {
-    return shared_.activations(stage_, row);
+    return shared_.row_of(shared_.layout().activations, stage_, row);
   }
   [[nodiscard]] __device__ __forceinline__ std::byte* weights(int row) const {
-    return shared_.weights(stage_, row);
+    return shared_.row_of(shared_.layout().weights, stage_, row);
+  }
+  [[nodiscard]] __device__ __forceinline__ std::byte* tile_scales(int row) const {
+    return shared_.row_of(shared_.layout().tile_scales, stage_, row);
+  }
+  [[nodiscard]] __device__ __forceinline__ std::byte* input_factors(int row) const {
+    return shared_.row_of(shared_.layout().input_factors, stage_, row);
+  }
+  /// A channel tile of the patch.
+  [[nodiscard]] __device__ __forceinline__ TileAddress tile(const PackedWeights& packed, int row,
+                                                            int index) const {
+    return {weights(row) + index * packed.tile_bytes,
+            reinterpret_cast<const float*>(tile_scales(row) + index * tile_scale_bytes)};
   }
 
   /// On the first lap this asks for the phase before the barrier's first, which counts as over.
@@ -38,22 +54,25 @@ class Ring {
   }
 
   /// A consumer warp has issued its last load from the stage.
-  __device__ __forceinline__ void release() const {
-    // The arrival alone does not order ordinary loads before the copy engine's next write. Without this
-    // fence, sums now and then come out wrong under load.
-    if constexpr (on_hopper) ptx::fence_proxy_async(ptx::space_shared);
-    __syncwarp();
-    if (lane_index() == 0) ptx::mbarrier_arrive(empty_barrier());
-  }
+  __device__ __forceinline__ void release() const { release(empty_barrier()); }
+  __device__ __forceinline__ void release_previous() const { release(previous_empty_barrier()); }
 
   __device__ __forceinline__ void advance() {
-    if (++stage_ == shared_.stages()) {
+    if (++stage_ == shared_.layout().stages) {
       stage_ = 0;
       parity_ ^= 1;
     }
   }
 
  private:
+  static __device__ __forceinline__ void release(std::uint64_t* barrier) {
+    // The arrival alone does not order ordinary loads before the copy engine's next write. Without this
+    // fence, sums now and then come out wrong under load.
+    if constexpr (on_hopper) ptx::fence_proxy_async(ptx::space_shared);
+    __syncwarp();
+    if (lane_index() == 0) ptx::mbarrier_arrive(barrier);
+  }
+
   const SharedMemory& shared_;
   int stage_ = 0;
   std::uint32_t parity_ = 0;

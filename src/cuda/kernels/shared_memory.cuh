@@ -24,20 +24,15 @@ class SharedMemory {
         static_cast<std::byte*>(__cvta_shared_to_generic(__shfl_sync(all_lanes, shared_address(memory), 0)));
   }
 
-  [[nodiscard]] __device__ __forceinline__ int stages() const { return layout_.stages; }
+  [[nodiscard]] __device__ __forceinline__ const SharedLayout& layout() const { return layout_; }
 
   [[nodiscard]] __device__ __forceinline__ Barriers& barriers() const {
     return *reinterpret_cast<Barriers*>(base_);
   }
 
-  [[nodiscard]] __device__ __forceinline__ std::byte* activations(int stage, int row) const {
-    return base_ + ring_offset + row * tile_boxes * layout_.box_bytes +
-           stage * layout_.activation_stage_bytes;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ std::byte* weights(int stage, int row) const {
-    return base_ + layout_.weights_offset + row * layout_.weight_row_bytes +
-           stage * layout_.weight_stage_bytes;
+  [[nodiscard]] __device__ __forceinline__ std::byte* row_of(const RingRegion& region, int stage,
+                                                             int row) const {
+    return base_ + region.offset + row * region.row_bytes + stage * region.stage_bytes;
   }
 
   [[nodiscard]] __device__ __forceinline__ float4* partial_sums() const {
@@ -56,7 +51,7 @@ class SharedMemory {
     // A warp initializes one barrier at a time, however many of its lanes ask.
     if (lane_index() == 0) {
 #pragma unroll 1
-      for (int stage = warp; stage < stages(); stage += static_cast<int>(blockDim.x) / warp_lanes) {
+      for (int stage = warp; stage < layout_.stages; stage += static_cast<int>(blockDim.x) / warp_lanes) {
         ptx::mbarrier_init(&barriers().weights_landed[stage], loader_arrivals);
         ptx::mbarrier_init(&barriers().activations_landed[stage], loader_arrivals);
         ptx::mbarrier_init(&barriers().empty[stage], consumer_warps);

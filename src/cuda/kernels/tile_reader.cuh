@@ -1,10 +1,9 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
-#include "cuda/kernels/conversion.cuh"
 #include "cuda/kernels/params.hpp"
+#include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/control.cuh"
 #include "cuda/ptx/mma.cuh"
 
@@ -17,75 +16,59 @@ struct LaneOffsets {
   int byte_pair = keep_in_register(lane_index() / 4 * 2);
 };
 
-/// A lane's view of packed tiles. Pairs from a record hold its even and its odd channel. Each step is fetched
-/// before it is read, in order from 0; steps are compile-time constants once their loop is unrolled.
+struct TileAddress {
+  const std::byte* data;
+  const float* scales;  ///< Of FP8 weights, where the layer has tile scales.
+};
+
+/// A lane's view of a format's tiles, as 16-bit fragments. Pairs of scales are of its even and its odd
+/// channel.
+///
+/// `fetch(weights, lane, tile, step)` comes before `rounded_weights(step)`, in order from 0. Steps are
+/// compile-time constants once their loop is unrolled.
 template <class Format, class Element, RecordKind Records>
-class TileReader {
+class TileReader;
+
+/// A lane's codes for the steps of one chunk.
+class Chunk {
  public:
-  __device__ __forceinline__ void fetch(const PackedWeights& weights, const LaneOffsets& lane,
-                                        const std::byte* tile, int step) {
-    if (step % Format::chunk_steps == 0) {
-      const auto words = load<uint4>(tile + step / Format::chunk_steps * chunk_bytes + lane.codes);
-      words_[0] = words.x;
-      words_[1] = words.y;
-      words_[2] = words.z;
-      words_[3] = words.w;
-    }
-    if (step % Records.steps == 0) {
-      const std::byte* record = tile + (step == 0 ? Format::tile_code_bytes : weights.record_offsets[step]);
-      const std::byte* zeros = record + PackedLayout::record_scale_bytes;
-      scales_ = load<std::uint32_t>(record + lane.wide_pair);
-      if constexpr (!Records.symmetric) {
-        if (weights.zero_kind == ZeroKind::point) {
-          negated_zeros_ = Convert::negated_zeros(load<std::uint16_t>(zeros + lane.byte_pair));
-        }
-        if (weights.zero_kind == ZeroKind::offset) offsets_ = load<std::uint32_t>(zeros + lane.wide_pair);
-      }
-    }
+  __device__ __forceinline__ void fetch(const std::byte* tile, const LaneOffsets& lane, int chunk) {
+    const auto loaded = load<uint4>(tile + chunk * chunk_bytes + lane.codes);
+    words_[0] = loaded.x;
+    words_[1] = loaded.y;
+    words_[2] = loaded.z;
+    words_[3] = loaded.w;
   }
 
-  /// Scaled and offset, with one rounding.
-  [[nodiscard]] __device__ __forceinline__ WeightFragment rounded_weights(int step) const {
-    if constexpr (Records.symmetric && !is_half<Element>) {
-      // Both constants are powers of two, so they take the scale without rounding, and one FMA does it all.
-      // With any other zero point that would shift whole groups. In f16 the magnified scale would overflow.
-      return multiply_add(tiny_codes(step), pair_multiply<Element>(scales_, Convert::magnifiers),
-                          pair_multiply<Element>(scales_, negated_zeros_));
-    } else {
-      const WeightFragment levels = multiply_add(tiny_codes(step), Convert::magnifiers, negated_zeros_);
-      return multiply_add(levels, scales_, offsets_);
-    }
+  template <class Format>
+  [[nodiscard]] __device__ __forceinline__ const std::uint32_t* words_of(int step) const {
+    return words_ + step % Format::chunk_steps * Format::step_words;
   }
 
  private:
-  using Convert = Conversion<Format, Element>;
-
-  [[nodiscard]] __device__ __forceinline__ WeightFragment tiny_codes(int step) const {
-    WeightFragment fragment{};
-#pragma unroll
-    for (int reg = 0; reg < step_registers; ++reg) {
-      fragment.pairs[reg] =
-          Convert::tiny_codes(words_ + step % Format::chunk_steps * Format::step_words, reg);
-    }
-    return fragment;
-  }
-
-  /// Each weight times its channel's factor, plus its channel's addend.
-  static __device__ __forceinline__ WeightFragment multiply_add(WeightFragment fragment,
-                                                                std::uint32_t factors,
-                                                                std::uint32_t addends) {
-#pragma unroll
-    for (int reg = 0; reg < step_registers; ++reg) {
-      fragment.pairs[reg] = pair_fma<Element>(fragment.pairs[reg], pair_broadcast(factors, reg % 2),
-                                              pair_broadcast(addends, reg % 2));
-    }
-    return fragment;
-  }
-
   std::uint32_t words_[chunk_words] = {};
-  std::uint32_t negated_zeros_ = Convert::negated_middles;
-  std::uint32_t scales_ = 0;
-  std::uint32_t offsets_ = 0;
 };
+
+/// The fragment whose register `reg` is `pair_at(reg)`.
+template <class PairAt>
+__device__ __forceinline__ WeightFragment make_fragment(const PairAt& pair_at) {
+  return {{pair_at(0), pair_at(1), pair_at(2), pair_at(3)}};
+}
+
+/// Each weight times its channel's factor, plus its channel's addend.
+template <class Element>
+__device__ __forceinline__ WeightFragment multiply_add(const WeightFragment& weights, std::uint32_t factors,
+                                                       std::uint32_t addends) {
+  return make_fragment([&](int reg) {
+    return pair_fma<Element>(weights.pairs[reg], pair_broadcast(factors, reg % 2),
+                             pair_broadcast(addends, reg % 2));
+  });
+}
+
+template <class Element>
+__device__ __forceinline__ WeightFragment multiply(const WeightFragment& weights, std::uint32_t factors) {
+  return make_fragment(
+      [&](int reg) { return pair_multiply<Element>(weights.pairs[reg], pair_broadcast(factors, reg % 2)); });
+}
 
 }  // namespace garfish::detail::gpu

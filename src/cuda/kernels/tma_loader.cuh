@@ -12,21 +12,23 @@ namespace garfish::detail::gpu {
 
 /// Fills the ring on Hopper, through the copy engine. One thread loads weights, which need not wait for the
 /// kernel before this one, and another loads activations. Inputs and tokens past the end arrive as zeros.
-template <class Format, int BlockTokens>
+template <class Format, int BlockTokens, InputKind Input>
 struct TmaLoader {
+  using Maps = std::conditional_t<is_row_major<Format>, TensorMaps, ActivationMap>;
   static constexpr int arrivals = 1;
 
   /// Requests beyond what keeps DRAM busy only queue up, and all else waits behind them: the activations,
   /// other blocks' weights, and the end of the kernel before. So a deep ring is filled a few stages at a
   /// time.
-  static __device__ __forceinline__ void load_weights(const ProductParams& params, const TensorMaps& maps,
+  static __device__ __forceinline__ void load_weights(const ProductParams& params, const Maps& maps,
                                                       Ring ring) {
     if (lane_index() != 0) return;
     const std::uint64_t policy = l2_policy(params.schedule.token_blocks == 1);
+    const int scale_bytes = std::is_same_v<Format, Fp8> ? params.weights.scale_bytes : 0;
     Ring oldest_in_flight = ring;
     int in_flight = 0;
     for_each_patch<BlockTokens>(params, [&](const Patch& patch) {
-      const int run_bytes = patch.channel_tiles.count * params.weights.tile_bytes;
+      const int tiles = patch.channel_tiles.count;
       const std::byte* from = patch.first_tile(params.weights);
       int input_tile = patch.input_tiles.begin;
       for_each_stage(params, patch, ring, [&](int rows) {
@@ -36,18 +38,25 @@ struct TmaLoader {
           oldest_in_flight.wait_for_weights();
           oldest_in_flight.advance();
         }
-        expect_bytes(ring.weights_barrier(), rows * run_bytes);
+        std::uint64_t* barrier = ring.weights_barrier();
+        const int pre_scale_bytes = Input == InputKind::pre_scaled ? rows * tile_pre_scale_bytes : 0;
+        expect_bytes(barrier, rows * tiles * (params.weights.tile_bytes + scale_bytes) + pre_scale_bytes);
+        if constexpr (Input == InputKind::pre_scaled) {
+          copy_bulk(ring.input_factors(0), params.weights.pre_scale + input_tile * tile_inputs,
+                    pre_scale_bytes, barrier, l2_policy(false));
+        }
 #pragma unroll 1
         for (int row = 0; row < rows; ++row, ++input_tile, from += params.weights.input_tile_stride) {
-          if constexpr (std::is_same_v<Format, Dense>) {
-#pragma unroll 1
-            for (int tile = 0; tile < patch.channel_tiles.count; ++tile) {
-              const int channel_pair = (patch.channel_tiles.begin + tile) * tile_channels / 2;
-              copy_box(ring.weights(row) + tile * params.weights.tile_bytes, &maps.dense_weights,
-                       {0, channel_pair, 0, input_tile * tile_boxes}, ring.weights_barrier(), policy);
-            }
+          if constexpr (is_row_major<Format>) {
+            const int shortfall = params.schedule.channel_tiles.largest() - tiles;
+            copy_box(ring.weights(row), &maps.weights[shortfall], input_tile * Format::bits / 8,
+                     patch.channel_tiles.begin, barrier, policy);
           } else {
-            copy_bulk(ring.weights(row), from, run_bytes, ring.weights_barrier(), policy);
+            copy_bulk(ring.weights(row), from, tiles * params.weights.tile_bytes, barrier, policy);
+          }
+          if (scale_bytes > 0) {
+            copy_bulk(ring.tile_scales(row), patch.tile_scales(params.weights, input_tile),
+                      tiles * scale_bytes, barrier, policy);
           }
         }
       });
@@ -57,23 +66,31 @@ struct TmaLoader {
   /// This also lets the next kernel start, once the rest of the work fits in the ring. That kernel's first
   /// loads then keep DRAM busy while this one adds up and stores; any sooner, they would only take bandwidth
   /// from this one.
-  static __device__ __forceinline__ void load_activations(const ProductParams& params, const TensorMaps& maps,
+  static __device__ __forceinline__ void load_activations(const ProductParams& params, const Maps& maps,
                                                           Ring ring) {
     if (lane_index() != 0) return;
     prefetch_tensor_map(&maps.activations);
     wait_for_previous_kernel();
     if (params.schedule.fits_in_ring) release_next_kernel();
     for_each_patch<BlockTokens>(params, [&](const Patch& patch) {
-      std::int32_t corner[] = {patch.input_tiles.begin * tile_inputs, patch.tokens.begin};
+      constexpr int boxes = tile_boxes(Input);
+      const bool has_scales = Input == InputKind::fp8 && params.x.group_scales != nullptr;
+      const int scale_bytes = has_scales ? round_up(patch.tokens.count * 4, 16) : 0;
+      std::int32_t corner[] = {patch.input_tiles.begin * boxes * box_row_bytes, patch.tokens.begin};
       for_each_stage(params, patch, ring, [&](int rows) {
-        expect_bytes(ring.activations_barrier(), rows * tile_boxes * params.shared.box_bytes);
+        std::uint64_t* barrier = ring.activations_barrier();
+        expect_bytes(barrier, rows * (params.shared.activations.row_bytes + scale_bytes));
 #pragma unroll 1
         for (int row = 0; row < rows; ++row) {
+          if (has_scales) {
+            const float* scales = params.x.group_scales + corner[0] / tile_inputs * params.x.group_stride;
+            copy_bulk(ring.input_factors(row), scales + corner[1], scale_bytes, barrier, l2_policy(false));
+          }
 #pragma unroll
-          for (int box = 0; box < tile_boxes; ++box, corner[0] += box_inputs) {
+          for (int box = 0; box < boxes; ++box, corner[0] += box_row_bytes) {
             ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
                                       ring.activations(row) + box * params.shared.box_bytes,
-                                      &maps.activations, corner, ring.activations_barrier());
+                                      &maps.activations, corner, barrier);
           }
         }
       });

@@ -22,6 +22,11 @@ __device__ __forceinline__ void release_next_kernel() {
   if constexpr (on_hopper) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+/// Into L2, where it cannot go stale.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// A block-wide barrier for the first `Threads` threads alone.
 template <int Threads>
 __device__ __forceinline__ void sync_first_threads() {

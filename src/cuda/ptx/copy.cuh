@@ -66,14 +66,13 @@ __device__ __forceinline__ void copy_bulk(void* to, const void* from, int bytes,
       : "memory");
 }
 
-/// The same for the box of a four-dimensional tensor that starts at `corner`.
-__device__ __forceinline__ void copy_box(void* to, const CUtensorMap* map, int4 corner,
+/// The same for the box of a five-dimensional tensor that starts at (0, 0, 0, `fourth`, `fifth`).
+__device__ __forceinline__ void copy_box(void* to, const CUtensorMap* map, int fourth, int fifth,
                                          std::uint64_t* barrier, std::uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
-      "[%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-      "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(shared_address(barrier)),
-      "l"(policy)
+      "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%2, %2, %2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(map), "r"(0), "r"(fourth), "r"(fifth), "r"(shared_address(barrier)), "l"(policy)
       : "memory");
 }
 

@@ -24,6 +24,10 @@ __device__ __forceinline__ void add(SumFragment& sums, const SumFragment& more) 
   sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z, sums.w + more.w};
 }
 
+__device__ __forceinline__ void scale_tokens(SumFragment& sums, float2 factors) {
+  sums = {sums.x * factors.x, sums.y * factors.y, sums.z * factors.x, sums.w * factors.y};
+}
+
 template <class Element>
 __device__ __forceinline__ void mma(SumFragment& sums, const WeightFragment& weights,
                                     const ActivationFragment& activations) {
@@ -39,6 +43,12 @@ __device__ __forceinline__ void mma(SumFragment& sums, const WeightFragment& wei
     GARFISH_MMA("bf16");
   }
 #undef GARFISH_MMA
+}
+
+__device__ __forceinline__ std::uint32_t load_shared_16(std::uint32_t address) {
+  std::uint32_t value = 0;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
 }
 
 /// Loads four matrices of 8 by 8 from shared memory. Lane l points at row l % 8 of matrix l / 8.

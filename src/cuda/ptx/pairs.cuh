@@ -53,6 +53,13 @@ __device__ __forceinline__ std::uint32_t pair_broadcast(std::uint32_t pair, int 
 }
 
 template <class Element>
+__device__ __forceinline__ float2 floats_from_pair(std::uint32_t pair) {
+  if constexpr (!is_half<Element>) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+  return {Half{static_cast<std::uint16_t>(pair)}.to_float(),
+          Half{static_cast<std::uint16_t>(pair >> 16)}.to_float()};
+}
+
+template <class Element>
 __device__ __forceinline__ std::uint32_t pair_from_floats(float low, float high) {
   std::uint32_t pair = 0;
   if constexpr (is_half<Element>) {

@@ -2,11 +2,12 @@
 
 #include <cstdint>
 
+#include "core/float8.hpp"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
 
-// A warpgroup's asynchronous product of 64 channels by 16 inputs from registers with activations from shared
-// memory. Each warp supplies 16 channels, and its fragments are those of `mma.sync`.
+// A warpgroup's asynchronous product of 64 channels by 32 bytes of inputs from registers with activations
+// from shared memory. Each warp supplies 16 channels, and its fragments are those of `mma.sync`.
 
 namespace garfish::detail::gpu {
 
@@ -47,6 +48,8 @@ __device__ __forceinline__ void pin(WeightFragment& weights) {
                  "+r"(weights.pairs[3]));
 }
 
+enum class Accumulate { no = 0, yes = 1 };
+
 // The instruction names each of its registers, so the lists are built up by token count.
 // clang-format off
 #define GARFISH_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -66,33 +69,35 @@ __device__ __forceinline__ void pin(WeightFragment& weights) {
 #define GARFISH_BIND_64(i) GARFISH_BIND_32(i), GARFISH_BIND_32((i) + 4)
 #define GARFISH_BIND_128(i) GARFISH_BIND_64(i), GARFISH_BIND_64((i) + 8)
 
-#define GARFISH_WGMMA(tokens, type, operands, ...)                                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." type "." type                    \
-               " {" GARFISH_SUMS_##tokens "}, " operands ", 1, 1, 1, 0;"                               \
+#define GARFISH_WGMMA(tokens, kind, operands, options, ...)                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens kind                                        \
+               " {" GARFISH_SUMS_##tokens "}, " operands options                                       \
                : __VA_ARGS__                                                                           \
                : "r"(weights.pairs[0]), "r"(weights.pairs[1]), "r"(weights.pairs[2]),                  \
-                 "r"(weights.pairs[3]), "l"(activations))
+                 "r"(weights.pairs[3]), "l"(activations), "n"(static_cast<int>(Adds)))
 
 #define GARFISH_WIDTH(tokens, operands, ...)                                                           \
-  template <class Element>                                                                             \
+  template <class Element, Accumulate Adds = Accumulate::yes>                                          \
   __device__ __forceinline__ void wgmma(SumFragment (&sums)[(tokens) / 8], const WeightFragment& weights, \
                                         std::uint64_t activations) {                                   \
-    if constexpr (is_half<Element>) {                                                                  \
-      GARFISH_WGMMA(tokens, "f16", operands, __VA_ARGS__);                                             \
+    if constexpr (std::is_same_v<Element, E4m3>) {                                                     \
+      GARFISH_WGMMA(tokens, "k32.f32.e4m3.e4m3", operands, ", 1, 1;", __VA_ARGS__);                    \
+    } else if constexpr (is_half<Element>) {                                                           \
+      GARFISH_WGMMA(tokens, "k16.f32.f16.f16", operands, ", 1, 1, 0;", __VA_ARGS__);                   \
     } else {                                                                                           \
-      GARFISH_WGMMA(tokens, "bf16", operands, __VA_ARGS__);                                            \
+      GARFISH_WGMMA(tokens, "k16.f32.bf16.bf16", operands, ", 1, 1, 0;", __VA_ARGS__);                 \
     }                                                                                                  \
   }
 
-GARFISH_WIDTH(16, "{%8, %9, %10, %11}, %12", GARFISH_BIND_16(0))
-GARFISH_WIDTH(32, "{%16, %17, %18, %19}, %20", GARFISH_BIND_32(0))
-GARFISH_WIDTH(48, "{%24, %25, %26, %27}, %28", GARFISH_BIND_32(0), GARFISH_BIND_16(4))
-GARFISH_WIDTH(64, "{%32, %33, %34, %35}, %36", GARFISH_BIND_64(0))
-GARFISH_WIDTH(96, "{%48, %49, %50, %51}, %52", GARFISH_BIND_64(0), GARFISH_BIND_32(8))
-GARFISH_WIDTH(128, "{%64, %65, %66, %67}, %68", GARFISH_BIND_128(0))
-GARFISH_WIDTH(160, "{%80, %81, %82, %83}, %84", GARFISH_BIND_128(0), GARFISH_BIND_32(16))
-GARFISH_WIDTH(192, "{%96, %97, %98, %99}, %100", GARFISH_BIND_128(0), GARFISH_BIND_64(16))
-GARFISH_WIDTH(256, "{%128, %129, %130, %131}, %132", GARFISH_BIND_128(0), GARFISH_BIND_128(16))
+GARFISH_WIDTH(16, "{%8, %9, %10, %11}, %12, %13", GARFISH_BIND_16(0))
+GARFISH_WIDTH(32, "{%16, %17, %18, %19}, %20, %21", GARFISH_BIND_32(0))
+GARFISH_WIDTH(48, "{%24, %25, %26, %27}, %28, %29", GARFISH_BIND_32(0), GARFISH_BIND_16(4))
+GARFISH_WIDTH(64, "{%32, %33, %34, %35}, %36, %37", GARFISH_BIND_64(0))
+GARFISH_WIDTH(96, "{%48, %49, %50, %51}, %52, %53", GARFISH_BIND_64(0), GARFISH_BIND_32(8))
+GARFISH_WIDTH(128, "{%64, %65, %66, %67}, %68, %69", GARFISH_BIND_128(0))
+GARFISH_WIDTH(160, "{%80, %81, %82, %83}, %84, %85", GARFISH_BIND_128(0), GARFISH_BIND_32(16))
+GARFISH_WIDTH(192, "{%96, %97, %98, %99}, %100, %101", GARFISH_BIND_128(0), GARFISH_BIND_64(16))
+GARFISH_WIDTH(256, "{%128, %129, %130, %131}, %132, %133", GARFISH_BIND_128(0), GARFISH_BIND_128(16))
 // clang-format on
 
 }  // namespace garfish::detail::gpu

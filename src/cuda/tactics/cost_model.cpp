@@ -23,6 +23,8 @@ struct LoopCosts {
 constexpr LoopCosts decode_costs{.tile = 44.3, .stage_latency = 457};
 constexpr LoopCosts batch_costs{.tile = 55.5, .stage_latency = 393};
 constexpr double tensor_clocks_per_tile_and_token = 0.993;
+constexpr double fp8_share = 0.55;
+constexpr double input_stage_us = 1;
 constexpr double cublas_clocks_per_tile_and_token = 1.22;
 constexpr double loader_clocks_per_row = 179;
 constexpr double load_latency_clocks = 1640;
@@ -46,6 +48,9 @@ double soft_maximum(std::initializer_list<double> limits, double power) {
 /// The work of converting a tile, against that for symmetric int4 and bf16.
 double conversion_work(const Kernel& kernel, const Scheme& scheme) {
   if (scheme.is_dense()) return 2.14;  // Nothing is converted, but four times the bytes come from L2.
+  if (kernel.input == InputKind::fp8) return is_tiled(scheme) ? 0.95 : 1.1;
+  if (scheme.weight_type == WeightType::fp8) return 1.7;
+  if (!has_integer_codes(scheme)) return scheme.weight_type == WeightType::nvfp4 ? 1.35 : 1.25;
   const double width = scheme.weight_bits() == 8 ? 1.15 : 1;
   if (kernel.records == fine_records) return 1.45 * width;
   return kernel.records.symmetric && kernel.activation_dtype == DType::bf16 ? width : 1.14 * width;
@@ -79,7 +84,9 @@ double row_clocks(const KernelTactic& tactic, const Geometry& geometry, const Sc
   const double tiles = is_decode ? round_up(geometry.schedule.channel_tiles.largest(), tactic.warp_columns)
                                  : tactic.tile_capacity();
   const double rows_at_once = tactic.stage_rows() * concurrent;
-  return soft_maximum({tiles * costs.tile * work, tiles * kernel.tokens * tensor_clocks_per_tile_and_token,
+  return soft_maximum({tiles * costs.tile * work,
+                       tiles * kernel.tokens * tensor_clocks_per_tile_and_token *
+                           (kernel.input == InputKind::fp8 ? fp8_share : 1),
                        costs.stage_latency * work / rows_at_once, loader_clocks_per_row / concurrent,
                        load_latency_clocks / ((geometry.shared.stages - 1) * rows_at_once)},
                       2.19);
@@ -106,7 +113,8 @@ double estimate_us(const KernelTactic& tactic, const PackedLayout& layout, const
       filling_stages * tactic.stage_rows() * row_us + adding_us(tactic, geometry, occupancy.concurrent);
   const double memory_us = static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
   const bool leaves_room = occupancy.concurrent < tactic.blocks_per_multiprocessor;
-  return (leaves_room ? 0 : no_room_for_next_kernel_us) +
+  const bool follows_stage = InputStage::always_runs(layout.spec, input_form(tactic.kernel, layout));
+  return (follows_stage ? input_stage_us : 0) + (leaves_room ? 0 : no_room_for_next_kernel_us) +
          soft_maximum({rows * row_us, memory_us}, 5.77) *
              (tactic.blocks_per_multiprocessor > 1 ? doubling_up_ratio : 1) +
          occupancy.rounds * patch_overhead_us;
@@ -116,8 +124,10 @@ double estimate_cublas_us(const PackedLayout& layout, const GpuProperties& gpu, 
   constexpr double launch_us = 3.1;
   const Scheme& scheme = layout.spec.scheme;
   const double f32_slowdown = scheme.weight_type == WeightType::tf32 ? 2 : 15;
+  const double narrow_share = scheme.is_dense() ? 1 : fp8_share;
   const double clocks = static_cast<double>(layout.tile_count()) * static_cast<double>(tokens) *
-                        cublas_clocks_per_tile_and_token * (scheme.dtype() == DType::f32 ? f32_slowdown : 1);
+                        cublas_clocks_per_tile_and_token *
+                        (scheme.dtype() == DType::f32 ? f32_slowdown : narrow_share);
   const double memory_us = static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
   return launch_us + soft_maximum({clocks / (gpu.multiprocessors * clocks_per_us), memory_us}, 2.3);
 }

@@ -5,18 +5,21 @@
 
 #include "backend/backend.hpp"
 #include "cuda/cublas/product.hpp"
-#include "cuda/input_stage.hpp"
+#include "cuda/input/input_stage.hpp"
 #include "cuda/runtime.hpp"
 #include "tuning/exploration.hpp"
 
 namespace garfish::detail::gpu {
 
-/// Runs a dense layer with cuBLASLt. Operands whose rows are not aligned pass through the workspace, so
-/// every algorithm sees the alignment that it was chosen for.
+/// Runs a dense or FP8 layer with cuBLASLt. Operands whose rows are not aligned pass through the workspace,
+/// so every algorithm sees the alignment that it was chosen for.
 class CublasExecutor final : public Executor {
  public:
   /// Takes the heuristic's first choice for each call. `gpu` outlives the executor.
   CublasExecutor(const GpuProperties& gpu, const PackedLayout& layout, std::size_t cublas_workspace_size);
+
+  /// Whether cuBLASLt computes just what the layer's scheme says.
+  [[nodiscard]] static bool can_run(const GpuProperties& gpu, const PackedLayout& layout);
 
   /// Enters the algorithms that can run this many tokens, until the contest closes.
   void search(std::int64_t tokens, Contest& contest) const;
@@ -32,12 +35,15 @@ class CublasExecutor final : public Executor {
  private:
   /// For operands as the workspace holds them.
   [[nodiscard]] DenseShape shape(std::int64_t tokens) const;
+  [[nodiscard]] std::size_t output_copy_size(std::int64_t tokens) const;
+  [[nodiscard]] bool copies_output(const ConstMatrix& y) const;
   [[nodiscard]] std::unique_ptr<const Executor> pinned(std::int64_t tokens, const Setting& setting) const;
 
   const GpuProperties& gpu_;
   cublasLtHandle_t handle_;
   PackedLayout layout_;
   std::size_t cublas_workspace_size_;
+  Scaling scaling_;
   InputStage input_stage_;
   std::string name_{heuristic_tactic};
   /// Checked against each call's shape; the heuristic serves those that it cannot run.

@@ -11,14 +11,15 @@
 namespace garfish::detail::gpu {
 namespace {
 
-int shared_budget(const GpuProperties& gpu, int blocks_per_multiprocessor) {
+int shared_budget(const GpuProperties& gpu, int blocks_per_multiprocessor, bool follows_stage) {
   constexpr int reserved_bytes = 1024;  // The system keeps this much of each block's share.
-  return std::min(gpu.shared_bytes_per_multiprocessor / blocks_per_multiprocessor - reserved_bytes,
-                  gpu.shared_bytes_per_block);
+  const int bytes = gpu.shared_bytes_per_multiprocessor - (follows_stage ? staging_shared_bytes : 0);
+  return std::min(bytes / blocks_per_multiprocessor - reserved_bytes, gpu.shared_bytes_per_block);
 }
 
 void add_kernel_tactics(Executors& executors, const GpuProperties& gpu, const PackedLayout& layout,
                         const LoadedKernel& kernel, Target target, bool batch_invariant) {
+  const bool follows_stage = InputStage::always_runs(layout.spec, input_form(kernel, layout));
   const int column_multiple = kernel.family == Family::batch ? 4 : 1;
   for (int rows = 1; kernel.consumer_warps % (rows * column_multiple) == 0; rows *= 2) {
     for (const int split : splits) {
@@ -27,7 +28,7 @@ void add_kernel_tactics(Executors& executors, const GpuProperties& gpu, const Pa
                                   split,
                                   kernel.consumer_warps / rows,
                                   blocks,
-                                  shared_budget(gpu, blocks),
+                                  shared_budget(gpu, blocks, follows_stage),
                                   batch_invariant && kernel.family == Family::decode};
         if (fits(tactic, layout))
           executors.push_back(std::make_unique<KernelExecutor>(gpu, layout, tactic, target));
@@ -84,7 +85,7 @@ Executors list_executors(const GpuProperties& gpu, const PackedLayout& layout, c
 void search_executors(const GpuProperties& gpu, const PackedLayout& layout, const LinearOptions& options,
                       std::int64_t tokens, Contest& contest) {
   constexpr std::int64_t fewest_expanded_tokens = 1024;
-  if (layout.spec.scheme.is_dense()) {
+  if (CublasExecutor::can_run(gpu, layout)) {
     unless_cublas_fails([&] {
       CublasExecutor(gpu, layout, options.cublas_workspace_size).search(tokens, contest);
       return nullptr;
@@ -97,7 +98,7 @@ void search_executors(const GpuProperties& gpu, const PackedLayout& layout, cons
 std::unique_ptr<const Executor> restore_executor(const GpuProperties& gpu, const PackedLayout& layout,
                                                  const LinearOptions& options, std::int64_t tokens,
                                                  const std::string& name) {
-  if (!layout.spec.scheme.is_dense())
+  if (!CublasExecutor::can_run(gpu, layout))
     return name == ExpandingExecutor::tactic ? try_expanding(gpu, layout) : nullptr;
   return unless_cublas_fails(
       [&] { return CublasExecutor(gpu, layout, options.cublas_workspace_size).restore(tokens, name); });

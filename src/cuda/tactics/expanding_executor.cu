@@ -22,13 +22,13 @@ constexpr int finish_thread_tokens = 8;
 /// A thread has one channel of every `gridDim.y`-th token.
 __global__ void __launch_bounds__(finish_threads)
     finish_kernel(const float* sums, std::int64_t stride, const ChannelEpilogue* epilogues, float alpha,
-                  Matrix y) {
+                  TokenFactors factors, Matrix y) {
   const std::int64_t channel = std::int64_t{blockIdx.x} * finish_threads + threadIdx.x;
   if (channel >= y.columns) return;
   const ChannelEpilogue epilogue = epilogues[channel];
 #pragma unroll 4
   for (std::int64_t token = blockIdx.y; token < y.rows; token += gridDim.y) {
-    store_float(y, token, channel, epilogue(__ldg(sums + token * stride + channel), alpha));
+    store_float(y, token, channel, epilogue(__ldg(sums + token * stride + channel) * factors(token), alpha));
   }
 }
 
@@ -47,11 +47,11 @@ ExpandingExecutor::ExpandingExecutor(const GpuProperties& gpu, const PackedLayou
       handle_(cublas_handle(gpu)),
       layout_(layout),
       expand_(expand.function),
-      input_stage_(layout),
+      input_stage_(gpu, layout),
       chunk_tiles_(count_chunk_tiles(layout)) {
   load_kernel(reinterpret_cast<const void*>(&finish_kernel));
   // An odd multiple of 8 is the least aligned stride that the input stage lets through.
-  const std::int64_t x_stride = round_up(layout.spec.inputs, 16) + 8;
+  const std::int64_t x_stride = round_up(layout.positions(), 16) + 8;
   for (std::size_t index = 0; index < algorithms_.size(); ++index) {
     algorithms_[index] =
         CublasProduct(handle_, shape(std::int64_t{1} << index, chunk_tiles_ * tile_channels, x_stride))
@@ -64,7 +64,7 @@ DenseShape ExpandingExecutor::shape(std::int64_t tokens, std::int64_t channels, 
           .output_dtype = DType::f32,
           .tokens = tokens,
           .outputs = channels,
-          .inputs = layout_.spec.inputs,
+          .inputs = layout_.positions(),
           .x_stride = x_stride,
           .weights_stride = layout_.padded_inputs(),
           .y_stride = chunk_tiles_ * tile_channels,
@@ -88,7 +88,8 @@ void ExpandingExecutor::run(const Call& call) const {
   const DeviceScope scope(gpu_.index);
   Call plain = call;
   plain.dependent_launch = false;
-  const ConstMatrix x = input_stage_.prepare(plain);
+  const StagedInput input = input_stage_.prepare(plain);
+  const ConstMatrix& x = input.x;
   std::byte* cublas_workspace = call.workspace + input_stage_.workspace_size(x.rows);
   auto* dense = reinterpret_cast<std::uint16_t*>(cublas_workspace + cublas_workspace_size);
   auto* sums = reinterpret_cast<float*>(cublas_workspace + cublas_workspace_size + dense_bytes());
@@ -118,7 +119,8 @@ void ExpandingExecutor::run(const Call& call) const {
       y.columns = std::min(product.outputs, y.columns - channel);
       const dim3 grid(ceil_div(y.columns, finish_threads), ceil_div(tokens, finish_thread_tokens));
       finish_kernel<<<grid, finish_threads, 0, call.stream>>>(
-          sums, product.y_stride, params.weights.epilogues + channel, call.alpha, y);
+          sums, product.y_stride, params.weights.epilogues + channel, call.alpha,
+          {input.token_scales != nullptr ? input.token_scales + token : nullptr, call.device_alpha}, y);
       check(cudaGetLastError(), "launch a kernel");
     }
   }

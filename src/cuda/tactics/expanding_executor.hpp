@@ -6,7 +6,7 @@
 
 #include "backend/executor.hpp"
 #include "cuda/cublas/product.hpp"
-#include "cuda/input_stage.hpp"
+#include "cuda/input/input_stage.hpp"
 #include "cuda/tactics/kernel_loader.hpp"
 
 namespace garfish::detail::gpu {

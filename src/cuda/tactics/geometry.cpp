@@ -1,6 +1,7 @@
 #include "cuda/tactics/geometry.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/sizes.hpp"
 
@@ -27,20 +28,32 @@ SharedLayout lay_out_shared(const KernelTactic& tactic, const PackedLayout& layo
                             int box_tokens) {
   const bool is_decode = tactic.kernel.family == Family::decode;
   const int rows = tactic.stage_rows();
-  const int activation_row = tile_boxes * box_tokens * box_row_bytes;
+  const InputKind input = tactic.kernel.input;
+  const int box_bytes = box_tokens * box_row_bytes;
   // The batch kernel reads all of its tile, whatever part of it the patch has.
-  const int weight_row = (is_decode ? patch_tiles : tactic.tile_capacity()) * layout.tile_bytes;
-  const int stage_bytes = rows * (activation_row + weight_row);
+  const int tiles = is_decode ? patch_tiles : tactic.tile_capacity();
+  const bool has_group_scales =
+      input == InputKind::fp8 && layout.spec.scheme.input_rounding == InputRounding::fp8_per_group;
+  const int activation_row = tile_boxes(input) * box_bytes;
+  const int weight_row = tiles * layout.tile_bytes;
+  const int scale_row = layout.has_tile_scales() ? tiles * tile_scale_bytes : 0;
+  const int factor_row = input == InputKind::pre_scaled ? tile_pre_scale_bytes
+                         : has_group_scales             ? box_tokens * int{sizeof(float)}
+                                                        : 0;
   const int room = tactic.shared_budget - ring_offset - patch_tiles * tile_epilogue_bytes;
-  const int stages = std::min(room / stage_bytes, max_stages);
+  const int stages =
+      std::min(room / (rows * (activation_row + weight_row + scale_row + factor_row)), max_stages);
+  int end = ring_offset;
+  const auto region = [&](int row_bytes) {
+    return RingRegion{std::exchange(end, end + stages * rows * row_bytes), rows * row_bytes, row_bytes};
+  };
   return {.stages = stages,
-          .box_bytes = box_tokens * box_row_bytes,
-          .activation_stage_bytes = rows * activation_row,
-          .weight_row_bytes = weight_row,
-          .weight_stage_bytes = rows * weight_row,
-          .weights_offset = ring_offset + stages * rows * activation_row,
-          .epilogue_offset =
-              ring_offset + std::max(stages * stage_bytes, partial_sum_bytes(tactic, patch_tiles))};
+          .box_bytes = box_bytes,
+          .activations = region(activation_row),
+          .weights = region(weight_row),
+          .tile_scales = region(scale_row),
+          .input_factors = region(factor_row),
+          .epilogue_offset = std::max(end, ring_offset + partial_sum_bytes(tactic, patch_tiles))};
 }
 
 /// The fewest blocks that hold the channels, or more if those would leave multiprocessors idle. An idle one
@@ -56,7 +69,7 @@ int count_channel_blocks(const KernelTactic& tactic, const PackedLayout& layout,
 /// more, since no other kernel waits behind it there.
 int count_stages_in_flight(const KernelTactic& tactic, const SharedLayout& shared) {
   const int bytes = tactic.blocks_per_multiprocessor == 1 ? 48 << 10 : 28 << 10;
-  return std::clamp((bytes + shared.weight_stage_bytes / 2) / shared.weight_stage_bytes, 2, shared.stages);
+  return std::clamp((bytes + shared.weights.stage_bytes / 2) / shared.weights.stage_bytes, 2, shared.stages);
 }
 
 }  // namespace
@@ -98,14 +111,25 @@ bool fits(const KernelTactic& tactic, const PackedLayout& layout) {
          shared.epilogue_offset + patch_tiles * tile_epilogue_bytes <= tactic.shared_budget;
 }
 
+InputForm input_form(const Kernel& kernel, const PackedLayout& layout) {
+  if (kernel.input != InputKind::fp8) return {.applies_pre_scale = kernel.input == InputKind::pre_scaled};
+  return {.type = is_tiled(layout.spec.scheme) ? StagedType::interleaved_fp8 : StagedType::fp8};
+}
+
 PackedWeights kernel_view(const PackedLayout& layout, const std::byte* packed, bool settled) {
-  PackedWeights weights{.tiles = packed,
-                        .epilogues = layout.epilogues(packed),
-                        .input_tile_stride = layout.tile_offset(0, 1),
-                        .tile_bytes = layout.tile_bytes,
-                        .record_offsets = {},
-                        .zero_kind = layout.spec.scheme.zero_kind,
-                        .settled = settled};
+  PackedWeights weights{
+      .tiles = packed,
+      .epilogues = layout.epilogues(packed),
+      .tile_scales = layout.tile_scales(packed),
+      .pre_scale = reinterpret_cast<const std::uint16_t*>(packed + layout.narrow_pre_scale_offset),
+      .input_tile_stride = layout.input_tile_stride,
+      .channel_tile_stride = layout.channel_tile_stride,
+      .channel_tiles = layout.channel_tiles,
+      .tile_bytes = layout.tile_bytes,
+      .scale_bytes = layout.has_tile_scales() ? tile_scale_bytes : 0,
+      .record_offsets = {},
+      .zero_kind = layout.spec.scheme.zero_kind,
+      .settled = settled};
   for (int step = 0; step < tile_steps; ++step) {
     weights.record_offsets[step] =
         layout.tile_code_bytes + step * layout.tile_records / tile_steps * layout.record_bytes;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "cuda/input/input_stage.hpp"
 #include "cuda/kernels/params.hpp"
 #include "cuda/tactics/kernel_loader.hpp"
 #include "weights/layout.hpp"
@@ -42,6 +43,8 @@ Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, s
 
 /// Whether the tactic can run the layer, for every number of tokens.
 bool fits(const KernelTactic& tactic, const PackedLayout& layout);
+
+InputForm input_form(const Kernel& kernel, const PackedLayout& layout);
 
 /// The packed buffer of a call as kernels take it.
 PackedWeights kernel_view(const PackedLayout& layout, const std::byte* packed, bool settled);

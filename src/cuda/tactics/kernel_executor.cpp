@@ -10,19 +10,24 @@
 namespace garfish::detail::gpu {
 namespace {
 
-Activations activations_of(const ConstMatrix& x) {
-  return {.data = static_cast<const std::uint16_t*>(x.data),
-          .stride = x.row_stride,
+Activations activations_of(const StagedInput& input) {
+  const ConstMatrix& x = input.x;
+  const int element_bytes = bit_width(x.dtype) / 8;
+  return {.data = static_cast<const std::byte*>(x.data),
+          .stride_bytes = x.row_stride * element_bytes,
           .tokens = static_cast<int>(x.rows),
-          .inputs = static_cast<int>(x.columns)};
+          .row_bytes = static_cast<int>(x.columns) * element_bytes,
+          .group_scales = input.group_scales,
+          .group_stride = round_up(x.rows, group_token_multiple)};
 }
 
-Destination destination_of(const Call& call) {
+Destination destination_of(const Call& call, const StagedInput& input) {
   const Matrix& y = call.y;
   return {.data = static_cast<std::uint16_t*>(y.data),
           .stride = y.row_stride,
           .channels = static_cast<int>(y.columns),
           .alpha = call.alpha,
+          .factors = {input.token_scales, call.device_alpha},
           .takes_pairs = is_aligned(y.data, 4) && y.row_stride % 2 == 0 && y.columns % 2 == 0};
 }
 
@@ -30,16 +35,25 @@ Destination destination_of(const Call& call) {
 
 KernelExecutor::KernelExecutor(const GpuProperties& gpu, const PackedLayout& layout,
                                const KernelTactic& tactic, Target target)
-    : gpu_(gpu), layout_(layout), tactic_(tactic), target_(target), input_stage_(layout) {
+    : gpu_(gpu),
+      layout_(layout),
+      tactic_(tactic),
+      target_(target),
+      input_stage_(gpu, layout, input_form(tactic.kernel, layout)) {
   if (target == Target::hopper) encode_.emplace();
+}
+
+std::string KernelExecutor::family_name() const {
+  const LoadedKernel& kernel = tactic_.kernel;
+  return concat(target_ == Target::portable ? "portable " : "", kernel.input == InputKind::fp8 ? "FP8 " : "",
+                kernel.input == InputKind::pre_scaled ? "pre-scaling " : "",
+                kernel.family == Family::decode ? "decode " : "batch ");
 }
 
 std::string KernelExecutor::name() const {
   const LoadedKernel& kernel = tactic_.kernel;
-  return concat(target_ == Target::portable ? "portable " : "",
-                kernel.family == Family::decode ? "decode " : "batch ",
-                tactic_.tile_capacity() * tile_channels, "x", kernel.tokens, ", warps ", tactic_.warp_columns,
-                "x", tactic_.stage_rows(), ", split ", tactic_.split,
+  return concat(family_name(), tactic_.tile_capacity() * tile_channels, "x", kernel.tokens, ", warps ",
+                tactic_.warp_columns, "x", tactic_.stage_rows(), ", split ", tactic_.split,
                 tactic_.blocks_per_multiprocessor == 2 ? ", half SM" : "");
 }
 
@@ -59,7 +73,7 @@ std::size_t KernelExecutor::workspace_used(const ConstMatrix& x, const ConstMatr
 /// inputs.
 std::string KernelExecutor::summation_order() const {
   if (tactic_.kernel.family == Family::batch)
-    return concat("batch ", tactic_.split, " ", tactic_.stage_rows());
+    return concat(family_name(), tactic_.split, " ", tactic_.stage_rows());
   return tactic_.fixed_patches ? name() : "";
 }
 
@@ -71,24 +85,27 @@ void KernelExecutor::run(const Call& call) const {
   Call allowed = call;
   allowed.dependent_launch = call.dependent_launch && target_ == Target::hopper;
 
-  ProductParams params{
-      .weights = kernel_view(layout_, call.packed, call.settled),
-      .x = activations_of(input_stage_.prepare(allowed)),
-      .y = destination_of(call),
-      .schedule = geometry.schedule,
-      .shared = geometry.shared,
-  };
+  const StagedInput input = input_stage_.prepare(allowed);
+  ProductParams params{.weights = kernel_view(layout_, call.packed, call.settled),
+                       .x = activations_of(input),
+                       .y = destination_of(call, input),
+                       .schedule = geometry.schedule,
+                       .shared = geometry.shared};
   TensorMaps maps{};
-  if (encode_) {
-    maps.activations = encode_->activations(params.x, geometry.shared.box_bytes / box_row_bytes);
-    if (layout_.spec.scheme.is_dense()) maps.dense_weights = encode_->dense_weights(layout_, call.packed);
+  if (encode_) maps.activations = encode_->activations(params.x, geometry.shared.box_bytes / box_row_bytes);
+  if (encode_ && !is_tiled(layout_.spec.scheme)) {
+    const int tiles = geometry.schedule.channel_tiles.largest();
+    maps.weights[0] = encode_->row_major_weights(layout_, call.packed, tiles);
+    if (tiles * geometry.schedule.channel_blocks > layout_.channel_tiles)
+      maps.weights[1] = encode_->row_major_weights(layout_, call.packed, tiles - 1);
   }
   launch_kernel(tactic_.kernel.function,
                 {.grid = dim3(static_cast<unsigned>(geometry.schedule.clusters * tactic_.split)),
                  .threads = tactic_.kernel.threads,
                  .shared_bytes = geometry.shared_bytes,
                  .cluster_size = tactic_.split,
-                 .dependent = allowed.dependent_launch,
+                 // Even in a plain call, our own input stage is safe to overlap.
+                 .dependent = target_ == Target::hopper && (call.dependent_launch || input.is_copy),
                  .stream = call.stream},
                 params, maps);
 }

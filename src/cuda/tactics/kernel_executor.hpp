@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "backend/executor.hpp"
-#include "cuda/input_stage.hpp"
+#include "cuda/input/input_stage.hpp"
 #include "cuda/tactics/geometry.hpp"
 #include "cuda/tensor_map.hpp"
 
@@ -24,6 +24,8 @@ class KernelExecutor final : public Executor {
   void run(const Call& call) const override;
 
  private:
+  [[nodiscard]] std::string family_name() const;
+
   const GpuProperties& gpu_;
   PackedLayout layout_;
   KernelTactic tactic_;

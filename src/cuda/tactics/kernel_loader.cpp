@@ -1,5 +1,7 @@
 #include "cuda/tactics/kernel_loader.hpp"
 
+#include <algorithm>
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <span>
@@ -7,9 +9,9 @@
 #include <utility>
 
 #include "core/errors.hpp"
+#include "cuda/input/input_stage.hpp"
 #include "cuda/launch.hpp"
-#include "formats/integer.hpp"
-#include "formats/row_major.hpp"
+#include "formats/formats.hpp"
 
 namespace garfish::detail::gpu {
 namespace {
@@ -20,19 +22,38 @@ constexpr bool is_one_of = (std::is_same_v<Format, Built> || ...);
 std::vector<Kernel> compiled_kernels(const Scheme& scheme, Target target) {
   const auto of_format = [&]<class Format>(Format) -> std::vector<Kernel> {
     if constexpr (is_one_of<Format, GARFISH_BUILT_FORMATS>) {
-      return target == Target::hopper ? hopper_kernels<Format>() : portable_kernels<Format>();
+      if (target == Target::portable) return portable_kernels<Format>();
+      std::vector<Kernel> kernels = hopper_kernels<Format>();
+      if constexpr (is_one_of<Format, Int4, Fp8>)
+        std::ranges::copy(fp8_kernels<Format>(), std::back_inserter(kernels));
+      return kernels;
     } else {
       if (scheme.is_dense()) return {};  // cuBLASLt can run those.
       fail(ErrorCode::unavailable, "this build has no GPU kernels for ", scheme.name(),
            "; see GARFISH_FORMATS");
     }
   };
-  return scheme.is_dense() ? of_format(Dense{}) : with_format(scheme.weight_type, of_format);
+  if (is_tiled(scheme)) return with_format(scheme.weight_type, of_format);
+  return scheme.is_dense() ? of_format(Dense{}) : of_format(Fp8{});
 }
 
 RecordKind record_kind(const PackedLayout& layout) {
+  if (!has_integer_codes(layout.spec.scheme)) return symmetric_records;
   if (layout.record_inputs() < coarse_records.steps * step_inputs) return fine_records;
   return layout.spec.scheme.zero_kind == ZeroKind::symmetric ? symmetric_records : coarse_records;
+}
+
+bool can_run(const Kernel& kernel, const PackedLayout& layout) {
+  const LayerSpec& spec = layout.spec;
+  if (kernel.activation_dtype != spec.activation_dtype) return false;
+  if (kernel.family == Family::expand) return true;
+  if (kernel.input == InputKind::fp8) {
+    return rounds_to_fp8(spec.scheme.input_rounding) && layout.tile_records == 1 &&
+           spec.scheme.zero_kind != ZeroKind::offset;
+  }
+  const bool can_pre_scale = spec.has_pre_scale && spec.pre_scale_dtype == spec.activation_dtype &&
+                             !InputStage::always_runs(spec, {.applies_pre_scale = true});
+  return kernel.records == record_kind(layout) && (kernel.input == InputKind::wide || can_pre_scale);
 }
 
 LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, Target target) {
@@ -66,10 +87,10 @@ std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLay
   static std::map<std::pair<int, const void*>, LoadedKernel> cache;
   const std::scoped_lock lock(mutex);
 
+  load_input_stage(layout.spec.activation_dtype);
   std::vector<LoadedKernel> kernels;
   for (const Kernel& kernel : compiled_kernels(layout.spec.scheme, target)) {
-    if (kernel.activation_dtype != layout.spec.activation_dtype) continue;
-    if (kernel.family != Family::expand && kernel.records != record_kind(layout)) continue;
+    if (!can_run(kernel, layout)) continue;
     const std::pair key(gpu.index, kernel.function);
     if (!cache.contains(key)) cache.emplace(key, load(gpu, kernel, target));
     kernels.push_back(cache.at(key));

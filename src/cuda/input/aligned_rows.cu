@@ -1,4 +1,4 @@
-#include "cuda/aligned_rows.hpp"
+#include "cuda/input/aligned_rows.hpp"
 
 #include <algorithm>
 #include <limits>
@@ -40,11 +40,11 @@ bool has_aligned_rows(const ConstMatrix& matrix) {
 }
 
 std::int64_t aligned_stride(DType dtype, std::int64_t columns) {
-  return round_up(columns, row_alignment / byte_width(dtype));
+  return round_up(columns, row_alignment * 8 / bit_width(dtype));
 }
 
 std::size_t aligned_copy_size(DType dtype, std::int64_t rows, std::int64_t columns) {
-  const std::int64_t bytes = rows * aligned_stride(dtype, columns) * byte_width(dtype);
+  const std::int64_t bytes = rows * aligned_stride(dtype, columns) * bit_width(dtype) / 8;
   return round_up(static_cast<std::size_t>(bytes), workspace_alignment);
 }
 

@@ -1,0 +1,220 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+
+#include "cuda/input/staging.hpp"
+#include "cuda/ptx/control.cuh"
+#include "cuda/ptx/pairs.cuh"
+
+// The ways to read a row of x. Each has `run_at(position)`, and `largest()` of a thread's share of the row.
+// Both wait for the kernel before, once they have asked for what does not depend on it.
+
+namespace garfish::detail::gpu {
+
+/// The activations that a thread handles at a time.
+struct Run {
+  static constexpr int length = 8;
+  float values[length];
+
+  [[nodiscard]] __device__ __forceinline__ float largest() const {
+    float result = 0;
+#pragma unroll
+    for (const float value : values) result = std::fmax(result, std::fabs(value));
+    return result;
+  }
+};
+
+__device__ __forceinline__ int first_position() {
+  return static_cast<int>(threadIdx.x) * Run::length;
+}
+
+__device__ __forceinline__ int position_step() {
+  return static_cast<int>(blockDim.x) * Run::length;
+}
+
+template <class Source>
+__device__ __forceinline__ float largest_of_runs(const Source& source, int positions) {
+  float largest = 0;
+#pragma unroll 1
+  for (int position = first_position(); position < positions; position += position_step())
+    largest = std::fmax(largest, source.run_at(position).largest());
+  return largest;
+}
+
+/// 16-bit, in aligned rows of whole runs, with no order.
+template <class Element>
+class RowSource {
+ public:
+  static constexpr bool is_rounded = false;
+
+  __device__ __forceinline__ RowSource(const Staging& staging, bool /*in_shared*/)
+      : staging_(staging),
+        row_(static_cast<const std::uint16_t*>(staging.x.data) + blockIdx.x * staging.x.row_stride) {}
+
+  [[nodiscard]] __device__ __forceinline__ Run run_at(int position) const {
+    Run run{};
+    const bool exists = position < inputs();
+    if (exists && staging_.pre_scale != nullptr) prefetch(staging_.pre_scale + position);
+    wait_for_previous_kernel();
+    if (!exists) return run;
+    const auto loaded = load<uint4>(row_ + position);
+    const std::uint32_t pairs[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+#pragma unroll
+    for (int pair = 0; pair < Run::length / 2; ++pair) {
+      float2 values = floats_from_pair<Element>(pairs[pair]);
+      if (staging_.pre_scale != nullptr) {
+        const auto factors = load<float2>(staging_.pre_scale + position, pair);
+        values =
+            floats_from_pair<Element>(pair_from_floats<Element>(values.x * factors.x, values.y * factors.y));
+      }
+      run.values[2 * pair] = values.x;
+      run.values[2 * pair + 1] = values.y;
+    }
+    return run;
+  }
+
+  /// Magnitudes order as their bits do. A NaN wins, but its row is NaN with any scale.
+  [[nodiscard]] __device__ __forceinline__ float largest() const {
+    if (staging_.pre_scale != nullptr) return largest_of_runs(*this, inputs());
+    wait_for_previous_kernel();
+    constexpr int loads_at_once = 4;
+    std::uint32_t pair = 0;
+#pragma unroll 1
+    for (int first = first_position(); first < inputs(); first += loads_at_once * position_step()) {
+#pragma unroll
+      for (int turn = 0; turn < loads_at_once; ++turn) {
+        const auto loaded =
+            load<uint4>(row_ + std::min(first + turn * position_step(), inputs() - Run::length));
+        for (const std::uint32_t more : {loaded.x, loaded.y, loaded.z, loaded.w})
+          pair = __vmaxu2(pair, more & 0x7FFF7FFF);
+      }
+    }
+    const float2 both = floats_from_pair<Element>(pair);
+    return std::fmax(both.x, both.y);
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ int inputs() const { return static_cast<int>(staging_.x.columns); }
+
+  const Staging& staging_;
+  const std::uint16_t* row_;
+};
+
+/// 16-bit, with any strides and any order. Scattered reads are far quicker from shared memory, so with
+/// `in_shared`, for aligned rows of whole runs, the block first copies its row there.
+template <class Element>
+class GatherSource {
+ public:
+  static constexpr bool is_rounded = false;
+
+  __device__ __forceinline__ GatherSource(const Staging& staging, bool in_shared)
+      : staging_(staging),
+        row_(static_cast<const Element*>(staging.x.data) + blockIdx.x * staging.x.row_stride) {
+    if (!in_shared) return;
+    extern __shared__ uint4 shared_row[];
+    wait_for_previous_kernel();
+#pragma unroll 2
+    for (int input = first_position(); input < staging.x.columns; input += position_step())
+      shared_row[input / Run::length] = load<uint4>(row_ + input);
+    __syncthreads();
+    row_ = reinterpret_cast<const Element*>(shared_row);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Run run_at(int position) const {
+    const int4 first = inputs_at(position);
+    const int4 second = inputs_at(position + 4);
+    wait_for_previous_kernel();
+    Run run{{value_of(first.x), value_of(first.y), value_of(first.z), value_of(first.w), value_of(second.x),
+             value_of(second.y), value_of(second.z), value_of(second.w)}};
+    if (staging_.pre_scale == nullptr) return run;
+    // The order is read again, since there are no registers to keep it in.
+#pragma unroll
+    for (int index = 0; index < Run::length; ++index) {
+      const int input = has_order(position) ? staging_.order[position + index] : position + index;
+      if (exists(input))
+        run.values[index] = Element::from(run.values[index] * staging_.pre_scale[input]).to_float();
+    }
+    return run;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float largest() const {
+    return largest_of_runs(*this, staging_.positions);
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ bool has_order(int position) const {
+    return staging_.order != nullptr && position < staging_.positions;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int4 inputs_at(int position) const {
+    if (has_order(position)) return load<int4>(staging_.order + position);
+    return {position, position + 1, position + 2, position + 3};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float value_of(int input) const {
+    return exists(input) ? row_[input * staging_.x.column_stride].to_float() : 0;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool exists(int input) const {
+    return static_cast<unsigned>(input) < static_cast<unsigned>(staging_.x.columns);
+  }
+
+  const Staging& staging_;
+  const Element* row_;
+};
+
+/// e4m3 or e2m1, with any strides. Runs are levels, and `largest` is of the scales.
+template <class Element>
+class RoundedSource {
+ public:
+  static constexpr bool is_rounded = true;
+
+  __device__ __forceinline__ RoundedSource(const Staging& staging, bool /*in_shared*/) : staging_(staging) {}
+
+  [[nodiscard]] __device__ __forceinline__ Run run_at(int position) const {
+    wait_for_previous_kernel();
+    const std::uint64_t codes = codes_at(position);
+    Run run{};
+#pragma unroll
+    for (int index = 0; index < Run::length; ++index) {
+      run.values[index] = staging_.x.dtype == DType::e4m3
+                              ? E4m3{static_cast<std::uint8_t>(codes >> 8 * index)}.to_float()
+                              : E2m1{static_cast<std::uint8_t>(codes >> 4 * index & 15)}.to_float();
+    }
+    return run;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float largest() const {
+    wait_for_previous_kernel();
+    float result = 0;
+#pragma unroll 1
+    for (auto group = static_cast<int>(threadIdx.x); group < staging_.given_scales.scales.columns;
+         group += static_cast<int>(blockDim.x))
+      result = std::fmax(result, std::fabs(staging_.given_scales(blockIdx.x, group)));
+    return result;
+  }
+
+ private:
+  /// Side by side, as they would be in a contiguous row.
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t codes_at(int position) const {
+    const ConstMatrix& x = staging_.x;
+    const int bits = x.dtype == DType::e4m3 ? 8 : 4;
+    const std::int64_t first = element_index(x, blockIdx.x, position);
+    if (x.column_stride == 1 && position + Run::length <= x.columns && first % Run::length == 0 &&
+        reinterpret_cast<std::uintptr_t>(x.data) % Run::length == 0) {
+      return bits == 8 ? load<std::uint64_t>(x.data, first / Run::length)
+                       : load<std::uint32_t>(x.data, first / Run::length);
+    }
+    std::uint64_t codes = 0;
+#pragma unroll 1
+    for (int index = 0; index < Run::length && position + index < x.columns; ++index)
+      codes |= std::uint64_t{load_bits(x.data, x.dtype, first + index * x.column_stride)} << index * bits;
+    return codes;
+  }
+
+  const Staging& staging_;
+};
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,228 @@
+#include <algorithm>
+#include <array>
+
+#include "core/sizes.hpp"
+#include "cuda/input/aligned_rows.hpp"
+#include "cuda/input/sources.cuh"
+#include "cuda/input/staging.hpp"
+#include "cuda/launch.hpp"
+
+// A block has a token, or a slice of one, and a thread has runs of it. Blocks that share a token each find
+// its scale for themselves.
+
+namespace garfish::detail::gpu {
+namespace {
+
+constexpr int most_threads = 1024;
+/// So many threads with 32 registers each are what two blocks of a product leave room for.
+constexpr int least_threads = 128;
+constexpr int most_shared_row_bytes = 64 << 10;
+
+/// Over each `Lanes` neighbouring lanes.
+template <int Lanes>
+__device__ __forceinline__ float largest_in_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < Lanes; distance *= 2)
+    value = std::fmax(value, __shfl_xor_sync(all_lanes, value, distance));
+  return value;
+}
+
+/// Magnitudes order as their bits do.
+__device__ __forceinline__ float largest_in_block(float magnitude) {
+  __shared__ std::uint32_t of_warps[most_threads / warp_lanes];
+  of_warps[threadIdx.x / warp_lanes] = __reduce_max_sync(all_lanes, bits_of(magnitude));
+  __syncthreads();
+  const bool exists = lane_index() < static_cast<int>(blockDim.x) / warp_lanes;
+  return float_from_bits(__reduce_max_sync(all_lanes, exists ? of_warps[lane_index()] : 0));
+}
+
+/// Corrects a product with the reciprocal to the rounded quotient, wherever that matters to e4m3.
+__device__ __forceinline__ void divide(Run& run, float divisor) {
+  const float reciprocal = 1 / divisor;
+#pragma unroll
+  for (float& value : run.values) {
+    const float estimate = value * reciprocal;
+    const float corrected = fmaf(fmaf(-estimate, divisor, value), reciprocal, estimate);
+    value = std::isinf(estimate) ? estimate : corrected;
+  }
+}
+
+/// Two levels, with the first in the low byte.
+__device__ __forceinline__ std::uint32_t fp8_pair(float first, float second) {
+  if constexpr (!on_hopper) return E4m3::from(first).bits | E4m3::from(second).bits << 8;
+  std::uint16_t pair = 0;
+  if constexpr (on_hopper)
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+__device__ __forceinline__ float2 fp8_levels(float first, float second) {
+  if constexpr (!on_hopper) return {E4m3::from(first).to_float(), E4m3::from(second).to_float()};
+  std::uint32_t halves = 0;
+  if constexpr (on_hopper)
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+        : "=r"(halves)
+        : "h"(static_cast<std::uint16_t>(fp8_pair(first, second))));
+  return floats_from_pair<Half>(halves);
+}
+
+/// Floats from 2^22 times a power of two on are spaced as e2m1 is from that power on, so an addition rounds.
+__device__ __forceinline__ float fp4_level(float value) {
+  const float magnitude = std::fabs(value) > E2m1::largest ? E2m1::largest : std::fabs(value);
+  const float spacer = std::fmax(float_from_bits(bits_of(magnitude) & 0x7F800000), 1.0F) * 0x1p22F;
+  return std::copysign(magnitude + spacer - spacer, value);
+}
+
+/// Divides a run by its group's scale, if it is not rounded already, and returns `InputGrid::scale`.
+template <class Source>
+__device__ __forceinline__ float normalize(Run& run, const Staging& staging, int position,
+                                           float largest_in_row, float input_scale) {
+  const InputRounding rounding = staging.rounding;
+  if constexpr (Source::is_rounded) {
+    if (position >= staging.x.columns) return 0;
+    const int group = rounding == InputRounding::nvfp4           ? position / nvfp4_group_inputs
+                      : rounding == InputRounding::fp8_per_group ? position / fp8_group_inputs
+                                                                 : 0;
+    return staging.given_scales(blockIdx.x, group);
+  } else {
+    float largest = largest_in_row;
+    if (rounding == InputRounding::fp8_per_group)
+      largest = largest_in_lanes<fp8_group_inputs / Run::length>(run.largest());
+    if (rounding == InputRounding::nvfp4)
+      largest = largest_in_lanes<nvfp4_group_inputs / Run::length>(run.largest());
+    const InputGrid grid = InputGrid::of(rounding, largest, input_scale);
+    divide(run, grid.divisor);
+    return grid.scale;
+  }
+}
+
+__device__ __forceinline__ void round_and_scale(Run& run, InputRounding rounding, float factor) {
+#pragma unroll
+  for (int index = 0; index < Run::length; index += 2) {
+    float* pair = run.values + index;
+    const float2 levels = rounding == InputRounding::nvfp4 ? float2{fp4_level(pair[0]), fp4_level(pair[1])}
+                                                           : fp8_levels(pair[0], pair[1]);
+    pair[0] = levels.x * factor;
+    pair[1] = levels.y * factor;
+  }
+}
+
+template <class Element>
+__device__ __forceinline__ void store_run(const Run& run, const Staging& staging, int position) {
+  const std::int64_t index = (std::int64_t{blockIdx.x} * staging.positions + position) / Run::length;
+  const float* values = run.values;
+  if (staging.type == StagedType::wide) {
+    const auto pair = [values](int first) {
+      return pair_from_floats<Element>(values[first], values[first + 1]);
+    };
+    if (position < staging.positions) store(staging.staged, index, uint4{pair(0), pair(2), pair(4), pair(6)});
+    return;
+  }
+  const auto word = [values](int first) {
+    return fp8_pair(values[first], values[first + 1]) | fp8_pair(values[first + 2], values[first + 3]) << 16;
+  };
+  uint2 words{word(0), word(4)};
+  if (staging.type == StagedType::interleaved_fp8) {
+    const bool is_odd = lane_index() % 2 == 1;
+    const std::uint32_t theirs = __shfl_xor_sync(all_lanes, is_odd ? words.x : words.y, 1);
+    const std::uint32_t low = is_odd ? theirs : words.x;
+    const std::uint32_t high = is_odd ? words.y : theirs;
+    words = {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
+  }
+  if (position < staging.positions) store(staging.staged, index, words);
+}
+
+constexpr bool needs_whole_row(const Staging& staging) {
+  return staging.rounding == InputRounding::fp8_per_token ||
+         (staging.rounding == InputRounding::fp8_per_group && staging.type == StagedType::wide);
+}
+
+template <class Element, class Source>
+__global__ void __launch_bounds__(most_threads, 2)
+    staging_kernel(const __grid_constant__ Staging staging, bool in_shared) {
+  release_next_kernel();
+  if (!staging.settled) wait_for_previous_kernel();
+  const float input_scale = uses_input_scale(staging.rounding) ? staging.constants->input_scale : 1;
+  const Source source(staging, in_shared);
+  float largest = 0;
+  float token_scale = 1;
+  if (needs_whole_row(staging)) {
+    largest = largest_in_block(source.largest());
+    token_scale = Source::is_rounded ? std::fmax(largest, 0x1p-126F)
+                                     : InputGrid::of(InputRounding::fp8_per_token, largest, 1).scale;
+  }
+
+  // Whole warps take each turn, since lanes exchange values.
+#pragma unroll 1
+  for (int position = static_cast<int>(blockIdx.y) * position_step() + first_position();
+       position - lane_index() * Run::length < staging.positions;
+       position += static_cast<int>(gridDim.y) * position_step()) {
+    Run run = source.run_at(position);
+    if (staging.rounding != InputRounding::none) {
+      const float scale = normalize<Source>(run, staging, position, largest, input_scale);
+      if (staging.rounding == InputRounding::fp8_per_token) token_scale = scale;
+      if (staging.type == StagedType::wide) {
+        round_and_scale(run, staging.rounding,
+                        staging.rounding == InputRounding::fp8_per_token ? 1 : scale / token_scale);
+      }
+      if (staging.token_scales != nullptr && position == 0) staging.token_scales[blockIdx.x] = token_scale;
+      if (staging.group_scales != nullptr && position % fp8_group_inputs == 0 && position < staging.positions)
+        staging.group_scales[position / fp8_group_inputs * staging.group_stride + blockIdx.x] = scale;
+    }
+    store_run<Element>(run, staging, position);
+  }
+}
+
+struct Kernels {
+  const void* rows;
+  const void* gather;
+  const void* rounded;
+
+  template <class Element>
+  static Kernels of() {
+    return {reinterpret_cast<const void*>(&staging_kernel<Element, RowSource<Element>>),
+            reinterpret_cast<const void*>(&staging_kernel<Element, GatherSource<Element>>),
+            reinterpret_cast<const void*>(&staging_kernel<Element, RoundedSource<Element>>)};
+  }
+};
+
+Kernels kernels_of(DType dtype) {
+  return dtype == DType::f16 ? Kernels::of<Half>() : Kernels::of<BFloat16>();
+}
+
+}  // namespace
+
+void load_staging(DType activation_dtype) {
+  const Kernels kernels = kernels_of(activation_dtype);
+  for (const void* kernel : {kernels.rows, kernels.gather, kernels.rounded})
+    load_kernel(kernel, most_shared_row_bytes);
+}
+
+void launch_staging(Staging staging, DType activation_dtype, int multiprocessors, bool dependent,
+                    Stream stream) {
+  const ConstMatrix& x = staging.x;
+  const Kernels kernels = kernels_of(activation_dtype);
+  const bool has_whole_runs = !is_rounded(x.dtype) && has_aligned_rows(x) && x.columns % Run::length == 0;
+  const void* kernel = is_rounded(x.dtype)                          ? kernels.rounded
+                       : has_whole_runs && staging.order == nullptr ? kernels.rows
+                                                                    : kernels.gather;
+  // Few tokens are spread over all multiprocessors, in blocks that fit beside those of products.
+  const bool has_few_tokens = x.rows * 4 <= multiprocessors;
+  const int runs = staging.positions / Run::length;
+  const int threads = has_few_tokens
+                          ? least_threads
+                          : std::clamp(round_up(runs / 2, warp_lanes), least_threads, most_threads);
+  const auto slices = static_cast<int>(
+      has_few_tokens ? std::min<std::int64_t>(ceil_div(runs, threads), multiprocessors / x.rows) : 1);
+  bool in_shared =
+      kernel == kernels.gather && has_whole_runs && !has_few_tokens && x.columns * 2 <= most_shared_row_bytes;
+  launch_kernel(kernel,
+                {.grid = dim3(static_cast<unsigned>(x.rows), static_cast<unsigned>(slices)),
+                 .threads = threads,
+                 .shared_bytes = in_shared ? static_cast<int>(x.columns) * 2 : 0,
+                 .dependent = dependent,
+                 .stream = stream},
+                staging, in_shared);
+}
+
+}  // namespace garfish::detail::gpu
