@@ -24,14 +24,35 @@ class Peer:
     most_tokens: int = sys.maxsize
 
 
-def humming(dense: torch.Tensor, token_counts: list[int], *, chained: bool) -> Peer:
+HUMMING_INT4 = {"dtype": "int4", "group_size": GROUP_SIZE}
+HUMMING_FP4 = {"dtype": "float4e2m1"}
+HUMMING_WEIGHTS: dict[str, dict[str, object]] = {
+    "w4a16": HUMMING_INT4,
+    "w4a8": HUMMING_INT4,
+    "fp8": {"dtype": "float8e4m3"},
+    "nvfp4a16": HUMMING_FP4 | {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+    "mxfp4a16": HUMMING_FP4 | {"group_size": 32, "scale_dtype": "float8e8m0"},
+}
+
+
+def on_fp8_grid(x: torch.Tensor) -> torch.Tensor:
+    """Values in bf16 that scaling each token to FP8 leaves as they are."""
+    return (x * 448 / x.abs().amax(1, keepdim=True)).to(torch.float8_e4m3fn).bfloat16()
+
+
+def humming(dense: torch.Tensor, token_counts: list[int], *, scheme: str, chained: bool) -> Peer:
     """With the tiles that its own heuristic chooses."""
     from humming.forward import humming_forward
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    config = {"dtype": "int4", "group_size": GROUP_SIZE}
-    layer = HummingLayer(*dense.shape, weight_config=config, torch_dtype=dense.dtype).cuda()
+    rounds = not scheme.endswith("a16")
+    layer = HummingLayer(
+        *dense.shape,
+        weight_config=dict(HUMMING_WEIGHTS[scheme]),
+        input_config={"dtype": "float8e4m3"} if rounds else None,
+        torch_dtype=dense.dtype,
+    ).cuda()
     layer.load_from_unquantized(dense)
     weights = layer.weight_schema.dequant_tensors(layer.state_dict()).float()
     layer.transform()
@@ -42,12 +63,18 @@ def humming(dense: torch.Tensor, token_counts: list[int], *, chained: bool) -> P
         if any(first <= tokens <= last for tokens in token_counts)
     ]
     forward = partial(
-        humming_forward, layer.humming_config, locks=layer.locks, tuning_config=json.dumps(ranges)
+        humming_forward,
+        layer.humming_config,
+        locks=layer.locks,
+        tuning_config=json.dumps(ranges),
+        use_pdl=chained,
     )
+    names = [name for name in ("weight", "weight_scale", "weight_scale_2") if getattr(layer, name, None) is not None]
     return Peer(
         weights,
-        [layer.weight.data, layer.weight_scale.data],
-        lambda x, parts: partial(forward, inputs=x, weight=parts[0], weight_scale=parts[1]),
+        [getattr(layer, name).data for name in names],
+        lambda x, parts: partial(forward, inputs=x, **dict(zip(names, parts, strict=True))),
+        round_input=on_fp8_grid if rounds else torch.Tensor.bfloat16,
     )
 
 
@@ -67,8 +94,8 @@ def pytorch_int4(dense: torch.Tensor, _: list[int]) -> Peer:
     )
 
 
-def cublas_fp8(dense: torch.Tensor, _: list[int]) -> Peer:
-    """With fast accumulation, on input that is already FP8."""
+def cublas_fp8(dense: torch.Tensor, _: list[int], *, fast_accumulation: bool) -> Peer:
+    """With one scale for all weights, on input that is already FP8."""
     scale = dense.abs().max().float() / 448
     codes = (dense.float() / scale).to(torch.float8_e4m3fn)
     multiply = partial(
@@ -76,7 +103,7 @@ def cublas_fp8(dense: torch.Tensor, _: list[int]) -> Peer:
         scale_a=torch.ones_like(scale),
         scale_b=scale,
         out_dtype=dense.dtype,
-        use_fast_accum=True,
+        use_fast_accum=fast_accumulation,
     )
     return Peer(
         codes.float() * scale,
@@ -86,9 +113,16 @@ def cublas_fp8(dense: torch.Tensor, _: list[int]) -> Peer:
     )
 
 
-PEERS: dict[str, Callable[[torch.Tensor, list[int]], Peer]] = {
-    "Humming": partial(humming, chained=False),
-    "Humming, chained": partial(humming, chained=True),
-    "PyTorch int4": pytorch_int4,
-    "cuBLASLt FP8": cublas_fp8,
-}
+MakePeer = Callable[[torch.Tensor, list[int]], Peer]
+
+
+def peers_of(scheme: str) -> dict[str, MakePeer]:
+    peers: dict[str, MakePeer] = {
+        "Humming": partial(humming, scheme=scheme, chained=False),
+        "Humming, chained": partial(humming, scheme=scheme, chained=True),
+    }
+    if scheme == "w4a16":
+        peers["PyTorch int4"] = pytorch_int4
+    if scheme in ("w4a16", "fp8"):
+        peers["cuBLASLt FP8"] = partial(cublas_fp8, fast_accumulation=scheme == "w4a16")
+    return peers

@@ -1,4 +1,4 @@
-"""Times Garfish's W4A16 beside its peers on one GPU, in one run and by one method, and saves the times.
+"""Times Garfish beside its peers on one GPU, in one run and by one method, and saves the times.
 
 It needs PyTorch, and humming-kernels for that peer. Arguments that it does not know go to `garfish bench`.
 """
@@ -17,12 +17,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peer_layers import PEERS, Peer
+from peer_layers import HUMMING_WEIGHTS, MakePeer, Peer, peers_of
 
 # The method is that of `garfish bench`.
 ROTATED_BYTES = 256 << 20
 SHORTEST_REPLAY_US = 1000
 REST_SECONDS = 0.08
+
+COLUMNS = {"Garfish": "us", "Garfish, chained": "chained_us", "cuBLASLt bf16": "cublas_us"}
 
 Row = dict[str, Any]
 
@@ -61,18 +63,18 @@ def time_peer(peer: Peer, tokens: int) -> float:
     return us / len(calls)
 
 
-def add_peers(rows: list[Row]) -> None:
+def add_peers(rows: list[Row], peers: dict[str, MakePeer]) -> None:
     """Adds each peer's time to the rows of one layer."""
     n, k = rows[0]["n"], rows[0]["k"]
     dense = 0.02 * torch.randn(n, k, device="cuda", dtype=torch.bfloat16)
-    for name, make in PEERS.items():
+    for name, make in peers.items():
         print(f"{n} x {k}, {name}", file=sys.stderr)
         try:
             peer = make(dense, [row["m"] for row in rows])
             for row in rows:
                 if row["m"] <= peer.most_tokens:
                     row[name] = round(time_peer(peer, row["m"]), 2)
-        except (ImportError, RuntimeError, ValueError) as error:
+        except (AssertionError, ImportError, RuntimeError, ValueError) as error:
             print(f"{name} is left out: {error}", file=sys.stderr)
 
 
@@ -81,37 +83,52 @@ def installed_versions() -> dict[str, str]:
     return {name: found[name] for name in ("torch", "humming-kernels") if name in found}
 
 
-def print_sums(rows: list[Row]) -> None:
+def print_sums(rows: list[Row], names: list[str]) -> None:
     token_counts = sorted({row["m"] for row in rows})
     print(f"{'M':<20}", *(f"{tokens:>8}" for tokens in token_counts))
-    for name in ("Garfish", "Garfish, chained", "cuBLASLt bf16", *PEERS):
+    for name in names:
         sums = [sum(row.get(name, math.nan) for row in rows if row["m"] == tokens) for tokens in token_counts]
         print(f"{name:<20}", *(f"{'-':>8}" if math.isnan(us) else f"{us:8.1f}" for us in sums))
+
+
+def time_garfish(command: list[str], runs: int) -> tuple[str, list[Row]]:
+    """The GPU's name, and each layer's median times."""
+    try:
+        reports = [json.loads(subprocess.check_output(command)) for _ in range(runs)]
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"cannot run garfish bench: {error}")
+    return reports[0]["device"], [
+        {key: rows[0][key] for key in ("n", "k", "m", "tuned")}
+        | {
+            name: round(statistics.median(row[key] for row in rows), 2)
+            for name, key in COLUMNS.items()
+            if rows[0][key] is not None
+        }
+        for rows in zip(*(report["rows"] for report in reports), strict=True)
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("garfish", type=Path, help="the garfish program")
     parser.add_argument("-o", "--output", type=Path, required=True, help="the JSON file to write")
+    parser.add_argument("--scheme", choices=HUMMING_WEIGHTS, default="w4a16")
+    parser.add_argument("--runs", type=int, choices=range(1, 10), default=1, help="of garfish bench")
+    parser.add_argument("--peer", action="append", help="time only this peer; may be repeated")
     arguments, bench_arguments = parser.parse_known_args()
-    command = [str(arguments.garfish.resolve()), "bench", "--device", "cuda", "--json", *bench_arguments]
-    try:
-        report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    except (OSError, subprocess.CalledProcessError) as error:
-        sys.exit(f"cannot run garfish bench: {error}")
+    peers = peers_of(arguments.scheme)
+    if unknown := set(arguments.peer or []) - set(peers):
+        parser.error(f"unknown peer {min(unknown)!r}; {arguments.scheme} has {list(peers)}")
+    peers = {name: peers[name] for name in arguments.peer or peers}
 
-    columns = {"Garfish": "us", "Garfish, chained": "chained_us", "cuBLASLt bf16": "cublas_us"}
-    rows = [
-        {key: row[key] for key in ("n", "k", "m", "tuned")}
-        | {name: round(row[key], 2) for name, key in columns.items() if row[key] is not None}
-        for row in report["rows"]
-    ]
+    bench = [str(arguments.garfish.resolve()), "bench", "--device", "cuda", "--json"]
+    device, rows = time_garfish([*bench, "--scheme", arguments.scheme, *bench_arguments], arguments.runs)
     torch.manual_seed(1)
     for _, layer in itertools.groupby(rows, lambda row: (row["n"], row["k"])):
-        add_peers(list(layer))
-    result = {"device": report["device"], "versions": installed_versions(), "rows": rows}
+        add_peers(list(layer), peers)
+    result = {"device": device, "versions": installed_versions(), "runs": arguments.runs, "rows": rows}
     arguments.output.write_text(json.dumps(result).replace(', {"n"', ',\n{"n"').replace("[{", "[\n{") + "\n")
-    print_sums(rows)
+    print_sums(rows, [*COLUMNS, *peers])
 
 
 if __name__ == "__main__":

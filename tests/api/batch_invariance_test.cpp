@@ -48,6 +48,7 @@ TEST_P(BatchInvariance, HoldsForEveryTacticThatACacheCouldChoose) {
   const std::int64_t outputs = is_gpu ? 4100 : 50;
   std::vector<LayerSpec> specs{{{}, outputs, 1500, DType::f16},
                                {{WeightType::int8, 32, ZeroKind::point}, 2 * outputs + 9, 700, DType::bf16},
+                               {Scheme::parse("w4a8"), outputs / 4, 1500, DType::f16},
                                {Scheme::parse("f16"), outputs / 4, is_gpu ? 8192 : 500, DType::f16}};
   if (!is_gpu) specs.push_back({Scheme::parse("f32"), outputs, 500, DType::f32});
   for (const LayerSpec& spec : specs) {

@@ -57,6 +57,7 @@ class GpuSearch : public GpuTest {
     const Weights weights = sample_weights(spec, gpu);
     const Buffer packed(spec.packed_size(), gpu);
     pack(weights, spec.activation_dtype, packed.bytes(), gpu);
+    const Tensor one(DType::f32, 1, 1, constant(1), gpu);
     const std::vector<std::string> names = search(spec, token_counts.front(), options);
     ASSERT_FALSE(names.empty()) << describe(spec);
     for (const std::int64_t tokens : token_counts) {
@@ -67,7 +68,15 @@ class GpuSearch : public GpuTest {
         ASSERT_NE(executor, nullptr) << name;
         if (workspace.size() == 0) workspace = poisoned_buffer(executor->workspace_size(tokens), gpu);
         trial.poison();
-        executor->run({packed.data(), trial.x(), trial.y(), 1, workspace.data(), nullptr, true, true});
+        executor->run({.packed = packed.data(),
+                       .x = trial.x(),
+                       .y = trial.y(),
+                       .alpha = 1,
+                       .device_alpha = tokens == 3 ? static_cast<const float*>(one.view().data) : nullptr,
+                       .workspace = workspace.data(),
+                       .stream = nullptr,
+                       .dependent_launch = true,
+                       .settled = true});
         EXPECT_TRUE(passed(trial.judge())) << describe(spec) << ", " << tokens << " rows, " << name;
       }
     }
@@ -76,9 +85,19 @@ class GpuSearch : public GpuTest {
 
 TEST_F(GpuSearch, AlgorithmsAreRightForOtherNumbersOfTokensToo) {
   for (LayerSpec spec : dense_schemes(264, 4096)) {
-    expect_found_tactics_right(spec, {1, 2, 100});
+    expect_found_tactics_right(spec, {1, 3, 100});
     spec.has_bias = true;
     expect_found_tactics_right(spec, {64, 1, 49, 700});
+  }
+}
+
+TEST_F(GpuSearch, Fp8AlgorithmsAreRightForEachKindOfScales) {
+  for (LayerSpec spec : float_schemes(272, 1000)) {
+    if (spec.scheme.weight_type != WeightType::fp8 || spec.scheme.input_rounding == InputRounding::none) continue;
+    spec.has_bias = spec.activation_dtype == DType::f16;
+    expect_found_tactics_right(spec, {64, 3, 49});
+    spec.has_channel_scale = spec.scheme.group_size == Scheme::whole_row;
+    expect_found_tactics_right(spec, {1, 300});
   }
 }
 

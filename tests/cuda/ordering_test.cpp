@@ -57,7 +57,12 @@ TEST_F(GpuOrdering, LongReplaysOfEveryTacticGiveTheSameBits) {
        {LayerSpec{{}, 2304, 16384},
         LayerSpec{{WeightType::int4, 32, ZeroKind::offset}, 2304, 16384, DType::f16},
         LayerSpec{{WeightType::int8, 64, ZeroKind::point}, 2304, 16384, DType::f16},
-        LayerSpec{{WeightType::int8, 16}, 2304, 16384}, LayerSpec{Scheme::parse("bf16"), 2304, 8192}}) {
+        LayerSpec{{WeightType::int8, 16}, 2304, 16384}, LayerSpec{Scheme::parse("bf16"), 2304, 8192},
+        LayerSpec{Scheme::parse("w4a8"), 2304, 8192},
+        LayerSpec{{WeightType::fp8, 128, ZeroKind::symmetric, InputRounding::fp8_per_group}, 2304, 8192},
+        LayerSpec{Scheme::parse("nvfp4"), 2304, 8192, DType::bf16, DType::e4m3},
+        LayerSpec{Scheme::parse("mxfp4a16"), 2304, 8192, DType::f16, DType::e8m0},
+        LayerSpec{.scheme = {}, .outputs = 2304, .inputs = 8192, .has_pre_scale = true, .pre_scale_dtype = DType::bf16}}) {
     const Weights weights = random_weights(spec).to(gpu);
     const Tensor x = Tensor::random(spec.activation_dtype, 13, spec.inputs, gpu);
     const detail::OutputCheck check(weights, x.view(), 1, every_output);
@@ -94,7 +99,7 @@ void expect_first_call_to_be_captured(const Scheme& scheme) {
 }
 
 TEST_F(GpuOrdering, TheFirstCallOfALayerCanBeCaptured) {
-  for (const char* scheme : {"w4a16", "bf16"}) expect_first_call_to_be_captured(Scheme::parse(scheme));
+  for (const char* scheme : {"w4a16", "w4a8", "bf16"}) expect_first_call_to_be_captured(Scheme::parse(scheme));
 }
 
 /// Each round packs other weights into one buffer, and runs it between two settled layers. All three share a
@@ -106,7 +111,7 @@ std::vector<float> run_chain(std::int64_t tokens, bool dependent_launch) {
   const Linear plain(alternatives[0], DType::bf16, gpu, {.dependent_launch = dependent_launch});
   const Linear staged(
       random_weights(
-          {.scheme = {}, .outputs = 1024, .inputs = 1024, .has_pre_scale = true, .has_bias = true}),
+          {.scheme = Scheme::parse("w4a8"), .outputs = 1024, .inputs = 1024, .has_pre_scale = true, .has_bias = true}),
       DType::bf16, gpu, {.dependent_launch = dependent_launch});
   const Buffer packed(spec.packed_size(), gpu);
   const Linear repacked = plain.with_buffer(packed.bytes());
