@@ -58,7 +58,7 @@ def main() -> int:
         if source.suffix == ".cu":
             # That check would have the outputs of inline assembly declared const.
             flags = ["--checks=-misc-const-correctness", "--", *cuda_flags(command, stubs)]
-        tidy = ["clang-tidy-19", "--quiet", *(f"--extra-arg={flag}" for flag in EXTRA_FLAGS), str(source)]
+        tidy = ["clang-tidy-22", "--quiet", *(f"--extra-arg={flag}" for flag in EXTRA_FLAGS), str(source)]
         result = subprocess.run([*tidy, *flags], capture_output=True, text=True, check=False)
         if result.returncode != 0:
             print(result.stdout or result.stderr, end="", flush=True)
