@@ -1,6 +1,7 @@
 // Usage: calls_in_context
 // What a W4A16 call costs in an engine, with the tactics of the default tuning cache:
-//  - Llama-3-8B's four layers in turn, each followed by an ordinary small kernel that makes the next one's input.
+//  - Llama-3-8B's four layers in turn, each followed by an ordinary small kernel that makes the next one's
+//  input.
 //    The last layer's output is checked.
 //  - The host's time for `forward`, beside that for launching an empty kernel in the same way.
 
@@ -25,7 +26,8 @@
 namespace garfish::detail {
 namespace {
 
-constexpr std::array<std::array<int, 2>, 4> shapes{{{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}}};
+constexpr std::array<std::array<int, 2>, 4> shapes{
+    {{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}}};
 /// Their weights are several times the size of L2.
 constexpr int blocks = 3;
 
@@ -57,7 +59,8 @@ class Sequence {
     const std::array inputs{Buffer(bytes, device), Buffer(bytes, device)};
     const Buffer outputs(bytes, device);
     std::size_t workspace_size = 0;
-    for (const Linear& layer : layers_) workspace_size = std::max(workspace_size, layer.workspace_size(tokens));
+    for (const Linear& layer : layers_)
+      workspace_size = std::max(workspace_size, layer.workspace_size(tokens));
     const Buffer workspace(workspace_size, device);
     const auto matrix = [&](const Buffer& buffer, int columns) {
       return Matrix(buffer.data(), DType::bf16, {tokens, columns}, device);
@@ -69,7 +72,8 @@ class Sequence {
       const auto [n, k] = shapes[index % shapes.size()];
       const int next_k = shapes[(index + 1) % shapes.size()][1];
       if (multiplies)
-        layers_[index % layers_.size()].forward(matrix(inputs[index % 2], k), matrix(outputs, n), workspace.bytes(), stream);
+        layers_[index % layers_.size()].forward(matrix(inputs[index % 2], k), matrix(outputs, n),
+                                                workspace.bytes(), stream);
       squash<<<dim3(next_k / 1024, tokens), 1024, 0, stream>>>(
           reinterpret_cast<const BFloat16*>(outputs.data()), n,
           reinterpret_cast<BFloat16*>(inputs[(index + 1) % 2].data()), next_k);
@@ -105,7 +109,8 @@ double host_us(const std::function<void()>& enqueue, Stream stream) {
   for (double& time : times) {
     const auto start = std::chrono::steady_clock::now();
     for (int call = 0; call < burst; ++call) enqueue();
-    time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() / burst;
+    time =
+        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() / burst;
     synchronize(Device::cuda(), stream);
   }
   std::ranges::sort(times);
@@ -117,7 +122,9 @@ void time_host() {
   const Weights weights = layer_weights({}, 1);
   const Linear layer(weights, DType::bf16, Device::cuda());
   const gpu::Launch launch{.grid = dim3(1), .threads = 32, .dependent = true, .stream = stream.get()};
-  const auto empty_launch = [&] { gpu::launch_kernel(reinterpret_cast<const void*>(&do_nothing), launch, nullptr); };
+  const auto empty_launch = [&] {
+    gpu::launch_kernel(reinterpret_cast<const void*>(&do_nothing), launch, nullptr);
+  };
   std::printf("%5s %9s %13s\n", "M", "forward", "empty launch");
   for (const int tokens : {1, 16, 256}) {
     const Trial trial(weights, DType::bf16, Device::cuda(), tokens);

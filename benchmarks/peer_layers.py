@@ -69,7 +69,11 @@ def humming(dense: torch.Tensor, token_counts: list[int], *, scheme: str, chaine
         tuning_config=json.dumps(ranges),
         use_pdl=chained,
     )
-    names = [name for name in ("weight", "weight_scale", "weight_scale_2") if getattr(layer, name, None) is not None]
+    names = [
+        name
+        for name in ("weight", "weight_scale", "weight_scale_2")
+        if getattr(layer, name, None) is not None
+    ]
     return Peer(
         weights,
         [getattr(layer, name).data for name in names],
