@@ -20,6 +20,12 @@ EXTRA_FLAGS = (
     *("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=20000"),
 )
 
+NOT_FOR_CUDA = (
+    "-misc-const-correctness",  # Would have the outputs of inline assembly declared const.
+    "-bugprone-branch-clone",  # Takes any two lines of inline assembly for the same.
+    "-bugprone-dynamic-static-initializers",  # Takes shared memory for such a variable.
+)
+
 
 def cuda_flags(nvcc_command: list[str], stubs: Path) -> list[str]:
     """Clang's flags for Hopper's pass over a CUDA file, which parses the host functions too."""
@@ -35,7 +41,7 @@ def cuda_flags(nvcc_command: list[str], stubs: Path) -> list[str]:
 
 
 def write_stubs(folder: Path) -> None:
-    """Clang 19 includes these in every CUDA file. CUDA 13 dropped the first; the second is cuRAND's."""
+    """Clang includes these in every CUDA file. CUDA 13 dropped the first; the second is cuRAND's."""
     for name in ("texture_fetch_functions.h", "curand_mtgp32_kernel.h"):
         (folder / name).touch()
 
@@ -56,8 +62,7 @@ def main() -> int:
             return True
         flags = [f"-p={arguments.build}"]
         if source.suffix == ".cu":
-            # That check would have the outputs of inline assembly declared const.
-            flags = ["--checks=-misc-const-correctness", "--", *cuda_flags(command, stubs)]
+            flags = [f"--checks={','.join(NOT_FOR_CUDA)}", "--", *cuda_flags(command, stubs)]
         tidy = ["clang-tidy-22", "--quiet", *(f"--extra-arg={flag}" for flag in EXTRA_FLAGS), str(source)]
         result = subprocess.run([*tidy, *flags], capture_output=True, text=True, check=False)
         if result.returncode != 0:
