@@ -152,6 +152,7 @@ void load_on_threads(const Path& folder, Device device, std::size_t threads) {
   Stopwatch watch;
   const Checkpoint checkpoint = Checkpoint::open(folder);
   std::vector<std::future<std::vector<Linear>>> shares;
+  shares.reserve(threads);
   for (std::size_t first = 0; first < threads; ++first) {
     shares.push_back(std::async(std::launch::async, [&, first] {
       std::vector<Linear> layers;
