@@ -11,9 +11,9 @@ constexpr std::int64_t dense_bits = 16;
 
 qweight::Packing read_packing(const Json& format) {
   const std::string name = format.choice();
-  if (name == "auto_round:auto_gptq") return qweight::Packing::gptq_v1;
-  if (name == "auto_round:auto_awq") return qweight::Packing::awq;
-  expect_choice(format, "auto_round");
+  if (name == "auto_round:auto_gptq" || name == "auto_round:gptq") return qweight::Packing::gptq_v1;
+  if (name == "auto_round:auto_awq" || name == "auto_round:awq") return qweight::Packing::awq;
+  if (name != "auto_round:gptqmodel") expect_choice(format, "auto_round");
   return qweight::Packing::gptq_v2;
 }
 

@@ -119,7 +119,6 @@ bool Group::has_act_order() const {
 }
 
 Config::Config(const Json& settings) {
-  if (!settings["transform_config"].members().empty()) refuse(settings["transform_config"], "transforms");
   expect_choice(settings["sparsity_config"]["format"], "dense");
   for (const auto& [name, group] : settings["config_groups"].members())
     targets_.add(group["targets"], {group, settings["format"]});

@@ -33,7 +33,7 @@ class Group {
 /// Which group of a `quantization_config` each layer belongs to.
 class Config {
  public:
-  /// Refuses transforms and sparse storage.
+  /// Refuses sparse storage.
   explicit Config(const Json& settings);
 
   /// Null if the layer is ignored or is nobody's target.

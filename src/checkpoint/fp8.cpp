@@ -14,6 +14,9 @@ class Fp8Importer final : public Importer {
         activation_scheme_(settings["activation_scheme"]),
         scheme_(blocks_.is_present() ? read_fp8_blocks(blocks_) : fp8_per_tensor) {
     expect_choice(settings["fmt"], "e4m3");
+    // GPTQModel uses the same names for the method and the tensors, but divides by `weight_scale_inv`.
+    if (const Json semantics = settings["weight_scale_semantics"]; semantics.is_present())
+      refuse(semantics, "GPTQModel's kind of FP8");
   }
 
   /// Despite its name, `weight_scale_inv` multiplies.

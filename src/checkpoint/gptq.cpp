@@ -24,6 +24,8 @@ qweight::Format read_format(const Json& settings) {
   const Json format = settings.first_of({"checkpoint_format", "format"});
   const bool is_v2 = format.choice_or("gptq") == "gptq_v2";
   if (!is_v2) expect_choice(format, "gptq");
+  if (settings["format"].is_present() && settings["format"].choice() != format.choice())
+    settings["format"].reject(ErrorCode::invalid_file, "contradicts 'checkpoint_format'");
   if (settings["is_marlin_format"].boolean_or(false)) refuse(settings["is_marlin_format"], "Marlin's layout");
   expect_choice(settings["pack_dtype"], "int32");
   return {is_v2 ? qweight::Packing::gptq_v2 : qweight::Packing::gptq_v1, subtracts_from_words(settings)};

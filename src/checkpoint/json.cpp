@@ -1,5 +1,7 @@
 #include "checkpoint/json.hpp"
 
+#include <algorithm>
+#include <array>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -55,6 +57,27 @@ class Screen final : public nlohmann::json_sax<nlohmann::json> {
   std::vector<std::set<std::string>> keys_;
 };
 
+/// Python writes numbers that are not finite as bare words, which JSON lacks. This respells them as
+/// transformers 5 does.
+std::string with_floats_spelled(std::string_view text) {
+  constexpr auto words = std::to_array<std::string_view>({"NaN", "Infinity", "-Infinity"});
+  std::string result;
+  bool is_in_string = false;
+  while (!text.empty()) {
+    const auto* word = std::ranges::find_if(words, [&](auto start) { return text.starts_with(start); });
+    if (!is_in_string && word != words.end()) {
+      result += concat(R"({"__float__":")", *word, R"("})");
+      text.remove_prefix(word->size());
+      continue;
+    }
+    if (text.front() == '"') is_in_string = !is_in_string;
+    const std::string_view piece = text.substr(0, text.front() == '\\' ? 2 : 1);
+    result += piece;
+    text.remove_prefix(piece.size());
+  }
+  return result;
+}
+
 }  // namespace
 
 struct Json::Document {
@@ -77,7 +100,7 @@ Json Json::read(const Path& file) {
   if (opened.size() > max_json_bytes) {
     fail(ErrorCode::unsupported, shown(file), " is longer than the limit of ", max_json_bytes, " bytes");
   }
-  return parse(opened.read(0, opened.size()), file);
+  return parse(with_floats_spelled(opened.read(0, opened.size())), file);
 }
 
 Json Json::child(const nlohmann::json* value, std::string_view key) const {
@@ -160,7 +183,7 @@ bool Json::is_integer() const {
 }
 
 std::int64_t Json::integer() const {
-  expect(is_integer(), "an integer below 2^63");
+  expect(is_integer(), "an integer below 2^63, without quotes or a point");
   return value_->get<std::int64_t>();
 }
 

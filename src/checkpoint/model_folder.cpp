@@ -16,10 +16,6 @@ std::string extension_of(std::string name) {
   return Path(name).extension();
 }
 
-bool is_safetensors(const std::string& name) {
-  return extension_of(name) == ".safetensors";
-}
-
 bool is_other_weights(const std::string& name) {
   constexpr auto extensions = std::to_array<std::string_view>(
       {".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".pt", ".pth", ".tflite"});
@@ -73,6 +69,10 @@ TensorMap read_shards(const Path& folder, const std::string& index_name) {
 
 }  // namespace
 
+bool is_safetensors(const std::string& name) {
+  return extension_of(name) == ".safetensors";
+}
+
 Json read_model_config(const Path& folder) {
   if (!is_folder(folder)) {
     fail(ErrorCode::io, shown(folder), is_present(folder) ? " is not a folder" : " does not exist",
@@ -82,10 +82,10 @@ Json read_model_config(const Path& folder) {
 }
 
 TensorMap read_model_tensors(const Path& folder, const std::string& other_stem) {
-  if (is_present(folder / weights_file_name)) return TensorMap::read(folder / weights_file_name);
+  if (is_present(folder / weights_file_name)) return read_model_tensors_with(folder / weights_file_name);
   if (is_present(folder / index_file_name)) return read_shards(folder, index_file_name);
   for (const std::string& name : list_folder(folder)) {
-    if (name == other_stem + ".safetensors") return TensorMap::read(folder / name);
+    if (name == other_stem + ".safetensors") return read_model_tensors_with(folder / name);
     if (name == concat(other_stem, ".safetensors", index_suffix)) return read_shards(folder, name);
   }
   fail_without_weights(folder);
@@ -104,6 +104,7 @@ Path folder_of_model(const Path& path) {
 
 TensorMap read_model_tensors_with(const Path& file) {
   const Path folder = folder_of_model(file);
+  if (file.native().ends_with(index_suffix)) return read_shards(folder, file.filename());
   for (const std::string& name : list_folder(folder)) {
     if (!name.ends_with(concat(".safetensors", index_suffix))) continue;
     for (const auto& [tensor, shard] : Json::read(folder / name)["weight_map"].members()) {

@@ -12,16 +12,19 @@ namespace garfish::detail {
 inline constexpr const char* config_file_name = "config.json";
 inline constexpr const char* weights_file_name = "model.safetensors";
 
+/// Whether this is the name of a safetensors file, or of an index of such files.
+bool is_safetensors(const std::string& name);
+
 /// Reads a Hugging Face model's config.json.
 Json read_model_config(const Path& folder);
 
-/// Reads the headers of its model.safetensors or, like transformers, failing that of the shards in its index.
-/// Failing both, it looks for the same with `other_stem` in place of "model".
+/// Reads the headers of its model.safetensors and any shards that go with it, or failing that of the shards
+/// in its index. Failing both, it looks for the same with `other_stem` in place of "model".
 TensorMap read_model_tensors(const Path& folder, const std::string& other_stem = "");
 
 /// The folder of the model that `path` names by that folder, or by its weights or a JSON file in it.
 Path folder_of_model(const Path& path);
-/// Reads the header of a model's safetensors file or, if that is one of its shards, of them all.
+/// Reads the header of a model's safetensors file or, given a shard or their index, of all shards.
 TensorMap read_model_tensors_with(const Path& file);
 
 /// What a model's folder holds besides its config, its safetensors files and hidden files.

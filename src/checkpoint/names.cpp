@@ -32,6 +32,17 @@ std::string natural_key(std::string_view name) {
   return key;
 }
 
+/// ECMAScript would take Python's and PCRE's other escapes, such as \Z, for plain letters.
+void check_escapes(const std::string& pattern) {
+  constexpr std::string_view foreign = "ACEGHKNPQRUVXZaeghkpz";
+  for (auto at = pattern.find('\\'); at != std::string::npos; at = pattern.find('\\', at + 2)) {
+    if (foreign.find(pattern[at + 1]) != std::string_view::npos) {
+      fail(ErrorCode::unsupported, "cannot read the pattern ", detail::quoted(pattern), ": the escape \\",
+           pattern.substr(at + 1, 1), " is not supported");
+    }
+  }
+}
+
 }  // namespace
 
 std::string_view last_part(std::string_view name) {
@@ -56,6 +67,7 @@ NamePattern regex_pattern(const std::string& pattern) {
     fail(ErrorCode::unsupported, "the pattern ", detail::quoted(pattern), " is longer than the limit of ",
          max_regex_length, " bytes");
   }
+  check_escapes(pattern);
   try {
     return [regex = std::regex(pattern.substr(regex_marker.size()), regex_syntax)](const std::string& name) {
       return std::regex_search(name, regex, std::regex_constants::match_continuous);

@@ -34,7 +34,7 @@ Json read_config_if_present(const Path& folder) {
 }
 
 TensorMap read_tensors(const Path& path, const QuantizationConfig& quantization) {
-  if (path.extension() == ".safetensors" && !is_folder(path)) return read_model_tensors_with(path);
+  if (is_safetensors(path) && !is_folder(path)) return read_model_tensors_with(path);
   return read_model_tensors(folder_of_model(path),
                             quantization.producer == "gptq" ? gptq_file_stem(quantization.settings) : "");
 }

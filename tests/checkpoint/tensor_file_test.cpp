@@ -54,6 +54,28 @@ TEST_F(TensorFiles, ReadsUnalignedTensorsInAnyOrder) {
   EXPECT_THAT([&] { return file.read("b"); }, refuses(ErrorCode::invalid_file, "lacks the tensor 'b'"));
 }
 
+TEST_F(TensorFiles, PassesOverMetadataEmptyTensorsAndRareTypes) {
+  std::string entries = concat(R"("__metadata__":{"format":"pt"},)", entry("empty", "F32", "3,0", "0,0"));
+  int end = 0;
+  for (const auto& [type, bytes] : {std::pair{"F4", 2},
+                                    {"F6_E2M3", 3},
+                                    {"F6_E3M2", 3},
+                                    {"BOOL", 4},
+                                    {"F8_E4M3FNUZ", 4},
+                                    {"F8_E5M2FNUZ", 4},
+                                    {"U16", 8},
+                                    {"C64", 32}}) {
+    entries += concat(",", entry(type, type, "4", concat(end, ",", end + bytes)));
+    end += bytes;
+  }
+  write("file", file_bytes(header(entries, entry("x", "BF16", "", concat(end, ",", end + 2))),
+                           std::string(end, '\0') + "\x20\xC0"));
+  const TensorFile file = TensorFile::open(path("file"));
+  EXPECT_EQ(file.names().size(), 10);
+  EXPECT_THAT(file.read("empty").shape, ElementsAre(3, 0));
+  EXPECT_EQ(detail::load_float(file.read("x").matrix, 0, 0), -2.5F);
+}
+
 TEST_F(TensorFiles, ReadsPastFourGigabytes) {
   const std::string start = file_bytes(header(entry("hole", "U8", "5000000000", "0,5000000000"),
                                               entry("x", "F32", "", "5000000000,5000000004")));

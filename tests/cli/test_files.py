@@ -29,6 +29,30 @@ def test_any_shard_names_the_whole_model_and_a_second_copy_is_left_alone(report,
         assert report(checkpoint / name) == expected
 
 
+def test_a_shard_may_have_the_name_of_a_whole_model(report, checkpoint):
+    expected = report(checkpoint)
+    (shard(checkpoint) / "part-0.safetensors").rename(checkpoint / "model.safetensors")
+    index = checkpoint / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("part-0", "model"))
+    assert report(checkpoint) == expected
+
+
+def test_an_index_that_is_named_wins_over_other_weights(report, checkpoint, model):
+    expected = report(checkpoint)
+    index = (shard(checkpoint) / "model.safetensors.index.json").rename(
+        checkpoint / "mine.safetensors.index.json"
+    )
+    shutil.copy(model / "model.safetensors", checkpoint)
+    assert report(index) == expected
+
+
+def test_numbers_that_only_python_writes_survive_quantizing(garfish, model, output):
+    edit_json(model / "config.json", lambda config: config.update(limit=[0, float("inf")], note='"NaN'))
+    garfish("quantize", model, "-o", output)
+    config = json.loads((output / "config.json").read_text())
+    assert (config["limit"], config["note"]) == ([0, {"__float__": "Infinity"}], '"NaN')
+
+
 def test_the_links_of_the_hubs_cache(report, checkpoint, tmp_path):
     expected = report(checkpoint)
     (tmp_path / "blobs").mkdir()

@@ -81,7 +81,9 @@ def expect_exact(garfish, output):
         ("v2", GPTQ | {"checkpoint_format": "gptq_v2", "bits": 8, "group_size": -1}),
         ("awq", AWQ | {"modules_to_not_convert": ["up"]}),
         ("v2", AUTO_ROUND | {"packing_format": "auto_round"}),
+        ("v2", AUTO_ROUND | {"packing_format": "auto_round:gptqmodel", "rotation_config": {}}),
         ("awq", AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}),
+        ("awq", AUTO_ROUND | {"packing_format": "auto_round:awq"}),
     ],
 )
 def test_weights_are_exact(write, expect_exact, packing, settings, symmetric):
@@ -112,12 +114,13 @@ def test_act_order_is_decided_by_the_indices(garfish, write, expect_exact, run_l
     garfish("verify", folder, "--m", 2, "--tp", 4)
 
 
-def test_act_order_without_indices_needs_static_groups(garfish, write, expect_exact):
+@pytest.mark.parametrize("setting", [{"static_groups": True}, {"meta": {"act_group_aware": True}}])
+def test_act_order_without_indices_needs_groups_in_order(garfish, write, expect_exact, setting):
     layer = Layer("v1", symmetric=True)
     del layer.parts["g_idx"]
     folder = write(GPTQ | {"desc_act": True}, layer)
     assert f"lacks the tensor '{UP}.g_idx'" in garfish.error("verify", folder)
-    (folder / "quantize_config.json").write_text('{"static_groups": true}')
+    (folder / "quantize_config.json").write_text(json.dumps(setting))
     expect_exact(folder, layer)
 
 
@@ -134,6 +137,12 @@ def test_the_version_may_be_in_the_side_file_alone(garfish, write, expect_exact)
     expect_exact(folder, layer)
     edit_json(folder / "config.json", lambda config: config["quantization_config"].update(format="gptq"))
     assert "contradicts config.json" in garfish.error("verify", folder)
+
+
+def test_a_rotation_may_be_in_the_side_file_alone(garfish, write):
+    folder = write(GPTQ, Layer("v1", symmetric=True))
+    (folder / "quantize_config.json").write_text('{"rotation": "hadamard"}')
+    assert "quantize_config.json': 'rotation' asks for" in garfish.error("verify", folder, "--weight-only")
 
 
 def test_an_asymmetric_file_may_have_zero_points_of_9(write, expect_exact):
@@ -157,6 +166,7 @@ def test_a_quantized_head_and_a_layer_of_another_format(garfish, write, output):
         GPTQ,
         GPTQ | {"meta": {"quantizer": "gptqmodel:0.8.1"}},
         AUTO_ROUND | {"packing_format": "Auto_Round:Auto_GPTQ"},
+        AUTO_ROUND | {"packing_format": "auto_round:gptq"},
     ],
 )
 def test_a_zero_point_of_0_from_another_producer_is_warned_of(write, expect_exact, settings):
@@ -233,6 +243,13 @@ def test_older_files(write, expect_exact, packing, side_file, settings, weights_
             for name in ("marlin", "bitblas", "gptq_p", "qqq")
         ],
         ("v1", GPTQ | {"is_marlin_format": True}, "Marlin's layout"),
+        ("v2", GPTQ | {"checkpoint_format": "gptq", "format": "gptq_v2"}, "contradicts 'checkpoint_format'"),
+        ("v1", GPTQ | {"rotation": "hadamard"}, "rotation' asks for rotations"),
+        ("awq", AWQ | {"rotation": "random"}, "rotation' asks for rotations"),
+        *[
+            ("v2", AUTO_ROUND | {"packing_format": "auto_round", key: {"block_size": 32}}, f"{key}' asks for")
+            for key in ("rotation_config", "hadamard_config", "spinquant_config")
+        ],
         ("v1", GPTQ | {"pack_dtype": "int16"}, "'int16'"),
         ("v1", GPTQ | {"bits": 3}, "a width of 3 bits"),
         ("v1", GPTQ | {"bits": None}, "'quantization_config.bits' is missing"),

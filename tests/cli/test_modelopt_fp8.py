@@ -189,6 +189,7 @@ def test_fp8(garfish, tmp_path, expect_weights, layer, settings, rounding):
     ("layer", "changes", "cause"),
     [
         (BLOCKS, {"fmt": "e5m2"}, "'e5m2', which is not supported"),
+        (BLOCKS, {"weight_scale_semantics": "inverse"}, "GPTQModel's kind of FP8"),
         (BLOCKS, {"weight_block_size": None}, "weight_scale_inv' is F32 [2, 3] but"),
         (BLOCKS, {"weight_block_size": [128, 0]}, "must give a block's"),
         (BLOCKS, {"weight_block_size": [128, 64]}, "group size 64 is not supported"),
