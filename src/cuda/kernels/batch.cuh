@@ -44,6 +44,7 @@ struct Batch {
                             std::min(int{warp_tiles}, patch.channel_tiles.count - share.first_tile)};
       if (row == 0) prefetch_epilogues(params.weights, shared, patch, own_tiles);
       wait_for_previous_kernel();
+      begin_push(params.y.exchange, shared);
 
       WarpTokenFactors<Tile.tokens> token_factors(params.y.factors, patch);
       typename Loop::Sums sums = {};

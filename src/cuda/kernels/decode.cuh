@@ -149,6 +149,7 @@ struct Decode {
     const Cursor cursor(patch, row, own_tiles);
     if (row == 0) prefetch_epilogues(params.weights, shared, patch, own_tiles);
     wait_for_previous_kernel();
+    begin_push(params.y.exchange, shared);
 
     WarpTokenFactors<Tokens> token_factors(params.y.factors, patch);
     Sums sums = {};

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/kernels/patch.cuh"
+#include "cuda/kernels/push.cuh"
 #include "cuda/kernels/shared_memory.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -69,15 +70,15 @@ class TileWriter {
  public:
   __device__ __forceinline__ TileWriter(const Destination& y, const SharedMemory& shared, const Patch& patch,
                                         int tile)
-      : y_(y) {
+      : y_(y), receivers_(y, shared, (patch.channel_tiles.begin + tile) * tile_channels) {
     const int pair = tile * tile_channel_pairs + lane_index() / 4;
     const float4 epilogues = shared.epilogue_pairs()[pair];
     even_ = {epilogues.x, epilogues.y};
     odd_ = {epilogues.z, epilogues.w};
     const int channel = patch.channel_tiles.begin * tile_channels + pair * 2;
     const int token = lane_index() % 4 * 2;
-    first_ = y.data + (patch.tokens.begin + token) * y.stride + channel;
-    even_tokens_ = channel < y.channels ? patch.tokens.count - token : 0;
+    first_ = (patch.tokens.begin + token) * y.stride + channel;
+    even_tokens_ = channel < y.channels && receivers_.exist() ? patch.tokens.count - token : 0;
     odd_tokens_ = channel + 1 < y.channels ? even_tokens_ : 0;
   }
 
@@ -85,23 +86,30 @@ class TileWriter {
   template <int Octets>
   __device__ __forceinline__ void store(int first_octet, const SumFragment (&sums)[Octets]) const {
     if (y_.takes_pairs) {
-      for_each_token(first_octet, sums, [this](int token, std::uint16_t* address, std::uint32_t pair) {
-        store_if(token < even_tokens_, reinterpret_cast<std::uint32_t*>(address), pair);
-      });
+      Receivers receivers = receivers_;
+#pragma unroll 1
+      do {
+        for_each_token(receivers.data(), first_octet, sums,
+                       [this](int token, std::uint16_t* address, std::uint32_t pair) {
+                         store_if(token < even_tokens_, reinterpret_cast<std::uint32_t*>(address), pair);
+                       });
+      } while (Octets <= most_broadcast_tokens / octet_tokens && receivers.advance());
     } else {
-      for_each_token(first_octet, sums, [this](int token, std::uint16_t* address, std::uint32_t pair) {
-        store_if(token < even_tokens_, address, static_cast<std::uint16_t>(pair));
-        store_if(token < odd_tokens_, address + 1, static_cast<std::uint16_t>(pair >> 16));
-      });
+      for_each_token(y_.data, first_octet, sums,
+                     [this](int token, std::uint16_t* address, std::uint32_t pair) {
+                       store_if(token < even_tokens_, address, static_cast<std::uint16_t>(pair));
+                       store_if(token < odd_tokens_, address + 1, static_cast<std::uint16_t>(pair >> 16));
+                     });
     }
   }
 
  private:
   template <int Octets, class Store>
-  __device__ __forceinline__ void for_each_token(int first_octet, const SumFragment (&sums)[Octets],
+  __device__ __forceinline__ void for_each_token(std::uint16_t* data, int first_octet,
+                                                 const SumFragment (&sums)[Octets],
                                                  const Store& store) const {
     int token = first_octet * octet_tokens;
-    std::uint16_t* address = first_ + token * y_.stride;
+    std::uint16_t* address = data + first_ + token * y_.stride;
 #pragma unroll
     for (const SumFragment& sum : sums) {
       store(token, address, pair_from_floats<Element>(even_(sum.x, y_.alpha), odd_(sum.z, y_.alpha)));
@@ -113,9 +121,10 @@ class TileWriter {
   }
 
   const Destination& y_;
+  Receivers receivers_;
   ChannelEpilogue even_{};
   ChannelEpilogue odd_{};
-  std::uint16_t* first_ = nullptr;
+  std::int64_t first_ = 0;
   /// Of the tokens from this lane's first on, how many each of its channels has.
   int even_tokens_ = 0;
   int odd_tokens_ = 0;

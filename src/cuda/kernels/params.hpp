@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/all_reduce/exchange.hpp"
 #include "weights/layout.hpp"
 
 // What the host and the kernels agree on.
@@ -118,13 +119,17 @@ struct TokenFactors {
   }
 };
 
+/// Wider kernels store a tile to one place only, so that they keep no sums once they are stored.
+inline constexpr int most_broadcast_tokens = 64;
+
 struct Destination {
   std::uint16_t* data;
   std::int64_t stride;
   int channels;
   float alpha;
   TokenFactors factors;
-  bool takes_pairs;  ///< Rows are aligned to 4 bytes, and the channel count is even.
+  bool takes_pairs;   ///< Rows are aligned to 4 bytes, and the channel count is even.
+  Exchange exchange;  ///< If it has ranks, their inboxes take the place of `data`.
 };
 
 /// The output is cut into patches, a run of channel tiles by a block of tokens. The blocks of a cluster share
@@ -147,6 +152,7 @@ struct Barriers {
   std::uint64_t activations_landed[max_stages];
   std::uint64_t empty[max_stages];
   std::uint64_t partial_sums;
+  int inbox_half;  ///< See `begin_push`.
 };
 
 /// The 128-byte swizzle needs this alignment.

@@ -65,7 +65,7 @@ struct TmaLoader {
 
   /// This also lets the next kernel start, once the rest of the work fits in the ring. That kernel's first
   /// loads then keep DRAM busy while this one adds up and stores; any sooner, they would only take bandwidth
-  /// from this one.
+  /// from this one. It has to follow the wait, which a reduction over ranks relies on.
   static __device__ __forceinline__ void load_activations(const ProductParams& params, const Maps& maps,
                                                           Ring ring) {
     if (lane_index() != 0) return;

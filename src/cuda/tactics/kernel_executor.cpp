@@ -23,12 +23,20 @@ Activations activations_of(const StagedInput& input) {
 
 Destination destination_of(const Call& call, const StagedInput& input) {
   const Matrix& y = call.y;
-  return {.data = static_cast<std::uint16_t*>(y.data),
-          .stride = y.row_stride,
-          .channels = static_cast<int>(y.columns),
-          .alpha = call.alpha,
-          .factors = {input.token_scales, call.device_alpha},
-          .takes_pairs = is_aligned(y.data, 4) && y.row_stride % 2 == 0 && y.columns % 2 == 0};
+  Destination destination{.data = static_cast<std::uint16_t*>(y.data),
+                          .stride = y.row_stride,
+                          .channels = static_cast<int>(y.columns),
+                          .alpha = call.alpha,
+                          .factors = {input.token_scales, call.device_alpha},
+                          .takes_pairs = is_aligned(y.data, 4) && y.row_stride % 2 == 0 && y.columns % 2 == 0,
+                          .exchange = {}};
+  if (call.exchange != nullptr) {
+    destination.stride = call.exchange->slice_columns;
+    destination.channels = round_up(destination.channels, tile_channels);
+    destination.takes_pairs = true;
+    destination.exchange = *call.exchange;
+  }
+  return destination;
 }
 
 }  // namespace
@@ -75,6 +83,10 @@ std::string KernelExecutor::summation_order() const {
   if (tactic_.kernel.family == Family::batch)
     return concat(family_name(), tactic_.split, " ", tactic_.stage_rows());
   return tactic_.fixed_patches ? name() : "";
+}
+
+bool KernelExecutor::can_push(const Exchange& exchange) const {
+  return exchange.slices > 1 || tactic_.kernel.tokens <= most_broadcast_tokens;
 }
 
 void KernelExecutor::run(const Call& call) const {

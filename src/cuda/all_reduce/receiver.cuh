@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "cuda/all_reduce/exchange.cuh"
+#include "cuda/all_reduce/packets.cuh"
+#include "cuda/all_reduce/reduction.hpp"
+
+namespace garfish::detail::gpu {
+
+/// Packets that a thread waits for at once. All eight would take too many registers.
+inline constexpr int batch_packets = 4;
+
+/// All of one thread's waiting for other ranks in a call. Every wait ends at the time-out, or soon after any
+/// thread of this rank has failed.
+class Receiver {
+ public:
+  __device__ __forceinline__ explicit Receiver(const Reduction& reduction)
+      : reduction_(reduction),
+        epoch_(load_fresh(reduction.exchange.own().epochs[blockIdx.x])),
+        failed_(load_fresh(reduction.exchange.own().failed) != 0) {}
+
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t epoch() const { return epoch_; }
+  [[nodiscard]] __device__ __forceinline__ bool failed() const { return failed_; }
+
+  /// Every thread of the block calls this.
+  __device__ __forceinline__ void share_failure() {
+    failed_ = __syncthreads_or(static_cast<int>(failed_)) != 0;
+  }
+
+  __device__ __forceinline__ void check_signature(int sender) {
+    const Exchange& exchange = reduction_.exchange;
+    const std::uint64_t expected = exchange.signature_at(epoch_);
+    for (Patience patience; !failed_; wait_on(patience, sender)) {
+      const std::uint64_t signature = load_fresh(exchange.own().signatures[epoch_ % 2][sender]);
+      if (((signature ^ expected) & signature_epoch_mask) != 0) continue;
+      if (signature != expected) fail(FaultKind::disagreement, sender, signature);
+      return;
+    }
+  }
+
+  /// Takes a packet from the slot of each of some consecutive senders, which have a bit in `wanted`, and
+  /// empties its place. `slots` points at that of rank 0.
+  __device__ __forceinline__ void take(Packet (&packets)[batch_packets], Packet* slots, int first_sender,
+                                       unsigned wanted) {
+    const auto place = [&](int index) {
+      return slots + (first_sender + index) * reduction_.exchange.slice_packets;
+    };
+    for (Patience patience; !failed_; wait_on(patience, first_sender + __ffs(static_cast<int>(wanted)) - 1)) {
+#pragma unroll
+      for (int index = 0; index < batch_packets; ++index) {
+        if ((wanted >> index & 1) != 0) packets[index] = poll(place(index));
+      }
+#pragma unroll
+      for (int index = 0; index < batch_packets; ++index) {
+        if ((wanted >> index & 1) == 0 || !has_arrived(packets[index])) continue;
+        *place(index) = packet_of(empty_word);
+        wanted ^= 1U << index;
+      }
+      if (wanted == 0) return;
+    }
+  }
+
+ private:
+  struct Patience {
+    unsigned polls = 0;
+    std::uint64_t deadline_ns = 0;
+  };
+
+  __device__ __forceinline__ void wait_on(Patience& patience, int sender) {
+    constexpr unsigned polls_between_checks = 64;
+    if (reduction_.knob >> 4) __nanosleep(reduction_.knob >> 4);
+    if (++patience.polls % polls_between_checks != 0) return;
+    const std::uint64_t now_ns = ::cuda::ptx::get_sreg_globaltimer();
+    if (patience.deadline_ns == 0) patience.deadline_ns = now_ns + reduction_.timeout_ns;
+    failed_ = load_fresh(reduction_.exchange.own().failed) != 0;
+    if (now_ns > patience.deadline_ns) fail(FaultKind::time_out, sender, 0);
+  }
+
+  /// The first thread to fail tells the host.
+  __device__ __forceinline__ void fail(FaultKind kind, int sender, std::uint64_t signature) {
+    failed_ = true;
+    if (atomicExch(&reduction_.exchange.own().failed, 1) != 0) return;
+    volatile Fault& fault = *reduction_.fault;
+    fault.rank = sender;
+    fault.own_signature = reduction_.exchange.signature;
+    fault.other_signature = signature;
+    __threadfence_system();
+    fault.kind = kind;
+  }
+
+  const Reduction& reduction_;
+  std::uint32_t epoch_;
+  bool failed_;
+};
+
+}  // namespace garfish::detail::gpu
