@@ -21,10 +21,8 @@ if(CUDAToolkit_FOUND)
   target_link_libraries(cuda_graph PRIVATE garfish::garfish CUDA::cudart_static)
 endif()
 
-# MPI's C interface serves C++ too, and spares us its old C++ library.
 find_package(MPI QUIET COMPONENTS C)
 if(MPI_C_FOUND)
   add_executable(tensor_parallel_mlp tensor_parallel_mlp.cpp)
   target_link_libraries(tensor_parallel_mlp PRIVATE garfish::mpi MPI::MPI_C)
-  target_compile_definitions(tensor_parallel_mlp PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 endif()

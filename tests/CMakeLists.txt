@@ -2,6 +2,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/GoogleTestLibrary.cmake)
 
 # One program holds every C++ test, so that it is easy to take to a machine with a GPU.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/tests/mpi/")
 if(NOT GARFISH_CUDA)
   list(FILTER sources EXCLUDE REGEX "/tests/cuda/")
 endif()
@@ -24,4 +25,5 @@ endfunction()
 # The GPU cases share one process, because starting CUDA takes a second.
 garfish_gpu_test(Gpu.Library $<TARGET_FILE:garfish_tests> --gtest_filter=*Gpu*-*Long* --gtest_brief=1)
 
+add_subdirectory(mpi)
 add_subdirectory(package)
