@@ -44,18 +44,18 @@ class Receiver {
   /// empties its place. `slots` points at that of rank 0.
   __device__ __forceinline__ void take(Packet (&packets)[batch_packets], Packet* slots, int first_sender,
                                        unsigned wanted) {
-    const auto place = [&](int index) {
-      return slots + (first_sender + index) * reduction_.exchange.slice_packets;
-    };
+    const int stride = reduction_.exchange.slice_packets;
+    Packet* place = slots + first_sender * stride;
     for (Patience patience; !failed_; wait_on(patience, first_sender + __ffs(static_cast<int>(wanted)) - 1)) {
 #pragma unroll
-      for (int index = 0; index < batch_packets; ++index) {
-        if ((wanted >> index & 1) != 0) packets[index] = poll(place(index));
+      for (int index = 0; index < batch_packets; ++index, place += stride) {
+        if ((wanted >> index & 1) != 0) packets[index] = poll(place);
       }
 #pragma unroll
-      for (int index = 0; index < batch_packets; ++index) {
+      for (int index = batch_packets - 1; index >= 0; --index) {
+        place = forget_origin(place - stride);
         if ((wanted >> index & 1) == 0 || !has_arrived(packets[index])) continue;
-        *place(index) = packet_of(empty_word);
+        post(place, packet_of(empty_word));
         wanted ^= 1U << index;
       }
       if (wanted == 0) return;
@@ -63,6 +63,12 @@ class Receiver {
   }
 
  private:
+  /// Keeps the compiler from holding each of a batch's addresses in registers of its own.
+  static __device__ __forceinline__ Packet* forget_origin(Packet* address) {
+    asm volatile("" : "+l"(address));
+    return address;
+  }
+
   struct Patience {
     unsigned polls = 0;
     std::uint64_t deadline_ns = 0;

@@ -12,9 +12,9 @@
 namespace garfish::detail::gpu {
 namespace {
 
-/// With these, a block fits on a multiprocessor beside one of a product that leaves half of it free.
+/// On Hopper, a block then fits on a multiprocessor beside one of a product that leaves half of it free.
 constexpr int block_warps = 16;
-constexpr int thread_registers = 56;
+constexpr int thread_registers = on_hopper ? 56 : 96;
 constexpr int summing_warps = block_warps - 1;
 
 template <class Element>
@@ -158,9 +158,9 @@ class Summer {
       const unsigned all = batch_of(first, [](int /*rank*/) { return true; });
       const unsigned sent = batch_of(first, [&](int rank) { return rank != rank_in_x; });
       const Packet own = sent != all ? read_packet(reduction_.x, at) : Packet{};
-      Packet parts[batch_packets] = {};
+      Packet parts[batch_packets] = {own, own, own, own};
       receiver_.take(parts, slot(exchange_.rank, 0) + index, first, sent);
-      for_each_in(all, [&](int each) { sum.add(first + each == rank_in_x ? own : parts[each]); });
+      for_each_in(all, [&](int each) { sum.add(parts[each]); });
     }
     return sum.rounded();
   }
