@@ -61,16 +61,16 @@ static void run(const garfish_linear* layer, garfish_device device, const float*
   garfish_buffer_destroy(x_buffer);
 }
 
-static float random_value(void) {
-  return (float)(rand() % 2001 - 1000) / 1000;
+static float sample_value(int index) {
+  return (float)(index % 2001 * 757 % 2001 - 1000) / 1000;
 }
 
 int main(void) {
   static float dense[outputs * inputs];
   float x[tokens * inputs];
   float y[tokens * outputs];
-  for (int i = 0; i < outputs * inputs; ++i) dense[i] = random_value();
-  for (int i = 0; i < tokens * inputs; ++i) x[i] = random_value();
+  for (int i = 0; i < outputs * inputs; ++i) dense[i] = sample_value(i);
+  for (int i = 0; i < tokens * inputs; ++i) x[i] = sample_value(i);
 
   garfish_device device = cpu_device;
   check(garfish_preferred_device(&device));

@@ -13,6 +13,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "core/errors.hpp"
 #include "core/sizes.hpp"
@@ -106,7 +107,8 @@ class Pool {
       const std::uint32_t seen = announcements_.value();
       if (loop_.load() != nullptr) {
         visitors_.add(1);
-        if (Loop* loop = loop_.load(); loop != nullptr && index + 1 < loop->threads) loop->take_ranges();
+        if (Loop* loop = loop_.load(); loop != nullptr && std::cmp_less(index + 1, loop->threads))
+          loop->take_ranges();
         visitors_.add(-1);
       }
       announcements_.await_change(seen);

@@ -14,7 +14,7 @@
 
 // Marks a short loop over arrays. A GPU must unroll it to keep them in registers, while GCC only vectorizes a
 // loop that it has not unrolled first.
-#if defined(__CUDA_ARCH__)
+#ifdef __CUDA_ARCH__
 #define GARFISH_LANE_LOOP _Pragma("unroll")
 #elif defined(__CUDACC__) || defined(__clang__)
 #define GARFISH_LANE_LOOP

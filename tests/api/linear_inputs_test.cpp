@@ -22,7 +22,8 @@ TEST_P(LinearInputs, AnOrderDecidesTheGroups) {
   Weights weights =
       weights_of({.group_size = 16}, 1, 3, [](auto, auto input) { return input + 1; }, constant(0));
   set_part(weights, &Weights::input_order, {DType::int32, 1, 18, [](auto, auto position) {
-                                              return position == 3 ? 2 : position < 16 ? -1 : position - 16;
+                                              const auto in_first_group = position == 3 ? 2 : -1;
+                                              return position < 16 ? in_first_group : position - 16;
                                             }});
   set_part(weights, &Weights::scales,
            {DType::f32, 1, 2, [](auto, auto group) { return group == 0 ? 16 : 1; }});

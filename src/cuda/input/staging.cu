@@ -80,10 +80,10 @@ __device__ __forceinline__ float normalize(Run& run, const Staging& staging, int
   const InputRounding rounding = staging.rounding;
   if constexpr (Source::is_rounded) {
     if (position >= staging.x.columns) return 0;
-    const int group = rounding == InputRounding::nvfp4           ? position / nvfp4_group_inputs
-                      : rounding == InputRounding::fp8_per_group ? position / fp8_group_inputs
-                                                                 : 0;
-    return staging.given_scales(blockIdx.x, group);
+    if (rounding == InputRounding::nvfp4)
+      return staging.given_scales(blockIdx.x, position / nvfp4_group_inputs);
+    return staging.given_scales(blockIdx.x,
+                                rounding == InputRounding::fp8_per_group ? position / fp8_group_inputs : 0);
   } else {
     float largest = largest_in_row;
     if (rounding == InputRounding::fp8_per_group)
@@ -132,6 +132,13 @@ __device__ __forceinline__ void store_run(const Run& run, const Staging& staging
   if (position < staging.positions) store(staging.staged, index, words);
 }
 
+__device__ __forceinline__ void store_scales(const Staging& staging, int position, float token_scale,
+                                             float group_scale) {
+  if (staging.token_scales != nullptr && position == 0) staging.token_scales[blockIdx.x] = token_scale;
+  if (staging.group_scales != nullptr && position % fp8_group_inputs == 0 && position < staging.positions)
+    staging.group_scales[position / fp8_group_inputs * staging.group_stride + blockIdx.x] = group_scale;
+}
+
 constexpr bool needs_whole_row(const Staging& staging) {
   return staging.rounding == InputRounding::fp8_per_token ||
          (staging.rounding == InputRounding::fp8_per_group && staging.type == StagedType::wide);
@@ -165,9 +172,7 @@ __global__ void __launch_bounds__(most_threads, 2)
         round_and_scale(run, staging.rounding,
                         staging.rounding == InputRounding::fp8_per_token ? 1 : scale / token_scale);
       }
-      if (staging.token_scales != nullptr && position == 0) staging.token_scales[blockIdx.x] = token_scale;
-      if (staging.group_scales != nullptr && position % fp8_group_inputs == 0 && position < staging.positions)
-        staging.group_scales[position / fp8_group_inputs * staging.group_stride + blockIdx.x] = scale;
+      store_scales(staging, position, token_scale, scale);
     }
     store_run<Element>(run, staging, position);
   }
@@ -203,9 +208,8 @@ void launch_staging(Staging staging, DType activation_dtype, int multiprocessors
   const ConstMatrix& x = staging.x;
   const Kernels kernels = kernels_of(activation_dtype);
   const bool has_whole_runs = !is_rounded(x.dtype) && has_aligned_rows(x) && x.columns % Run::length == 0;
-  const void* kernel = is_rounded(x.dtype)                          ? kernels.rounded
-                       : has_whole_runs && staging.order == nullptr ? kernels.rows
-                                                                    : kernels.gather;
+  const void* kernel = has_whole_runs && staging.order == nullptr ? kernels.rows : kernels.gather;
+  if (is_rounded(x.dtype)) kernel = kernels.rounded;
   // Few tokens are spread over all multiprocessors, in blocks that fit beside those of products.
   const bool has_few_tokens = x.rows * 4 <= multiprocessors;
   const int runs = staging.positions / Run::length;

@@ -45,8 +45,8 @@ void add_kernels(std::vector<Kernel>& kernels) {
 template <class Format, class Element>
 void add_all_records(std::vector<Kernel>& kernels) {
   constexpr bool is_int4 = std::is_same_v<Format, Int4>;
-  constexpr Tiles symmetric_tiles = is_row_major<Format> ? Tiles::few : is_int4 ? Tiles::all : Tiles::many;
-  add_kernels<Format, Element, symmetric_records, symmetric_tiles>(kernels);
+  constexpr Tiles other_tiles = is_row_major<Format> ? Tiles::few : Tiles::many;
+  add_kernels<Format, Element, symmetric_records, is_int4 ? Tiles::all : other_tiles>(kernels);
   if constexpr (is_integer<Format>) {
     add_kernels<Format, Element, coarse_records, is_int4 ? Tiles::all : Tiles::few>(kernels);
     add_kernels<Format, Element, fine_records, Tiles::few>(kernels);

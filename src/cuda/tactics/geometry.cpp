@@ -37,9 +37,8 @@ SharedLayout lay_out_shared(const KernelTactic& tactic, const PackedLayout& layo
   const int activation_row = tile_boxes(input) * box_bytes;
   const int weight_row = tiles * layout.tile_bytes;
   const int scale_row = layout.has_tile_scales() ? tiles * tile_scale_bytes : 0;
-  const int factor_row = input == InputKind::pre_scaled ? tile_pre_scale_bytes
-                         : has_group_scales             ? box_tokens * int{sizeof(float)}
-                                                        : 0;
+  const int group_scale_row = has_group_scales ? box_tokens * int{sizeof(float)} : 0;
+  const int factor_row = input == InputKind::pre_scaled ? tile_pre_scale_bytes : group_scale_row;
   const int room = tactic.shared_budget - ring_offset - patch_tiles * tile_epilogue_bytes;
   const int stages =
       std::min(room / (rows * (activation_row + weight_row + scale_row + factor_row)), max_stages);
