@@ -152,7 +152,7 @@ def test_bench_ranks(on_each_device, ranks):
 
 
 def test_bench_ranks_says_where_they_ran(garfish):
-    table = garfish("bench", "--ranks", 2, "--shape", "256x512", "--m", 2, "--device", "cpu")
+    table = garfish("bench", "--ranks", 2, "--shape", "256x512", "--m", 2)
     assert "Ranks: 2 threads on the CPU. Transport: the group's all-gather." in table
     assert "with tuned tactics" in table
 
