@@ -53,10 +53,8 @@ class NcclReducer final : public Reducer {
       gpu::load_progress_mark();
     });
     id = meeting.gather(id).front();
-    meeting.together([&] {
-      nccl_ =
-          std::make_unique<WatchedNccl>(id, meeting.rank(), meeting.ranks(), request.options.timeout_seconds);
-    });
+    meeting.together(
+        [&] { nccl_ = std::make_unique<WatchedNccl>(id, meeting.rank(), meeting.ranks(), request.options); });
   }
 
   /// Each chunk of rows is summed on the side while the next is computed.

@@ -2,21 +2,46 @@
 
 #include <chrono>
 #include <cmath>
+#include <future>
+#include <memory>
 #include <utility>
 
 #include "parallel/meeting.hpp"
 
 namespace garfish::detail {
+namespace {
 
-WatchedNccl::WatchedNccl(const Nccl::UniqueId& id, int rank, int ranks, double timeout_seconds)
-    : timeout_seconds_(timeout_seconds) {
-  nccl().check(nccl().init_rank(&communicator_, ranks, id, rank), "start");
+/// The status of a call of NCCL's that waits for other ranks without a limit. If it outlasts the time-out, it
+/// is left behind on a thread of its own.
+std::optional<int> status_within(double timeout_seconds, std::function<int()> call) {
+  std::packaged_task<int()> task(std::move(call));
+  std::future<int> status = task.get_future();
+  std::thread(std::move(task)).detach();
+  if (status.wait_until(deadline_after(timeout_seconds)) == std::future_status::timeout) return std::nullopt;
+  return status.get();
+}
+
+}  // namespace
+
+WatchedNccl::WatchedNccl(const Nccl::UniqueId& id, int rank, int ranks, const CommunicatorOptions& options)
+    : timeout_seconds_(options.timeout_seconds) {
+  const auto made = std::make_shared<Nccl::Communicator*>();
+  const std::optional<int> status =
+      status_within(options.setup_timeout_seconds, [=, context = gpu::current_context()] {
+        gpu::check(GARFISH_DRIVER_FUNCTION(cuCtxSetCurrent)(context), "select the GPU");
+        return nccl().init_rank(made.get(), ranks, id, rank);
+      });
+  if (!status) fail(ErrorCode::communication, "NCCL did not start before the time-out");
+  nccl().check(*status, "start");
+  communicator_ = *made;
   watcher_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
 
 WatchedNccl::~WatchedNccl() {
   watcher_ = {};
-  if (progress_->failed == 0) nccl().destroy(communicator_);
+  if (progress_->failed != 0) return;
+  if (!status_within(timeout_seconds_, [ended = communicator_] { return nccl().destroy(ended); }))
+    warn("NCCL did not shut down before the time-out; a rank has died, or a graph still holds its calls");
 }
 
 void WatchedNccl::all_reduce(const void* x, const Matrix& y, Stream stream) {

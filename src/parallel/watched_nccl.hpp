@@ -8,6 +8,7 @@
 
 #include "cuda/all_reduce/progress.hpp"
 #include "cuda/runtime.hpp"
+#include "garfish/communicator.hpp"
 #include "parallel/nccl.hpp"
 
 namespace garfish::detail {
@@ -16,8 +17,8 @@ namespace garfish::detail {
 /// watches them and aborts the communicator.
 class WatchedNccl {
  public:
-  /// On the current GPU. It waits for all ranks.
-  WatchedNccl(const Nccl::UniqueId& id, int rank, int ranks, double timeout_seconds);
+  /// In the current context. It waits for all ranks.
+  WatchedNccl(const Nccl::UniqueId& id, int rank, int ranks, const CommunicatorOptions& options);
   WatchedNccl(const WatchedNccl&) = delete;
   WatchedNccl& operator=(const WatchedNccl&) = delete;
   ~WatchedNccl();
