@@ -5,6 +5,7 @@
 // The first layer is cut along its outputs, so each rank's slice of the hidden values is just what its shard
 // of the second takes. Only the second needs a sum. An activation function would act on each slice alone.
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <garfish/garfish.hpp>
@@ -96,8 +97,9 @@ bool matches_whole_layers(Device device) {
   const double error = relative_error(run_mlp(communicator), run_mlp(alone));
   const bool matches = error < 1.0 / 128;  // Each part is rounded to the 8 bits of bf16, and so is the sum.
   if (communicator.rank() == 0 || !matches) {
-    std::cout << communicator.ranks() << " ranks on " << device.description() << ", over "
-              << communicator.description() << ": the result " << (matches ? "matches" : "differs from")
+    std::cout << "Ranks: " << communicator.ranks() << ", on " << device.description()
+              << ". Transport: " << communicator.description() << ".\nThe result "
+              << (matches ? "matches" : "differs from")
               << " that of the whole layers, with a relative error of " << error << '\n';
   }
   return matches;

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <cstdlib>
 
 #include "core/errors.hpp"
 #include "core/sizes.hpp"
@@ -37,19 +36,37 @@ bool supports_multicast(int device) {
   return supported != 0;
 }
 
+/// Tells a CUDA context from all others, in any process.
+struct ContextName {
+  std::uint64_t process = 0;
+  CUcontext context = nullptr;
+
+  static ContextName current() {
+    static const std::uint64_t this_process = random_token();
+    return {this_process, gpu::current_context()};
+  }
+  bool operator==(const ContextName&) const = default;
+};
+
 class PeerReducer final : public Reducer {
  public:
   PeerReducer(const Meeting& meeting, const Backend& backend, const Request& request, bool with_multicast)
       : request_(request), rank_(meeting.rank()), ranks_(meeting.ranks()) {
     std::shared_ptr<std::byte> own;
+    ContextName context;
     meeting.together([&] {
       const gpu::DeviceScope scope(request.device.index());
+      context = ContextName::current();
       examine_gpu();
       if (with_multicast) prepare_window(backend);
       own = make_mailbox(backend);
       fault_ = gpu::make_pinned<gpu::Fault>();
+      tickets_ = backend.allocate(sizeof(std::uint32_t));
+      backend.fill(tickets_.get(), 0, sizeof(std::uint32_t), nullptr);
+      backend.synchronize(nullptr);
       gpu::load_reduction();
     });
+    choose_blocks(static_cast<int>(std::ranges::count(meeting.gather(context), context)));
     memories_ = share_memory(meeting, request.device.index(), own);
   }
 
@@ -92,11 +109,22 @@ class PeerReducer final : public Reducer {
     if (ranks_ > gpu::max_peer_ranks)
       fail(ErrorCode::unsupported, "there are over ", gpu::max_peer_ranks, " ranks");
     const gpu::GpuProperties properties = gpu::GpuProperties::of(request_.device.index());
-    const int available = gpu::context_multiprocessors(properties.index).value_or(properties.multiprocessors);
+    multiprocessors_ = gpu::context_multiprocessors(properties.index).value_or(properties.multiprocessors);
     const int stated = request_.options.multiprocessors;
-    require(stated <= available, "multiprocessors is ", stated, " but the context has ", available);
-    blocks_ = std::min(stated > 0 ? stated : available, gpu::max_reducing_blocks);
+    require(stated <= multiprocessors_, "multiprocessors is ", stated, " but the context has ",
+            multiprocessors_);
     is_hopper_ = properties.capability == 90;
+  }
+
+  /// Ranks that share multiprocessors must leave most of them, while they wait, to the products that they
+  /// wait for. A cluster needs several that are free and close together.
+  void choose_blocks(int ranks_in_context) {
+    const int stated = request_.options.multiprocessors;
+    blocks_ =
+        ranks_in_context == 1 ? multiprocessors_ : std::max(multiprocessors_ / (4 * ranks_in_context), 1);
+    if (stated > 0) blocks_ = std::min(blocks_, stated);
+    has_context_to_itself_ = blocks_ == multiprocessors_;
+    blocks_ = std::min(blocks_, gpu::max_reducing_blocks);
   }
 
   /// The window holds this rank's part, and two halves of sums.
@@ -140,13 +168,12 @@ class PeerReducer final : public Reducer {
     return memory;
   }
 
-  /// One shot sends (R - 1) times the result, and two send 2 (R - 1) / R times it but wait twice. NVLink
-  /// carries about a mebibyte in the time of a wait.
+  /// One shot sends R - 1 times the result, and two send 2 (R - 1) / R times it but wait twice. On partitions
+  /// of an H100 they break even near this size, which NVLink too would carry in about the time of a wait.
   [[nodiscard]] bool takes_one_shot(const Matrix& y) const {
     if (request_.options.one_shot_tokens) return y.rows <= *request_.options.one_shot_tokens;
-    if (const char* forced = getenv("X_ONE_SHOT")) return y.rows <= atoi(forced);  // XXX
-    const std::int64_t extra_bytes = 2 * y.rows * y.columns * (ranks_ - 1) * (ranks_ - 2) / ranks_;
-    return y.rows <= gpu::most_broadcast_tokens && extra_bytes <= 1 << 20;
+    constexpr std::int64_t most_sent_bytes = 512 << 10;
+    return y.rows <= gpu::most_broadcast_tokens && 2 * y.rows * y.columns * (ranks_ - 1) <= most_sent_bytes;
   }
 
   [[nodiscard]] Exchange exchange_for(const Matrix& y) const {
@@ -174,24 +201,34 @@ class PeerReducer final : public Reducer {
 
   void reduce(const Exchange& exchange, const ConstMatrix& x, const Matrix& y, bool dependent,
               Stream stream) const {
-    gpu::launch_reduction({.exchange = exchange,
-                           .x = x,
-                           .y = y,
-                           .multicast = uses_multicast(exchange) ? multicast_ : gpu::MulticastSlots{},
-                           .timeout_ns = static_cast<std::uint64_t>(request_.options.timeout_seconds * 1e9),
-                           .fault = fault_.get(),
-                           .knob = getenv("X_KNOB") ? atoi(getenv("X_KNOB")) : 0},  // XXX
-                          blocks_, dependent && is_hopper_, stream);
+    // With less to do, drawing would take longer than it saves.
+    constexpr int fewest_drawn_packets_a_block = 2048;
+    const bool draws_tickets = x.data == nullptr && exchange.slices > 1 &&
+                               exchange.slice_packets >= blocks_ * fewest_drawn_packets_a_block;
+    gpu::launch_reduction(
+        {.exchange = exchange,
+         .x = x,
+         .y = y,
+         .multicast = uses_multicast(exchange) ? multicast_ : gpu::MulticastSlots{},
+         .timeout_ticks =
+             static_cast<std::uint32_t>(std::ceil(request_.options.timeout_seconds * 1e9 / gpu::tick_ns)),
+         .fault = fault_.get(),
+         .tickets = draws_tickets ? reinterpret_cast<std::uint32_t*>(tickets_.get()) : nullptr,
+         .releases_next_kernel = has_context_to_itself_},
+        blocks_, dependent && is_hopper_, stream);
   }
 
   Request request_;
   int rank_;
   int ranks_;
+  int multiprocessors_ = 0;
   int blocks_ = 0;
+  bool has_context_to_itself_ = false;
   bool is_hopper_ = false;
   int half_packets_ = 0;
   gpu::MulticastSlots multicast_;
   gpu::Pinned<gpu::Fault> fault_;
+  std::shared_ptr<std::byte> tickets_;
   std::vector<std::shared_ptr<std::byte>> memories_;
 };
 

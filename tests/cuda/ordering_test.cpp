@@ -1,10 +1,12 @@
 // Calls keep stream order and their bits, in graphs, in chains and beside other work.
 
 #include <array>
+#include <future>
 #include <thread>
 #include <utility>
 
 #include "api/output_check.hpp"
+#include "cuda/partition.hpp"
 #include "streams.hpp"
 #include "support/allocations.hpp"
 #include "support/environment.hpp"
@@ -62,7 +64,11 @@ TEST_F(GpuOrdering, LongReplaysOfEveryTacticGiveTheSameBits) {
         LayerSpec{{WeightType::fp8, 128, ZeroKind::symmetric, InputRounding::fp8_per_group}, 2304, 8192},
         LayerSpec{Scheme::parse("nvfp4"), 2304, 8192, DType::bf16, DType::e4m3},
         LayerSpec{Scheme::parse("mxfp4a16"), 2304, 8192, DType::f16, DType::e8m0},
-        LayerSpec{.scheme = {}, .outputs = 2304, .inputs = 8192, .has_pre_scale = true, .pre_scale_dtype = DType::bf16}}) {
+        LayerSpec{.scheme = {},
+                  .outputs = 2304,
+                  .inputs = 8192,
+                  .has_pre_scale = true,
+                  .pre_scale_dtype = DType::bf16}}) {
     const Weights weights = random_weights(spec).to(gpu);
     const Tensor x = Tensor::random(spec.activation_dtype, 13, spec.inputs, gpu);
     const detail::OutputCheck check(weights, x.view(), 1, every_output);
@@ -99,7 +105,8 @@ void expect_first_call_to_be_captured(const Scheme& scheme) {
 }
 
 TEST_F(GpuOrdering, TheFirstCallOfALayerCanBeCaptured) {
-  for (const char* scheme : {"w4a16", "w4a8", "bf16"}) expect_first_call_to_be_captured(Scheme::parse(scheme));
+  for (const char* scheme : {"w4a16", "w4a8", "bf16"})
+    expect_first_call_to_be_captured(Scheme::parse(scheme));
 }
 
 /// Each round packs other weights into one buffer, and runs it between two settled layers. All three share a
@@ -109,10 +116,12 @@ std::vector<float> run_chain(std::int64_t tokens, bool dependent_launch) {
   const LayerSpec spec{{}, 1024, 1024};
   const std::array alternatives{random_weights(spec, 1).to(gpu), random_weights(spec, 2).to(gpu)};
   const Linear plain(alternatives[0], DType::bf16, gpu, {.dependent_launch = dependent_launch});
-  const Linear staged(
-      random_weights(
-          {.scheme = Scheme::parse("w4a8"), .outputs = 1024, .inputs = 1024, .has_pre_scale = true, .has_bias = true}),
-      DType::bf16, gpu, {.dependent_launch = dependent_launch});
+  const Linear staged(random_weights({.scheme = Scheme::parse("w4a8"),
+                                      .outputs = 1024,
+                                      .inputs = 1024,
+                                      .has_pre_scale = true,
+                                      .has_bias = true}),
+                      DType::bf16, gpu, {.dependent_launch = dependent_launch});
   const Buffer packed(spec.packed_size(), gpu);
   const Linear repacked = plain.with_buffer(packed.bytes());
   const Buffer workspace(staged.workspace_size(tokens), gpu);
@@ -180,9 +189,14 @@ TEST_F(GpuOrdering, TwoStreamsShareALayer) {
   expect_two_streams_to_share_a_layer(make_stream().get(), make_stream().get());
 }
 
-TEST_F(GpuOrdering, TwoStreamsShareALayerOnSixteenMultiprocessors) {
-  const Partition partition(16);
-  expect_two_streams_to_share_a_layer(partition.make_stream().get(), partition.make_stream().get());
+TEST_F(GpuOrdering, TwoStreamsShareALayerOnAnEighthOfTheGpu) {
+  const auto partition = detail::gpu::Partition::divide(0, 8).front();
+  const auto stream_in_partition = [&] {
+    partition->enter();
+    return make_stream();
+  };
+  expect_two_streams_to_share_a_layer(std::async(std::launch::async, stream_in_partition).get().get(),
+                                      std::async(std::launch::async, stream_in_partition).get().get());
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "garfish/shard.hpp"
+#include "parallel/placement.hpp"
 #include "streams.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
@@ -43,7 +44,7 @@ class Replays {
  public:
   Replays(const Rank& rank, const std::vector<LayerSpec>& specs, const std::vector<Weights>& wholes)
       : rank_(rank),
-        communicator_(rank.connect(most_tokens, outputs)),
+        communicator_(rank.connect(most_tokens, outputs, {.timeout_seconds = 5})),
         results_(poisoned_buffer(specs.size() * outputs * 2 * 128, rank.device())) {
     for (std::size_t index = 0; index < specs.size(); ++index) {
       const Weights part = shard(wholes[index], Axis::inputs, rank.index(), communicator_.ranks());
@@ -120,6 +121,75 @@ TEST_F(GpuRanks, GraphsReplayWithSkewBetweenRanks) {
 /// So many calls also take the epoch in a signature all the way round.
 TEST_F(GpuRanks, LongAHundredThousandReplaysOfEachCountOfRanks) {
   for (const int ranks : {2, 4, 8}) expect_right_replays(ranks, operand_types(outputs, 1024), 100'000);
+}
+
+/// Each block of the product has many patches, and the few blocks that sum have enough to draw tickets for.
+TEST_F(GpuRanks, ALongProductIsSummedWhileItRuns) {
+  constexpr std::int64_t tokens = 1100;
+  const Weights whole = random_weights({{}, 2064, 512});
+  on_ranks(Device::cuda(), 4, [&](const Rank& rank) {
+    const Communicator communicator =
+        rank.connect(tokens, whole.outputs(), {.timeout_seconds = 0.5, .multiprocessors = 8});
+    const Weights part = shard(whole, Axis::inputs, rank.index(), 4);
+    const ShardCall call(rank, part, {part, DType::bf16, rank.device()}, tokens);
+    const Tensor y(DType::bf16, 2 * tokens, whole.outputs(), rank.device());
+    const auto enqueue = [&](Stream stream) {
+      for (const int half : {0, 1}) call.enqueue(communicator, row_block(y, half, tokens), stream);
+    };
+    rank.together(enqueue);
+    for (const int half : {0, 1})
+      EXPECT_TRUE(are_identical(values_of(row_block(y, half, tokens)), call.expected));
+
+    const Graph graph = capture(rank, enqueue);
+    rank.together([&](Stream stream) {
+      if (rank.index() != 2) graph.launch(stream);
+    });
+    EXPECT_EQ(is_all_nan(y.view()), rank.index() != 2);
+  });
+}
+
+/// A product that waited on every multiprocessor for the sum before it would keep the other rank from
+/// running.
+TEST_F(GpuRanks, RanksCanShareAContext) {
+  const Weights whole = random_weights({{}, 4096, 1024});
+  const std::vector<Group> groups = Group::of_threads(2);
+  detail::Placement(Device::cpu(), 2).run([&](const Group& side, Device /*device*/) {
+    const Rank rank(groups[side.rank], side, Device::cuda());
+    const Communicator communicator = rank.connect(130, whole.outputs(), {.timeout_seconds = 2});
+    const Weights part = shard(whole, Axis::inputs, rank.index(), 2);
+    for (const std::int64_t tokens : {1, 130}) {
+      const ShardCall call(rank, part, {part, DType::bf16, rank.device()}, tokens);
+      const Tensor y(DType::bf16, tokens, whole.outputs(), rank.device());
+      rank.together([&](Stream stream) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(20 * rank.index()));
+        for (int repeat = 0; repeat < 8; ++repeat) call.enqueue(communicator, y.view(), stream);
+      });
+      communicator.check();
+      EXPECT_TRUE(are_identical(values_of(y.view()), call.expected));
+    }
+  });
+}
+
+/// PyTorch's expandable segments are such memory. It has no IPC handle, so no peer could reach it.
+TEST_F(GpuRanks, GraphsSumInMemoryThatTheCallerMapped) {
+  const Weights whole = random_weights({{}, 4096, 256});
+  on_ranks(Device::cuda(), 2, [&](const Rank& rank) {
+    const Communicator communicator = rank.connect(8, 4096);
+    const Weights part = shard(whole, Axis::inputs, rank.index(), 2);
+    const ShardCall call(rank, part, {part, DType::bf16, rank.device()}, 8);
+    const MappedPage fused_page(rank.device());
+    const MappedPage plain_page(rank.device());
+    const Matrix fused(fused_page.data(), DType::bf16, {8, 4096}, rank.device());
+    const Matrix plain(plain_page.data(), DType::bf16, {8, 4096}, rank.device());
+    const Graph graph = capture(rank, [&](Stream stream) {
+      call.enqueue(communicator, fused, stream);
+      call.layer.forward(call.trial.x(), plain, call.workspace.bytes(), stream, call.options);
+      communicator.all_reduce(plain, plain, stream);
+    });
+    for (int replay = 0; replay < 2; ++replay) rank.together([&](Stream stream) { graph.launch(stream); });
+    EXPECT_TRUE(are_identical(values_of(fused), call.expected));
+    EXPECT_TRUE(are_identical(values_of(plain), call.expected));
+  });
 }
 
 /// Its later calls do not wait, so they would overwrite what the other rank has yet to read.

@@ -71,17 +71,17 @@ class Receiver {
 
   struct Patience {
     unsigned polls = 0;
-    std::uint64_t deadline_ns = 0;
+    std::uint32_t first_tick = 0;
   };
 
   __device__ __forceinline__ void wait_on(Patience& patience, int sender) {
     constexpr unsigned polls_between_checks = 64;
-    if (reduction_.knob >> 4) __nanosleep(reduction_.knob >> 4);
     if (++patience.polls % polls_between_checks != 0) return;
-    const std::uint64_t now_ns = ::cuda::ptx::get_sreg_globaltimer();
-    if (patience.deadline_ns == 0) patience.deadline_ns = now_ns + reduction_.timeout_ns;
+    const auto tick = static_cast<std::uint32_t>(::cuda::ptx::get_sreg_globaltimer() / tick_ns);
+    if (patience.polls == polls_between_checks) patience.first_tick = tick;
+    patience.polls = polls_between_checks;  // It must not wrap.
     failed_ = load_fresh(reduction_.exchange.own().failed) != 0;
-    if (now_ns > patience.deadline_ns) fail(FaultKind::time_out, sender, 0);
+    if (tick - patience.first_tick > reduction_.timeout_ticks) fail(FaultKind::time_out, sender, 0);
   }
 
   /// The first thread to fail tells the host.

@@ -1,7 +1,9 @@
 // The kernel that sums ranks' parts over peer memory; exchange.hpp has the protocol.
 //
 // After a product that pushes its own part, it starts while that is still running, and sums packets as they
-// land. A block's last warp compares signatures, and the others each take the same places in every slice.
+// land. A thread takes the same places in every slice, and a block's last warp compares signatures first.
+// A long product leaves room for a few blocks only. Those sum its finished tiles and send them on, in runs
+// that they draw tickets for, and the other blocks join them when it ends.
 
 #include "cuda/all_reduce/reduction.hpp"
 
@@ -15,7 +17,7 @@ namespace {
 /// On Hopper, a block then fits on a multiprocessor beside one of a product that leaves half of it free.
 constexpr int block_warps = 16;
 constexpr int thread_registers = on_hopper ? 56 : 96;
-constexpr int summing_warps = block_warps - 1;
+constexpr unsigned run_packets = 4 * warp_lanes;
 
 template <class Element>
 class Summer {
@@ -36,13 +38,21 @@ class Summer {
 
   __device__ __forceinline__ void sum_parts() const {
     const int slice = exchange_.slices == 1 ? 0 : exchange_.rank;
-    for_each_place([this, slice](int index, Position at) {
+    const auto sum_place = [this, slice](int index, Position at) {
       if (!exists(slice, at)) return;
-      const Packet sum = sum_in_rank_order(index, within(slice, at));
-      if (receiver_.failed()) return;
-      if (exchange_.slices > 1) post_to_others(exchange_.ranks + exchange_.rank, index, sum);
+      Packet sum = sum_in_rank_order(index, within(slice, at));
+      if (receiver_.failed()) {
+        sum = packet_of(nan_pair);
+      } else if (exchange_.slices > 1) {
+        post_to_others(exchange_.ranks + exchange_.rank, index, sum);
+      }
       write_packet(reduction_.y, within(slice, at), sum);
-    });
+    };
+    if (reduction_.tickets != nullptr) {
+      for_each_drawn_place(sum_place);
+    } else {
+      for_each_place(sum_place);
+    }
   }
 
   __device__ __forceinline__ void sum_parts_in_switch() const {
@@ -84,15 +94,37 @@ class Summer {
   /// Neighbouring warps' worth go to different blocks, so that a small call still uses many.
   template <class Function>
   __device__ __forceinline__ void for_each_place(const Function& function) const {
-    const unsigned row_packets = exchange_.slice_columns / packet_columns;
     const unsigned first = (threadIdx.x / warp_lanes * gridDim.x + blockIdx.x) * warp_lanes + lane_index();
 #pragma unroll 1
-    for (unsigned index = first; index < static_cast<unsigned>(exchange_.slice_packets);
-         index += gridDim.x * summing_warps * warp_lanes) {
-      function(static_cast<int>(index), Position{static_cast<int>(index / row_packets),
-                                                 static_cast<int>(index % row_packets * packet_columns)});
+    for (unsigned index = first; index < places(); index += gridDim.x * block_warps * warp_lanes)
+      visit(index, function);
+  }
+
+  template <class Function>
+  __device__ __forceinline__ void for_each_drawn_place(const Function& function) const {
+#pragma unroll 1
+    for (unsigned first = draw_run(); first < places();) {
+      if (first + lane_index() < places()) visit(first + lane_index(), function);
+      first += warp_lanes;
+      if (first % run_packets == 0 || first >= places()) first = draw_run();
     }
   }
+
+  /// Every warp draws one ticket too many, and the last of those takes the counter back to 0.
+  [[nodiscard]] __device__ __forceinline__ unsigned draw_run() const {
+    const unsigned last_ticket = ceil_div(places(), run_packets) + gridDim.x * block_warps - 1;
+    const unsigned ticket = lane_index() == 0 ? atomicInc(reduction_.tickets, last_ticket) : 0;
+    return __shfl_sync(all_lanes, ticket, 0) * run_packets;
+  }
+
+  template <class Function>
+  __device__ __forceinline__ void visit(unsigned index, const Function& function) const {
+    const unsigned row_packets = exchange_.slice_columns / packet_columns;
+    function(static_cast<int>(index), Position{static_cast<int>(index / row_packets),
+                                               static_cast<int>(index % row_packets * packet_columns)});
+  }
+
+  [[nodiscard]] __device__ __forceinline__ unsigned places() const { return exchange_.slice_packets; }
 
   /// A bit for each rank of a batch that is chosen.
   template <class Choose>
@@ -175,32 +207,30 @@ __device__ __forceinline__ void reduce(const Reduction& reduction) {
   const Exchange& exchange = reduction.exchange;
   const bool by_multicast = on_hopper && reduction.multicast.parts != nullptr;
   const bool is_pushed = reduction.x.data == nullptr && !by_multicast;
-  release_next_kernel();
+  if (reduction.releases_next_kernel) release_next_kernel();
   // A product lets this kernel start only after its own wait, so all before the product has finished.
-  if (!is_pushed || (reduction.knob & 1)) wait_for_previous_kernel();
+  if (!is_pushed) wait_for_previous_kernel();
 
   Receiver receiver(reduction);
   const Summer<Element> summer(reduction, receiver);
-  const bool sums = threadIdx.x < summing_warps * warp_lanes;
-  if (!sums) {
-    if (by_multicast) fence_multicast();
-    if (!is_pushed && blockIdx.x == 0 && !receiver.failed())
-      send_signature(exchange, receiver.epoch(), lane_index());
-    if (lane_index() < exchange.ranks) receiver.check_signature(lane_index());
+  const bool checks = threadIdx.x / warp_lanes == block_warps - 1;
+  if (by_multicast) fence_multicast();
+  if (checks && !is_pushed && blockIdx.x == 0 && !receiver.failed())
+    send_signature(exchange, receiver.epoch(), lane_index());
+  if (reduction.x.data != nullptr) summer.send_part();
+  if (checks && lane_index() < exchange.ranks) receiver.check_signature(lane_index());
+  // With multicast, a signature also says that its rank's part is in place. With tickets, a block could not
+  // take back the wrong sums that it had written.
+  if (by_multicast || reduction.tickets != nullptr) receiver.share_failure();
+  if (by_multicast) {
+    fence_multicast();
+    summer.sum_parts_in_switch();
+  } else {
+    summer.sum_parts();
   }
-  if (by_multicast) receiver.share_failure();  // Here a signature also says that its rank's part is in place.
-  if (sums) {
-    if (by_multicast) {
-      fence_multicast();
-      summer.sum_parts_in_switch();
-    } else {
-      if (!is_pushed) summer.send_part();
-      summer.sum_parts();
-    }
-    if (exchange.slices > 1) summer.collect_sums();
-  }
+  if (exchange.slices > 1) summer.collect_sums();
   receiver.share_failure();
-  if (sums && receiver.failed()) summer.write_nans();
+  if (receiver.failed()) summer.write_nans();
 
   wait_for_previous_kernel();  // The product reads the epoch too.
   if (threadIdx.x == 0) exchange.own().epochs[blockIdx.x] = receiver.epoch() + 1;
@@ -217,8 +247,8 @@ __global__ void __maxnreg__(thread_registers) reduction_kernel(const __grid_cons
 }  // namespace
 
 void load_reduction() {
-  load_kernel(reinterpret_cast<const void*>(&reduction_kernel),
-              1);  // It overlaps kernels with shared memory.
+  constexpr int shared_bytes = 1;  // It uses none, but has to overlap kernels that do.
+  load_kernel(reinterpret_cast<const void*>(&reduction_kernel), shared_bytes);
 }
 
 void launch_reduction(Reduction reduction, int blocks, bool dependent, Stream stream) {

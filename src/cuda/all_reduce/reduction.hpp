@@ -25,15 +25,21 @@ struct MulticastSlots {
   int half_packets = 0;
 };
 
+/// About a millisecond, so that a time fits in one register.
+inline constexpr std::uint64_t tick_ns = 1 << 20;
+
 struct Reduction {
   Exchange exchange;
   /// This rank's part. It is absent if the kernel before pushes it, or leaves it in `multicast.parts`.
   ConstMatrix x = {};
   Matrix y;
   MulticastSlots multicast = {};
-  std::uint64_t timeout_ns = 0;
+  std::uint32_t timeout_ticks = 0;
   Fault* fault = nullptr;
-  int knob = 0;
+  /// A counter that is 0 between calls. With it, blocks that start early can take more than their share.
+  std::uint32_t* tickets = nullptr;
+  /// Off where other ranks need the multiprocessors on which the next kernel would wait.
+  bool releases_next_kernel = true;
 };
 
 void load_reduction();

@@ -91,7 +91,8 @@ bool KernelExecutor::can_push(const Exchange& exchange) const {
 
 void KernelExecutor::run(const Call& call) const {
   const DeviceScope scope(gpu_.index);
-  const Geometry geometry = plan_geometry(tactic_, layout_, call.x.rows);
+  Geometry geometry = plan_geometry(tactic_, layout_, call.x.rows);
+  if (call.exchange != nullptr && call.exchange->slices > 1) leave_room(geometry);
   require(geometry.patches * tactic_.split <= std::numeric_limits<int>::max() / 2, "cannot run ", call.x.rows,
           " rows of this layer in one call");
   Call allowed = call;
