@@ -102,6 +102,25 @@ TEST_P(Ranks, LongEveryTacticSums) {
   }
 }
 
+TEST_P(Ranks, OneMayFuseWhileAnotherDoesNot) {
+  on_ranks(device(), 2, [](const Rank& rank) {
+    const Communicator communicator = rank.connect(70, 80);
+    const Weights part = own_shard(random_weights({{}, 80, 512}), rank);
+    for (const std::int64_t tokens : {5, 70}) {
+      const ShardCall call(rank, part, {part, DType::bf16, rank.device()}, tokens);
+      const Tensor y(DType::bf16, tokens, 80, rank.device());
+      rank.together([&](Stream stream) {
+        if (rank.index() == 0) {
+          call.enqueue(communicator, y.view(), stream);
+        } else {
+          communicator.all_reduce(call.trial.y(), y.view(), stream);
+        }
+      });
+      EXPECT_TRUE(are_identical(values_of(y.view()), call.expected));
+    }
+  });
+}
+
 TEST_P(Ranks, OneRankIsAPlainProduct) {
   on_ranks(device(), 1, [](const Rank& rank) {
     const Communicator communicator = rank.connect(5, 64);
