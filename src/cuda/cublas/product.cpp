@@ -1,5 +1,8 @@
 #include "cuda/cublas/product.hpp"
 
+#include <algorithm>
+#include <array>
+
 #include "cuda/cublas/library.hpp"
 
 namespace garfish::detail::gpu {
@@ -96,14 +99,29 @@ std::span<cublasLtMatmulHeuristicResult_t> CublasProduct::suggest(
 }
 
 cublasLtMatmulAlgo_t CublasProduct::first_choice() {
-  cublasLtMatmulHeuristicResult_t result{};
-  if (suggest({&result, 1}).empty()) check(CUBLAS_STATUS_NOT_SUPPORTED, "choose an algorithm");
-  return result.algo;
+  std::array<cublasLtMatmulHeuristicResult_t, 8> results{};
+  const auto found =
+      suggest(std::span(results).first(shape_.scaling == Scaling::blocks ? results.size() : 1));
+  const auto choice =
+      std::ranges::find_if(found, [this](const auto& result) { return follows_scales(result.algo); });
+  if (choice == found.end()) check(CUBLAS_STATUS_NOT_SUPPORTED, "choose an algorithm");
+  return choice->algo;
+}
+
+/// With block scales, cuBLASLt 13.1 accepts a tile of 256 outputs by 64 tokens, and gets wrong sums from it.
+bool CublasProduct::follows_scales(const cublasLtMatmulAlgo_t& algorithm) const {
+  if (shape_.scaling != Scaling::blocks) return true;
+  int tile = 0;
+  std::size_t written = 0;
+  check(cublas().get_setting(&algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile, sizeof tile, &written),
+        "describe an algorithm");
+  return tile == CUBLASLT_MATMUL_TILE_128x64 || tile == CUBLASLT_MATMUL_TILE_128x128;
 }
 
 bool CublasProduct::accepts(const cublasLtMatmulAlgo_t& algorithm) {
   cublasLtMatmulHeuristicResult_t result{};
-  return cublas().check_algorithm(handle_, &operation_, &weights_, &x_, &y_, &y_, &algorithm, &result) ==
+  return follows_scales(algorithm) &&
+         cublas().check_algorithm(handle_, &operation_, &weights_, &x_, &y_, &y_, &algorithm, &result) ==
              CUBLAS_STATUS_SUCCESS &&
          result.workspaceSize <= shape_.workspace_size;
 }

@@ -77,6 +77,7 @@ class CublasProduct {
   void set(cublasLtMatmulDescAttributes_t attribute, Value value);
 
   void set_scales(const void* weights, const void* x);
+  [[nodiscard]] bool follows_scales(const cublasLtMatmulAlgo_t& algorithm) const;
 
   cublasLtHandle_t handle_;
   DenseShape shape_;
