@@ -24,7 +24,9 @@ constexpr LoopCosts decode_costs{.tile = 44.3, .stage_latency = 457};
 constexpr LoopCosts batch_costs{.tile = 55.5, .stage_latency = 393};
 constexpr double tensor_clocks_per_tile_and_token = 0.993;
 constexpr double fp8_share = 0.55;
-constexpr double input_stage_us = 1;
+/// Adding a tile's FP8 product to the sums hardly overlaps with the tensor cores' work.
+constexpr double fp8_adding_clocks = 38;
+constexpr double input_stage_us = 1.6;
 constexpr double cublas_clocks_per_tile_and_token = 1.22;
 constexpr double loader_clocks_per_row = 179;
 constexpr double load_latency_clocks = 1640;
@@ -48,7 +50,7 @@ double soft_maximum(std::initializer_list<double> limits, double power) {
 /// The work of converting a tile, against that for symmetric int4 and bf16.
 double conversion_work(const Kernel& kernel, const Scheme& scheme) {
   if (scheme.is_dense()) return 2.14;  // Nothing is converted, but four times the bytes come from L2.
-  if (kernel.input == InputKind::fp8) return is_tiled(scheme) ? 0.95 : 1.1;
+  if (kernel.input == InputKind::fp8) return 1.15;
   if (scheme.weight_type == WeightType::fp8) return 1.7;
   if (!has_integer_codes(scheme)) return scheme.weight_type == WeightType::nvfp4 ? 1.35 : 1.25;
   const double width = scheme.weight_bits() == 8 ? 1.15 : 1;
@@ -83,10 +85,11 @@ double row_clocks(const KernelTactic& tactic, const Geometry& geometry, const Sc
   const double work = conversion_work(kernel, scheme);
   const double tiles = is_decode ? round_up(geometry.schedule.channel_tiles.largest(), tactic.warp_columns)
                                  : tactic.tile_capacity();
+  const double tensor_clocks = kernel.tokens * tensor_clocks_per_tile_and_token;
   const double rows_at_once = tactic.stage_rows() * concurrent;
   return soft_maximum({tiles * costs.tile * work,
-                       tiles * kernel.tokens * tensor_clocks_per_tile_and_token *
-                           (kernel.input == InputKind::fp8 ? fp8_share : 1),
+                       tiles * (kernel.input == InputKind::fp8 ? fp8_share * tensor_clocks + fp8_adding_clocks
+                                                               : tensor_clocks),
                        costs.stage_latency * work / rows_at_once, loader_clocks_per_row / concurrent,
                        load_latency_clocks / ((geometry.shared.stages - 1) * rows_at_once)},
                       2.19);
