@@ -213,9 +213,11 @@ void launch_staging(Staging staging, DType activation_dtype, int multiprocessors
   // Few tokens are spread over all multiprocessors, in blocks that fit beside those of products.
   const bool has_few_tokens = x.rows * 4 <= multiprocessors;
   const int runs = staging.positions / Run::length;
+  // A thread's runs follow each other, so it has just one as long as all blocks can start at once.
+  const int thread_runs = x.rows * runs <= std::int64_t{multiprocessors} * 2 * most_threads ? 1 : 2;
   const int threads = has_few_tokens
                           ? least_threads
-                          : std::clamp(round_up(runs / 2, warp_lanes), least_threads, most_threads);
+                          : std::clamp(round_up(runs / thread_runs, warp_lanes), least_threads, most_threads);
   const auto slices = static_cast<int>(
       has_few_tokens ? std::min<std::int64_t>(ceil_div(runs, threads), multiprocessors / x.rows) : 1);
   bool in_shared =
