@@ -77,6 +77,7 @@ __global__ void __launch_bounds__(Config::threads, Config::blocks_per_multiproce
     batch_kernel(const __grid_constant__ ProductParams params,
                  const __grid_constant__ typename Config::Loader::Maps maps) {
   const int warp = warp_index();
+  if (warp == Config::consumer_warps + 1) Config::Loader::prefetch_weights(params, maps);
   const SharedMemory shared(params.shared);
   shared.initialize_barriers(warp, Config::Loader::arrivals, Config::consumer_warps);
   if (!params.weights.settled) wait_for_previous_kernel();

@@ -4,7 +4,6 @@
 
 #include "cuda/kernels/batch_tile.cuh"
 #include "cuda/kernels/fp8_reader.cuh"
-#include "formats/row_major.hpp"
 
 namespace garfish::detail::gpu {
 
@@ -27,20 +26,16 @@ class Fp8Loop {
     ring.wait_for_weights();
     Reader reader = read(ring, 0);
     HalfTile first_half = convert(reader, 0);
-    [[maybe_unused]] bool releases = false;
+    bool releases = false;
 #pragma unroll 1
     while (left > 0) {
       left -= params_.schedule.stage_rows;
       Ring next_stage = ring;
       next_stage.advance();
       ring.wait_for_activations();
-      if constexpr (has_no_spare_register) {
-        if (left + params_.schedule.stage_rows < input_tiles - share_.row) ring.release_previous();
-      } else {
-        // This needs no fence. Every load from that stage has fed a sum.
-        if (releases) ptx::mbarrier_arrive(ring.previous_empty_barrier());
-        releases = lane_index() == 0;
-      }
+      // This needs no fence. Every load from that stage has fed a sum.
+      if (releases) ptx::mbarrier_arrive(ring.previous_empty_barrier());
+      releases = lane_index() == 0;
 #pragma unroll
       for (int tile = 0; tile + 1 < Tile.warp_tiles; ++tile)
         multiply_tile(sums[tile], ring, reader, first_half, [&] { return read(ring, tile + 1); });
@@ -57,14 +52,12 @@ class Fp8Loop {
   /// The tokens are multiplied in parts, so that the product needs fewer registers than the sums.
   static constexpr int parts = Tile.tokens > 128 ? 2 : 1;
   static constexpr int part_octets = Tile.octets() / parts;
-  /// The quick release of a stage would spill one. These stages are long enough to hide the ordinary one.
-  static constexpr bool has_no_spare_register = is_row_major<Format> && Tile.warp_tiles > 1;
   using Reader = Fp8Reader<Format, Element>;
   using TileSums = SumFragment[Tile.octets()];
   using Product = SumFragment[part_octets];
 
   [[nodiscard]] __device__ __forceinline__ Reader read(const Ring& ring, int tile) const {
-    return {params_.weights, share_.lane, ring.tile(params_.weights, share_.row, share_.first_tile + tile)};
+    return {params_.weights, ring.tile(params_.weights, share_.row, share_.first_tile + tile)};
   }
 
   static __device__ __forceinline__ HalfTile convert(const Reader& reader, int index) {

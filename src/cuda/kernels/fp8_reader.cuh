@@ -13,15 +13,14 @@ struct HalfTile {
 };
 
 /// A lane's view of one tile, as FP8 tensor cores take it: `half(0)` and `half(1)`, and the `scales()` of its
-/// even and odd channel's sums.
+/// even and odd channel's sums. The widest loops have no registers to keep `LaneOffsets` in.
 template <class Format, class Element>
 class Fp8Reader;
 
 template <class Element>
 class Fp8Reader<Fp8, Element> {
  public:
-  __device__ __forceinline__ Fp8Reader(const PackedWeights& weights, const LaneOffsets& /*lane*/,
-                                       TileAddress tile)
+  __device__ __forceinline__ Fp8Reader(const PackedWeights& weights, TileAddress tile)
       : rows_(tile.data), scales_(fp8_scales(weights, tile)) {}
 
   [[nodiscard]] __device__ __forceinline__ HalfTile half(int index) const {
@@ -39,13 +38,12 @@ class Fp8Reader<Fp8, Element> {
 template <class Element>
 class Fp8Reader<Int4, Element> {
  public:
-  __device__ __forceinline__ Fp8Reader(const PackedWeights& weights, const LaneOffsets& lane,
-                                       TileAddress tile)
-      : codes_(shared_address(tile.data) + lane.codes) {
+  __device__ __forceinline__ Fp8Reader(const PackedWeights& weights, TileAddress tile)
+      : codes_(shared_address(tile.data) + lane_index() * chunk_words * 4) {
     const std::byte* record = tile.data + Int4::tile_code_bytes;
-    scales_ = load<std::uint32_t>(record + lane.wide_pair);
+    scales_ = load<std::uint32_t>(record + lane_index() / 4 * 4);
     if (weights.zero_kind == ZeroKind::point)
-      points_ = load<std::uint16_t>(record + PackedLayout::record_scale_bytes + lane.byte_pair);
+      points_ = load<std::uint16_t>(record + PackedLayout::record_scale_bytes + lane_index() / 4 * 2);
   }
 
   [[nodiscard]] __device__ __forceinline__ HalfTile half(int index) const {

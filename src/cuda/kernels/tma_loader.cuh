@@ -17,6 +17,23 @@ struct TmaLoader {
   using Maps = std::conditional_t<is_row_major<Format>, TensorMaps, ActivationMap>;
   static constexpr int arrivals = 1;
 
+  /// Needs no barrier, so DRAM can start while the block sets them up. Nor can what L2 holds go stale.
+  static __device__ __forceinline__ void prefetch_weights(const ProductParams& params, const Maps& maps) {
+    constexpr int wanted_bytes = 16 << 10;
+    if (lane_index() != 0) return;
+    const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
+    const int row_bytes = patch.channel_tiles.count * params.weights.tile_bytes;
+#pragma unroll 1
+    for (int row = 0; row < patch.input_tiles.count && row * row_bytes < wanted_bytes; ++row) {
+      if constexpr (is_row_major<Format>) {
+        prefetch_box(weights_map(params, maps, patch), (patch.input_tiles.begin + row) * Format::bits / 8,
+                     patch.channel_tiles.begin);
+      } else {
+        prefetch_bulk(patch.first_tile(params.weights) + row * params.weights.input_tile_stride, row_bytes);
+      }
+    }
+  }
+
   /// Requests beyond what keeps DRAM busy only queue up, and all else waits behind them: the activations,
   /// other blocks' weights, and the end of the kernel before. So a deep ring is filled a few stages at a
   /// time.
@@ -48,8 +65,7 @@ struct TmaLoader {
 #pragma unroll 1
         for (int row = 0; row < rows; ++row, ++input_tile, from += params.weights.input_tile_stride) {
           if constexpr (is_row_major<Format>) {
-            const int shortfall = params.schedule.channel_tiles.largest() - tiles;
-            copy_box(ring.weights(row), &maps.weights[shortfall], input_tile * Format::bits / 8,
+            copy_box(ring.weights(row), weights_map(params, maps, patch), input_tile * Format::bits / 8,
                      patch.channel_tiles.begin, barrier, policy);
           } else {
             copy_bulk(ring.weights(row), from, tiles * params.weights.tile_bytes, barrier, policy);
@@ -96,6 +112,13 @@ struct TmaLoader {
       });
     });
     release_next_kernel();
+  }
+
+ private:
+  static __device__ __forceinline__ const CUtensorMap* weights_map(const ProductParams& params,
+                                                                   const TensorMaps& maps,
+                                                                   const Patch& patch) {
+    return &maps.weights[params.schedule.channel_tiles.largest() - patch.channel_tiles.count];
   }
 };
 

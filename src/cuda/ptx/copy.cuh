@@ -76,6 +76,18 @@ __device__ __forceinline__ void copy_box(void* to, const CUtensorMap* map, int f
       : "memory");
 }
 
+/// Asks L2 for what `copy_bulk` is going to read.
+__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+/// The same for `copy_box`.
+__device__ __forceinline__ void prefetch_box(const CUtensorMap* map, int fourth, int fifth) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global.tile [%0, {%1, %1, %1, %2, %3}];" ::"l"(map),
+               "r"(0), "r"(fourth), "r"(fifth)
+               : "memory");
+}
+
 /// Writes to `to` in another block of the cluster, whose `barrier` counts the bytes. Both are given as this
 /// block's own addresses.
 __device__ __forceinline__ void send_to_block(int rank, float4* to, const float4& values,
