@@ -139,6 +139,7 @@ struct Schedule {
   EvenSplit input_tiles;
   int channel_blocks;
   int token_blocks;
+  int block_tokens;  ///< What a block loads. The rest of a kernel's tokens are stale bytes, and never stored.
   int split;
   int split_reciprocal;  ///< 2^16 / split, rounded up.
   int stage_rows;  ///< Input tiles in a stage, a power of two. Each goes to its own row of consumer warps.

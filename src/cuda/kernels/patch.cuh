@@ -40,10 +40,10 @@ struct Patch {
       channel_block = within_band / band_height;
       token_block = band_start + within_band % band_height;
     }
-    const int first_token = token_block * BlockTokens;
+    const int first_token = token_block * schedule.block_tokens;
     return {.channel_tiles = schedule.channel_tiles[channel_block],
             .input_tiles = schedule.input_tiles[cluster_rank()],
-            .tokens = {first_token, std::min(BlockTokens, params.x.tokens - first_token)}};
+            .tokens = {first_token, std::min(schedule.block_tokens, params.x.tokens - first_token)}};
   }
 
   [[nodiscard]] __device__ __forceinline__ const std::byte* first_tile(const PackedWeights& weights) const {

@@ -95,7 +95,7 @@ struct TmaLoader {
       std::int32_t corner[] = {patch.input_tiles.begin * boxes * box_row_bytes, patch.tokens.begin};
       for_each_stage(params, patch, ring, [&](int rows) {
         std::uint64_t* barrier = ring.activations_barrier();
-        expect_bytes(barrier, rows * (params.shared.activations.row_bytes + scale_bytes));
+        expect_bytes(barrier, rows * (boxes * params.schedule.block_tokens * box_row_bytes + scale_bytes));
 #pragma unroll 1
         for (int row = 0; row < rows; ++row) {
           if (has_scales) {

@@ -15,6 +15,13 @@ int count_box_tokens(const Kernel& kernel, std::int64_t tokens) {
                                         : static_cast<int>(std::min<std::int64_t>(tokens, kernel.tokens));
 }
 
+/// The copy engine is far slower at making zeros for tokens past the end than at loading real ones, so blocks
+/// share the tokens evenly and ask for no more.
+int count_block_tokens(std::int64_t tokens, std::int64_t token_blocks) {
+  return static_cast<int>(token_blocks <= 1 ? tokens
+                                            : round_up(ceil_div(tokens, token_blocks), group_token_multiple));
+}
+
 int partial_sum_bytes(const KernelTactic& tactic, int patch_tiles) {
   if (!tactic.adds_partial_sums()) return 0;
   const int octets = tactic.kernel.tokens / octet_tokens;
@@ -88,6 +95,7 @@ Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, s
                        .input_tiles = input_tiles,
                        .channel_blocks = channel_blocks,
                        .token_blocks = static_cast<int>(token_blocks),
+                       .block_tokens = count_block_tokens(tokens, token_blocks),
                        .split = tactic.split,
                        .split_reciprocal = ceil_div(1 << 16, tactic.split),
                        .stage_rows = tactic.stage_rows(),

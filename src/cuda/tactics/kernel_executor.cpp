@@ -105,7 +105,7 @@ void KernelExecutor::run(const Call& call) const {
                        .schedule = geometry.schedule,
                        .shared = geometry.shared};
   TensorMaps maps{};
-  if (encode_) maps.activations = encode_->activations(params.x, geometry.shared.box_bytes / box_row_bytes);
+  if (encode_) maps.activations = encode_->activations(params.x, geometry.schedule.block_tokens);
   if (encode_ && !is_tiled(layout_.spec.scheme)) {
     const int tiles = geometry.schedule.channel_tiles.largest();
     maps.weights[0] = encode_->row_major_weights(layout_, call.packed, tiles);
