@@ -13,7 +13,9 @@ void add_kernels(std::vector<Kernel>& kernels) {
   add_batch_kernels<Fp8Loop, Format, Element, coarse_records,
                     BatchTile{16, 2, 1, 2}, BatchTile{32, 2, 1, 2}, BatchTile{64, 3, 1, 1},
                     BatchTile{96, 3, 1, 1}, BatchTile{128, 2, 1, 1}, BatchTile{256, 2, 1, 1}>(kernels);
-  if constexpr (!is_row_major<Format>) {  // cuBLASLt fills the gaps for those.
+  if constexpr (is_row_major<Format>) {  // cuBLASLt fills the other gaps for these.
+    add_batch_kernels<Fp8Loop, Format, Element, coarse_records, BatchTile{64, 2, 1, 1}>(kernels);
+  } else {
     add_batch_kernels<Fp8Loop, Format, Element, coarse_records,
                       BatchTile{16, 4, 1, 1}, BatchTile{32, 4, 1, 1}, BatchTile{48, 4, 1, 1},
                       BatchTile{64, 4, 1, 1}, BatchTile{64, 2, 2, 1}, BatchTile{128, 2, 2, 1},
