@@ -24,7 +24,7 @@ namespace garfish::detail {
 /// Work that is written once for every device: `job(index)` for each index below `job.count()`, in any order.
 using Job = std::variant<PackEpilogues, PackRecords, PackCodes, PackOrder, UnpackCodes, UnpackGroups, Convert,
                          Dequantize, FillRandom, LargestMagnitudes, QuantizeToFloats, RoundInputs,
-                         ExpectOutputs, SummarizeErrors, ReorderCodes>;
+                         ExpectOutputs, SummarizeErrors, ReorderCodes, UnswizzleScales>;
 
 struct Quantization;
 
