@@ -89,3 +89,8 @@ class GARFISH_API Communicator {
 };
 
 }  // namespace garfish
+
+/// What a handle of the C interface points to, so that C and C++ can share a communicator.
+struct garfish_communicator {
+  garfish::Communicator value;
+};

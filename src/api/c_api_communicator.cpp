@@ -9,10 +9,6 @@ struct garfish_group {
   garfish::Group value;
 };
 
-struct garfish_communicator {
-  garfish::Communicator value;
-};
-
 namespace {
 
 using garfish::detail::create;
