@@ -6,10 +6,12 @@ list(FILTER sources EXCLUDE REGEX "/tests/mpi/")
 if(NOT GARFISH_CUDA)
   list(FILTER sources EXCLUDE REGEX "/tests/cuda/")
 endif()
+list(FILTER sources EXCLUDE REGEX "/tests/tensorrt/shell_")
 add_executable(garfish_tests ${sources})
 garfish_compile_options(garfish_tests)
 target_include_directories(garfish_tests PRIVATE .)
-target_link_libraries(garfish_tests PRIVATE garfish_internal garfish_nlohmann_json GTest::gmock GTest::gtest_main)
+target_link_libraries(garfish_tests PRIVATE
+  garfish_tensorrt_logic garfish_internal garfish_nlohmann_json GTest::gmock GTest::gtest_main)
 # Tests spend their time in the library, and compile several times faster unoptimized.
 target_compile_options(garfish_tests PRIVATE -O0)
 
@@ -27,3 +29,6 @@ garfish_gpu_test(Gpu.Library $<TARGET_FILE:garfish_tests> --gtest_filter=*Gpu*-*
 
 add_subdirectory(mpi)
 add_subdirectory(package)
+if(TARGET garfish_tensorrt)
+  add_subdirectory(tensorrt)
+endif()
