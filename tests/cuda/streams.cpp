@@ -19,6 +19,8 @@ Graph::Graph(const std::function<void(Stream)>& enqueue) {
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, captured), "instantiate a graph");
   executable_.reset(executable);
+  check(cudaGraphUpload(executable, stream.get()), "upload a graph");
+  check(cudaStreamSynchronize(stream.get()), "upload a graph");
 }
 
 void Graph::launch(Stream stream) const {
