@@ -54,6 +54,7 @@ DeviceScope::DeviceScope(int device) {
   switched_ = true;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only the first call of `contexts` can throw.
 DeviceScope::~DeviceScope() {
   if (switched_) contexts().set_current(previous_);
 }
