@@ -48,6 +48,7 @@ void bind_checkpoint(nb::module_& module) {
           "The names of all tensors in the files.")
       .def("tensor", &read_tensor, "name"_a, WithoutGil(), "A tensor of f32, f16 or bf16, mapped read-only.");
   module.def("layer_shapes", &layer_shapes, "path"_a, WithoutGil(),
+             nb::sig("def layer_shapes(path: str | os.PathLike[str]) -> dict[str, list[int]]"),
              "N and K of each layer, from the headers alone. The package does not export this.");
 }
 
