@@ -3,6 +3,7 @@
 #include "parallel/ranks.hpp"
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -14,8 +15,9 @@ namespace {
 
 using garfish::testing::Rank;
 
-constexpr int ranks = 3;
+constexpr int ranks = 4;
 constexpr std::int64_t most_tokens = AllReduceLayer::most_tokens;
+constexpr std::array<std::int64_t, 2> token_counts{most_tokens, 3};
 
 std::vector<float> expected_sum(OperandTypes types) {
   const AllReduceLayer first(types, Device::cpu(), {0});
@@ -27,20 +29,33 @@ std::vector<float> expected_sum(OperandTypes types) {
   return first.rounded(sum);
 }
 
-/// Ranks that are threads on one device take turns in its place in the registry.
-Context attach(const Node& node, const Communicator& communicator) {
+/// While one partition waits for another, that one must not copy or load kernels. So a plugin of the
+/// builder's loads them, and a call that has no communicator yet packs the weights.
+Context prepare(const AllReduceLayer& layer, const Communicator& communicator) {
+  const Node& node = layer.node;
+  const auto built = create(gemm_all_reduce, node.fields, node.device);
+  const auto most = node.shapes_for(most_tokens);
+  built->configure(views_of(node.shapes_for(1)), views_of(most));
+  const std::size_t workspace_size = built->workspace_size(views_of(most));
+  Context timed(node, *built, workspace_size);
+  for (const std::int64_t tokens : token_counts) static_cast<void>(layer.result(timed, tokens));
+
+  // Ranks on one device take turns in its place in the registry.
   static std::mutex registering;
-  const Engine engine = build(node, {most_tokens});
   const std::scoped_lock lock(registering);
-  const Registration registration({2, 7, 4}, communicator);
-  return {node, engine};
+  const auto loaded = restore(gemm_all_reduce, built->save().fields(), node.device);
+  Context early(node, *loaded, workspace_size);
+  EXPECT_THAT(error_of([&] { static_cast<void>(layer.result(early, 1)); }),
+              ::testing::HasSubstr("no communicator"));
+  const Registration registration({2, 7, 5, 4}, communicator);
+  return {node, *loaded, workspace_size};
 }
 
 class TensorRtRanks : public garfish::testing::DeviceTest {};
 GARFISH_ON_EACH_DEVICE(TensorRtRanks);
 
 TEST_P(TensorRtRanks, LayersOfEveryTypeShareOneCommunicator) {
-  const std::vector<std::int32_t> group{7, 2, 4};
+  const std::vector<std::int32_t> group{7, 2, 4, 5};
   std::vector<std::vector<float>> sums(all_reduce_types.size());
   std::ranges::transform(all_reduce_types, sums.begin(), expected_sum);
   garfish::testing::on_ranks(device(), ranks, [&](const Rank& rank) {
@@ -48,10 +63,10 @@ TEST_P(TensorRtRanks, LayersOfEveryTypeShareOneCommunicator) {
     std::deque<AllReduceLayer> layers;
     std::deque<Context> contexts;
     for (const OperandTypes types : all_reduce_types) {
-      Node& node = layers.emplace_back(types, rank.device(), group, rank.index()).node;
-      contexts.push_back(attach(node.set("constant_weights", rank.index() / 2), communicator));
+      layers.emplace_back(types, rank.device(), group, rank.index()).node.set("constant_weights", 1);
+      contexts.push_back(prepare(layers.back(), communicator));
     }
-    for (const std::int64_t tokens : {most_tokens, std::int64_t{3}}) {
+    for (const std::int64_t tokens : token_counts) {
       for (std::size_t index = 0; index < layers.size(); ++index) layers[index].bind(contexts[index], tokens);
       rank.together([&](Stream stream) {
         for (Context& context : contexts) context.enqueue(stream);
