@@ -157,10 +157,8 @@ TEST_P(Ranks, NoBitsAreMistakenForAMarker) {
           const Tensor x = marker_values(dtype, rank);
           const Tensor y(dtype, 6, 80, constant(5), rank.device());
           const std::vector<float> expected = rank.sum_of(x.view());
-          rank.together([&](Stream stream) {
-            communicator.all_reduce(x.view(), y.columns(0, 75), stream);
-            communicator.all_reduce(x.view(), x.view(), stream);
-          });
+          for (const Matrix& sum : {y.columns(0, 75), x.view()})
+            rank.together([&](Stream stream) { communicator.all_reduce(x.view(), sum, stream); });
           communicator.check();
           EXPECT_TRUE(are_identical(values_of(y.columns(0, 75)), expected));
           EXPECT_TRUE(are_identical(values_of(x.view()), expected));
