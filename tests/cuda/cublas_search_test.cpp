@@ -93,7 +93,8 @@ TEST_F(GpuSearch, AlgorithmsAreRightForOtherNumbersOfTokensToo) {
 
 TEST_F(GpuSearch, Fp8AlgorithmsAreRightForEachKindOfScales) {
   for (LayerSpec spec : float_schemes(272, 1000)) {
-    if (spec.scheme.weight_type != WeightType::fp8 || spec.scheme.input_rounding == InputRounding::none) continue;
+    if (spec.scheme.weight_type != WeightType::fp8 || spec.scheme.input_rounding == InputRounding::none)
+      continue;
     spec.has_bias = spec.activation_dtype == DType::f16;
     expect_found_tactics_right(spec, {64, 3, 49});
     spec.has_channel_scale = spec.scheme.group_size == Scheme::whole_row;
