@@ -181,11 +181,6 @@ void describe(CLI::App& app, BenchCommand& command) {
   add_choice(app, "--only", command.only,
              Choices<Calls>{{"plain", Calls::plain}, {"chained", Calls::chained}},
              "Time only such calls, and not cuBLASLt");
-  app.add_option("--ranks", command.ranks,
-                 "Divide K among so many GPUs, or parts of one, and time the sum too")
-      ->check(CLI::Range(1, 8).description(""))
-      ->type_name("N")
-      ->excludes("--only", "--rounded-input");
   app.add_flag("--untuned", command.untuned, "Ignore the tuning cache")->excludes("--cache");
   app.add_flag("--json", command.json, "Print JSON instead of a table");
 }

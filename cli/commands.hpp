@@ -115,14 +115,11 @@ struct BenchCommand {
   std::vector<std::int64_t> tokens;
   OptionsChoice options;
   std::optional<Calls> only;
-  std::optional<int> ranks;
   bool rounded_input = false;
   bool untuned = false;
   bool json = false;
 };
 void execute(const BenchCommand& command, Device device);
-void bench_ranks(const BenchCommand& command, int ranks, const std::vector<std::int64_t>& tokens,
-                 Device device);
 
 struct TuneCommand {
   WorkloadChoice layers;

@@ -58,30 +58,22 @@ apt_install() {
   "${apt[@]}" install "$@"
 }
 
-# make_venv FOLDER OPTION...
-make_venv() {
-  has_program python3 || apt_install python3
-  if python3 -m ensurepip --version &>/dev/null; then
-    python3 -m venv "${@:2}" "$1"
-  else
-    # Debian's ensurepip works only when installed for the whole system, but pip can run from its wheel.
-    local wheel=usr/share/python-wheels/pip-
-    compgen -G "/$wheel*" >/dev/null || apt_install python3-pip-whl
-    wheel=$(compgen -G "/$wheel*" || compgen -G "$unpacked/$wheel*")
-    python3 -m venv "${@:2}" --without-pip "$1"
-    "$1/bin/python3" "$wheel/pip" install --quiet --ignore-installed "$wheel"
-  fi
-}
-
-# install_into ENVIRONMENT PACKAGE...
-install_into() {
-  say "Installing ${*:2} into $1"
-  "$1/bin/python3" -m pip install --quiet --disable-pip-version-check --no-compile "${@:2}"
-}
-
 pip_install() {
-  [[ -x $deps/venv/bin/pip ]] || make_venv "$deps/venv" --system-site-packages
-  install_into "$deps/venv" "$@"
+  if [[ ! -x $deps/venv/bin/pip ]]; then
+    has_program python3 || apt_install python3
+    if python3 -m ensurepip --version &>/dev/null; then
+      python3 -m venv --system-site-packages "$deps/venv"
+    else
+      # Debian's ensurepip works only when installed for the whole system, but pip can run from its wheel.
+      local wheel=usr/share/python-wheels/pip-
+      compgen -G "/$wheel*" >/dev/null || apt_install python3-pip-whl
+      wheel=$(compgen -G "/$wheel*" || compgen -G "$unpacked/$wheel*")
+      python3 -m venv --system-site-packages --without-pip "$deps/venv"
+      "$deps/venv/bin/python3" "$wheel/pip" install --quiet --ignore-installed "$wheel"
+    fi
+  fi
+  say "Installing $* into $deps/venv"
+  "$deps/venv/bin/pip" install --quiet --disable-pip-version-check "$@"
   hash -r
 }
 
@@ -103,15 +95,6 @@ need_headers() {
 need_python() {
   python3 -c 'import sys, importlib.metadata as m; list(map(m.version, sys.argv[1:]))' "$@" 2>/dev/null ||
     pip_install "$@"
-}
-
-# Sets `python_options` to the CMake arguments that build the Python package for python3.
-need_python_build() {
-  need_python nanobind
-  [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
-    compgen -G "$unpacked/usr/include/python3*/Python.h" >/dev/null || apt_install libpython3-dev
-  # shellcheck disable=SC2034  # The scripts use it.
-  python_options=(-DGARFISH_PYTHON=ON -DPython_EXECUTABLE="$(python3 -c 'import sys; print(sys.executable)')")
 }
 
 need_compiler() {

@@ -36,7 +36,6 @@ add_subdirectory(cpu)
 if(GARFISH_CUDA)
   add_subdirectory(cuda)
 endif()
-add_subdirectory(parallel)
 add_subdirectory(api)
 garfish_link(Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -2,16 +2,13 @@ include(${PROJECT_SOURCE_DIR}/cmake/GoogleTestLibrary.cmake)
 
 # One program holds every C++ test, so that it is easy to take to a machine with a GPU.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/tests/mpi/")
 if(NOT GARFISH_CUDA)
   list(FILTER sources EXCLUDE REGEX "/tests/cuda/")
 endif()
-list(FILTER sources EXCLUDE REGEX "/tests/tensorrt/shell_")
 add_executable(garfish_tests ${sources})
 garfish_compile_options(garfish_tests)
 target_include_directories(garfish_tests PRIVATE .)
-target_link_libraries(garfish_tests PRIVATE
-  garfish_tensorrt_logic garfish_internal garfish_nlohmann_json GTest::gmock GTest::gtest_main)
+target_link_libraries(garfish_tests PRIVATE garfish_internal garfish_nlohmann_json GTest::gmock GTest::gtest_main)
 # Tests spend their time in the library, and compile several times faster unoptimized.
 target_compile_options(garfish_tests PRIVATE -O0)
 
@@ -27,8 +24,4 @@ endfunction()
 # The GPU cases share one process, because starting CUDA takes a second.
 garfish_gpu_test(Gpu.Library $<TARGET_FILE:garfish_tests> --gtest_filter=*Gpu*-*Long* --gtest_brief=1)
 
-add_subdirectory(mpi)
 add_subdirectory(package)
-if(TARGET garfish_tensorrt)
-  add_subdirectory(tensorrt)
-endif()

@@ -1,12 +1,10 @@
-"""What all Python tests share. GARFISH_CLI names the garfish command."""
+"""What the tests of the garfish command share. GARFISH_CLI names the program."""
 
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
-
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Garfish:
@@ -66,12 +64,3 @@ def on_gpu(garfish):
 @pytest.fixture(params=["Cpu", "Gpu"])
 def on_each_device(request):
     return request.getfixturevalue("on_gpu" if request.param == "Gpu" else "garfish")
-
-
-@pytest.fixture(scope="session")
-def real_model():
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        return hub.snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"cannot get {REAL_MODEL}: {error}")

@@ -2,9 +2,7 @@
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
-#include <vector>
 
 #include "garfish/device.hpp"
 #include "garfish/export.h"
@@ -54,27 +52,6 @@ struct BenchmarkOptions {
 GARFISH_API Timing benchmark(const Weights& weights, DType activation_dtype, Device device,
                              std::int64_t tokens, const LinearOptions& options = {},
                              const BenchmarkOptions& choices = {});
-
-/// Microseconds for one chained call on the slowest rank, while all ranks make it.
-struct RanksTiming {
-  double fused_us = 0;       ///< `Communicator::forward`.
-  double separate_us = 0;    ///< `Linear::forward`, and then the fastest `Communicator::all_reduce`.
-  double forward_us = 0;     ///< The first of those alone.
-  double all_reduce_us = 0;  ///< The second alone.
-  std::string tactic;        ///< Of rank 0's shard.
-};
-
-struct RanksBenchmark {
-  std::string placement;                  ///< What the ranks ran on, in words.
-  std::string transport = {};             ///< `Communicator::description`.
-  std::vector<RanksTiming> timings = {};  ///< For each number of rows.
-};
-
-/// Times a layer whose inputs are divided among threads. They have a GPU each, from `device` on, or if there
-/// are too few, a partition each of `device`. Throws if a timed output fails verification.
-GARFISH_API RanksBenchmark benchmark_ranks(const Weights& weights, DType activation_dtype, Device device,
-                                           int ranks, std::span<const std::int64_t> tokens,
-                                           const LinearOptions& options = {}, bool tune_shards = true);
 
 /// Seeded Gaussian weights for such a layer, quantized if its scheme is. Waits for them.
 GARFISH_API Weights sample_weights(const LayerSpec& spec, Device device);

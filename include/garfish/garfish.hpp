@@ -3,11 +3,9 @@
 // The whole C++ interface. The C one is garfish.h.
 
 #include "garfish/checkpoint.hpp"
-#include "garfish/communicator.hpp"
 #include "garfish/device.hpp"
 #include "garfish/diagnostics.hpp"
 #include "garfish/error.hpp"
-#include "garfish/group.hpp"
 #include "garfish/linear.hpp"
 #include "garfish/matrix.hpp"
 #include "garfish/model.hpp"

@@ -18,7 +18,6 @@
 namespace garfish {
 
 namespace detail {
-struct Call;
 class Executor;
 struct LayerPlan;
 }  // namespace detail
@@ -138,11 +137,7 @@ class GARFISH_API Linear {
   [[nodiscard]] Linear with_tactic(const Tactic& tactic) const;
 
  private:
-  friend class Communicator;
-
   [[nodiscard]] const detail::Executor& executor(std::int64_t tokens) const;
-  [[nodiscard]] detail::Call call_of(const ConstMatrix& x, const Matrix& y, std::byte* workspace,
-                                     Stream stream, const ForwardOptions& options) const;
 
   std::shared_ptr<const detail::LayerPlan> plan_;
   std::shared_ptr<const void> owner_;

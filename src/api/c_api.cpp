@@ -11,6 +11,10 @@ struct garfish_buffer {
   garfish::Buffer value;
 };
 
+struct garfish_linear {
+  garfish::Linear value;
+};
+
 namespace {
 
 using garfish::DType;

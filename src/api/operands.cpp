@@ -1,9 +1,7 @@
 #include "api/operands.hpp"
 
 #include <functional>
-#include <memory>
 
-#include "backend/executor.hpp"
 #include "core/elements.hpp"
 #include "core/errors.hpp"
 #include "core/matrix_checks.hpp"
@@ -44,11 +42,6 @@ bool are_side_by_side(const ConstMatrix& x, const ConstMatrix& y) {
   return first_column >= x.columns && first_column + y.columns <= stride;
 }
 
-void check_contiguous_rows(std::string_view role, const ConstMatrix& matrix) {
-  require(matrix.column_stride == 1 || matrix.columns == 1, role, " has the column stride ",
-          matrix.column_stride, " but its rows must be contiguous");
-}
-
 void check_rounded_input(const LayerSpec& spec, Device device, const ConstMatrix& x,
                          const ForwardOptions& options) {
   const InputRounding rounding = spec.scheme.input_rounding;
@@ -86,7 +79,8 @@ void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, 
             "input_scales is given but x is not rounded");
   }
   check_dtype("y", y, spec.activation_dtype);
-  check_contiguous_rows("y", y);
+  require(y.column_stride == 1 || y.columns == 1, "y has the column stride ", y.column_stride,
+          " but its rows must be contiguous");
   check_distinct_elements("y", y);
   require(is_aligned(options.device_alpha, sizeof(float)), "device_alpha must be aligned to 4 bytes");
   const Bytes output = bytes_of(y);
@@ -94,36 +88,11 @@ void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, 
   require(!overlap(output, options), "y overlaps input_scales or device_alpha");
 }
 
-void check_summands(Device device, const ConstMatrix& x, const ConstMatrix& y) {
-  check_matrix("x", x, x.rows, x.columns, device);
-  check_matrix("y", y, x.rows, x.columns, device);
-  check_dtype("y", y, x.dtype);
-  check_contiguous_rows("x", x);
-  check_contiguous_rows("y", y);
-  check_distinct_elements("x", x);
-  check_distinct_elements("y", y);
-  const bool are_same = x.data == y.data && (x.row_stride == y.row_stride || x.rows == 1);
-  require(are_same || !overlap(bytes_of(x), bytes_of(y)) || are_side_by_side(x, y),
-          "x and y overlap, but are not the same view");
-}
-
-std::size_t with_alignment_slack(std::size_t size) {
-  return size == 0 ? 0 : size + workspace_alignment - 1;
-}
-
-std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed, const ConstMatrix& x,
-                             const ConstMatrix& y, const ForwardOptions& options) {
-  if (needed == 0) return workspace.data();
-  void* aligned = workspace.data();
-  std::size_t available = workspace.size();
-  require(aligned != nullptr && available >= with_alignment_slack(needed), "the workspace has ",
-          aligned != nullptr ? available : 0, " bytes but ", x.rows, " rows need ",
-          with_alignment_slack(needed), "; ask workspace_size()");
-  const std::span used(static_cast<std::byte*>(std::align(workspace_alignment, needed, aligned, available)),
-                       needed);
-  require(!overlap(used, bytes_of(x)) && !overlap(used, bytes_of(y)), "the workspace overlaps x or y");
-  require(!overlap(used, options), "the workspace overlaps input_scales or device_alpha");
-  return used.data();
+void check_workspace_is_apart(Bytes workspace, const ConstMatrix& x, const ConstMatrix& y,
+                              const ForwardOptions& options) {
+  require(!overlap(workspace, bytes_of(x)) && !overlap(workspace, bytes_of(y)),
+          "the workspace overlaps x or y");
+  require(!overlap(workspace, options), "the workspace overlaps input_scales or device_alpha");
 }
 
 }  // namespace garfish::detail

@@ -10,8 +10,6 @@ function(garfish_cuda_objects name architectures)
 endfunction()
 
 garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
-  all_reduce/progress.cu
-  all_reduce/reduction.cu
   backend.cpp
   components.cpp
   cublas/library.cpp
@@ -22,7 +20,6 @@ garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
   input/staging.cu
   jobs.cu
   launch.cpp
-  partition.cpp
   quantize/quantize.cu
   runtime.cpp
   shared_library.cpp

@@ -140,23 +140,6 @@ def test_bench_json(on_each_device):
         assert row["cublas_us"] is row["floor_us"] is None
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_bench_ranks(on_each_device, ranks):
-    arguments = ("bench", "--ranks", ranks, "--shape", "512x2048", "--m", "1,3", "--bias", "--untuned")
-    result = json.loads(on_each_device(*arguments, "--json"))
-    assert list(result) == ["device", "ranks", "placement", "transport", "rows"]
-    assert result["placement"].startswith(f"{ranks} ")
-    assert [row["m"] for row in result["rows"]] == [1, 3]
-    times = ("fused_us", "separate_us", "forward_us", "all_reduce_us")
-    assert min(row[time] for row in result["rows"] for time in times) > 0
-
-
-def test_bench_ranks_says_where_they_ran(garfish):
-    table = garfish("bench", "--ranks", 2, "--shape", "256x512", "--m", 2)
-    assert "Ranks: 2 threads on the CPU. Transport: the group's all-gather." in table
-    assert "with tuned tactics" in table
-
-
 def test_bench_sums_over_the_layers_of_a_checkpoint(garfish, tmp_path):
     garfish("sample-model", "-o", tmp_path / "model", "--hidden-size", 256, "--blocks", 3)
     garfish("quantize", tmp_path / "model", "-o", tmp_path / "checkpoint")
@@ -182,8 +165,6 @@ def test_bench_sums_over_the_layers_of_a_checkpoint(garfish, tmp_path):
         ("bench --shape 0x128", "must be NxK"),
         ("bench --shape 16777216x16777216", "cannot allocate"),
         ("bench --m 1,0", "--m"),
-        ("bench --ranks 9", "--ranks"),
-        ("bench --ranks 2 --only plain", "--ranks"),
         ("bench --model llama3-7b", "must be llama3-8b, llama3-70b, "),
         ("bench --dtype f32", "must be f16 or bf16"),
         ("sample-model -o unused --hidden-size 100", "multiple of 64"),

@@ -2,7 +2,6 @@
 
 #include <cuda.h>
 
-#include <bit>
 #include <functional>
 
 #include "cuda/runtime.hpp"
@@ -33,19 +32,18 @@ class MemoryLoad {
   detail::gpu::OwnedStream stream_ = detail::gpu::make_stream();
 };
 
-/// Memory from the driver's virtual memory interface, and not from `cudaMalloc`.
-class MappedPage {
+/// Some of the first GPU's multiprocessors, as a green context.
+class Partition {
  public:
-  explicit MappedPage(Device device);
-  MappedPage(const MappedPage&) = delete;
-  MappedPage& operator=(const MappedPage&) = delete;
-  ~MappedPage();
+  explicit Partition(unsigned multiprocessors);
+  Partition(const Partition&) = delete;
+  Partition& operator=(const Partition&) = delete;
+  ~Partition();
 
-  [[nodiscard]] void* data() const { return std::bit_cast<void*>(address_); }
+  [[nodiscard]] detail::gpu::OwnedStream make_stream() const;
 
  private:
-  static constexpr std::size_t size = std::size_t{2} << 20;
-  CUdeviceptr address_ = 0;
+  CUgreenCtx context_ = nullptr;
 };
 
 /// Rows `index * count` to `(index + 1) * count` of a tensor.

@@ -108,15 +108,6 @@ Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, s
           .patches = patches};
 }
 
-/// The last round of patches is seldom full, so fewer blocks need no more rounds.
-void leave_room(Geometry& geometry) {
-  Schedule& schedule = geometry.schedule;
-  const std::int64_t rounds = ceil_div(geometry.patches, schedule.clusters);
-  if (rounds == 1) return;
-  schedule.clusters = static_cast<int>(ceil_div(geometry.patches, rounds));
-  schedule.fits_in_ring = true;  // All that a kernel makes of this is to start the next one early.
-}
-
 bool fits(const KernelTactic& tactic, const PackedLayout& layout) {
   const LoadedKernel& kernel = tactic.kernel;
   if (kernel.clusters_at_once[tactic.split] == 0 || tactic.split > layout.input_tiles) return false;

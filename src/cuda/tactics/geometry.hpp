@@ -41,10 +41,6 @@ struct Geometry {
 
 Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t tokens);
 
-/// Makes a product whose blocks take several patches each leave room for the next kernel, and start it at
-/// once.
-void leave_room(Geometry& geometry);
-
 /// Whether the tactic can run the layer, for every number of tokens.
 bool fits(const KernelTactic& tactic, const PackedLayout& layout);
 

@@ -23,20 +23,13 @@ Activations activations_of(const StagedInput& input) {
 
 Destination destination_of(const Call& call, const StagedInput& input) {
   const Matrix& y = call.y;
-  Destination destination{.data = static_cast<std::uint16_t*>(y.data),
-                          .stride = y.row_stride,
-                          .channels = static_cast<int>(y.columns),
-                          .alpha = call.alpha,
-                          .factors = {input.token_scales, call.device_alpha},
-                          .takes_pairs = is_aligned(y.data, 4) && y.row_stride % 2 == 0 && y.columns % 2 == 0,
-                          .exchange = {}};
-  if (call.exchange != nullptr) {
-    destination.stride = call.exchange->slice_columns;
-    destination.channels = round_up(destination.channels, tile_channels);
-    destination.takes_pairs = true;
-    destination.exchange = *call.exchange;
-  }
-  return destination;
+  return {.data = static_cast<std::uint16_t*>(y.data),
+          .stride = y.row_stride,
+          .channels = static_cast<int>(y.columns),
+          .alpha = call.alpha,
+          .factors = {input.token_scales, call.device_alpha},
+          .takes_pairs = is_aligned(y.data, 4) && y.row_stride % 2 == 0 && y.columns % 2 == 0,
+          .exchange = {}};
 }
 
 }  // namespace
@@ -85,14 +78,9 @@ std::string KernelExecutor::summation_order() const {
   return tactic_.fixed_patches ? name() : "";
 }
 
-bool KernelExecutor::can_push(const Exchange& exchange) const {
-  return exchange.slices > 1 || tactic_.kernel.tokens <= most_broadcast_tokens;
-}
-
 void KernelExecutor::run(const Call& call) const {
   const DeviceScope scope(gpu_.index);
-  Geometry geometry = plan_geometry(tactic_, layout_, call.x.rows);
-  if (call.exchange != nullptr && call.exchange->slices > 1) leave_room(geometry);
+  const Geometry geometry = plan_geometry(tactic_, layout_, call.x.rows);
   require(geometry.patches * tactic_.split <= std::numeric_limits<int>::max() / 2, "cannot run ", call.x.rows,
           " rows of this layer in one call");
   Call allowed = call;
