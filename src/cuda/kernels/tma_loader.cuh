@@ -11,7 +11,7 @@
 namespace garfish::detail::gpu {
 
 /// Fills the ring on Hopper, through the copy engine. One thread loads weights, which need not wait for the
-/// kernel before this one, and another loads activations. Inputs and tokens past the end arrive as zeros.
+/// kernel before this one, and another loads activations. What a box has past the end arrives as zeros.
 template <class Format, int BlockTokens, InputKind Input>
 struct TmaLoader {
   using Maps = std::conditional_t<is_row_major<Format>, TensorMaps, ActivationMap>;

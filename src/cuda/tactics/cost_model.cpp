@@ -7,8 +7,9 @@
 #include "core/sizes.hpp"
 
 // The constants were fitted to the times of chained calls on an H100 SXM, which `garfish tune --verbose`
-// lists, by least squares and then for how much slower the estimate's choice was than the best tactic. Other
-// GPUs use them too, with their own multiprocessor count and bandwidth.
+// lists, by least squares and then for how much slower the estimate's choice was than the best tactic. Those
+// for FP8, FP4 and the input stage are rougher, and were not part of that fit. Other GPUs use them too, with
+// their own multiprocessor count and bandwidth.
 
 namespace garfish::detail::gpu {
 namespace {

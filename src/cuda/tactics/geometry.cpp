@@ -16,7 +16,8 @@ int count_box_tokens(const Kernel& kernel, std::int64_t tokens) {
 }
 
 /// The copy engine is far slower at making zeros for tokens past the end than at loading real ones, so blocks
-/// share the tokens evenly and ask for no more.
+/// share the tokens about evenly, and only the last of several can ask for too many. A block's group scales
+/// must start on 16 bytes.
 int count_block_tokens(std::int64_t tokens, std::int64_t token_blocks) {
   return static_cast<int>(token_blocks <= 1 ? tokens
                                             : round_up(ceil_div(tokens, token_blocks), group_token_multiple));
