@@ -18,6 +18,7 @@ include(cmake/Dependencies.cmake)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
 add_subdirectory(src)
+add_subdirectory(integrations/mpi)
 if(GARFISH_CLI)
   add_subdirectory(cli)
 endif()

@@ -22,6 +22,11 @@ def read_text(path: Path) -> str:
     return " ".join(data.decode().split())
 
 
+def widen(layer: torch.nn.Module, _inputs: object) -> None:
+    """compressed-tensors unpacks FP4 in the first call, and always to bfloat16, which holds it exactly."""
+    layer.float()
+
+
 def perplexity(model_folder: str, text: str, windows: int) -> float:
     tokens = AutoTokenizer.from_pretrained(model_folder)(
         text, add_special_tokens=False, verbose=False
@@ -29,6 +34,9 @@ def perplexity(model_folder: str, text: str, windows: int) -> float:
     if len(tokens) < windows * WINDOW:
         raise SystemExit(f"the text has {len(tokens)} tokens, but {windows} windows need {windows * WINDOW}")
     model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(widen)
     with torch.no_grad():
         batches = torch.tensor(tokens[: windows * WINDOW]).view(windows, 1, WINDOW)
         losses = [model(batch, labels=batch, use_cache=False).loss.item() for batch in batches]

@@ -7,7 +7,10 @@
 #include <cmath>
 #include <cstdlib>
 #include <memory>
+#include <span>
 
+#include "garfish/error.hpp"
+#include "garfish/names.hpp"
 #include "terminal.hpp"
 #include "workloads.hpp"
 
@@ -29,6 +32,27 @@ void add_choice(CLI::App& app, const std::string& name, Target& target, const Ch
     target = choice->second;
   };
   app.add_option(name)->description(help)->type_name(words)->each(choose);
+}
+
+/// Those enumerators, with their words among `names`.
+template <class Enum>
+Choices<Enum> named(std::span<const std::string_view> names, std::initializer_list<Enum> values) {
+  Choices<Enum> choices;
+  for (const Enum value : values) choices.emplace_back(names[static_cast<std::size_t>(value)], value);
+  return choices;
+}
+
+/// For an option whose words the library reads, so that a wrong one is a usage error like any other.
+template <class Parse>
+auto accepted_by(Parse parse) {
+  return [parse](const std::string& word) -> std::string {
+    try {
+      parse(word);
+      return "";
+    } catch (const Error& error) {
+      return error.what();
+    }
+  };
 }
 
 template <class Target>
@@ -60,25 +84,27 @@ void add_checkpoint(CLI::App& app, CheckpointChoice& checkpoint) {
 }
 
 void add_scheme(CLI::App& app, SchemeChoice& scheme, const std::string& names) {
-  app.add_option("--scheme", scheme.name, "Of the weights (default w4a16)")->type_name(names);
-  // Other quantizers spell a whole row as -1.
+  app.add_option("--scheme", scheme.name, "Of the weights (default w4a16)")
+      ->check(accepted_by(Scheme::parse))
+      ->type_name(names);
+  // The library spells a whole row as 0, and other quantizers as -1.
   const Choices<std::int32_t> sizes{{"16", 16},
                                     {"32", 32},
                                     {"64", 64},
                                     {"128", 128},
                                     {"256", 256},
                                     {"row", Scheme::whole_row},
+                                    {"0", Scheme::whole_row},
                                     {"-1", Scheme::whole_row}};
   add_choice(app, "--group-size", scheme.group_size, sizes, "Inputs that share a scale (default 128)");
   const Choices<ScaleSpan> spans{
       {"output", ScaleSpan::output}, {"block", ScaleSpan::block}, {"tensor", ScaleSpan::tensor}};
   add_choice(app, "--scale-per", scheme.scale_span, spans,
              "The FP8 weights that share a scale; a block is 128 x 128 (default output)");
-  const Choices<InputRounding> roundings{{"static", InputRounding::fp8_static},
-                                         {"token", InputRounding::fp8_per_token},
-                                         {"group", InputRounding::fp8_per_group}};
+  const auto roundings = named(input_rounding_names, {InputRounding::fp8_static, InputRounding::fp8_per_token,
+                                                      InputRounding::fp8_per_group});
   add_choice(app, "--input-rounding", scheme.input_rounding, roundings,
-             "How FP8 activations are scaled (default: group beside blocks, or token)");
+             "How FP8 activations are scaled (default: per group beside blocks, or per token)");
 }
 
 CLI::Option* add_tokens(CLI::App& app, std::vector<std::int64_t>& tokens) {
@@ -109,9 +135,9 @@ void add_workloads(CLI::App& app, WorkloadChoice& layers, const std::string& mod
   add_checkpoint_options(app, layers.checkpoint_options);
   add_repeatable(app, "--shape", layers.shapes, "NxK", "A layer with N outputs and K inputs");
   add_scheme(app, layers.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4|nvfp4a16|mxfp4a16|f32|tf32|f16|bf16");
-  const Choices<ZeroKind> zeros{
-      {"none", ZeroKind::symmetric}, {"point", ZeroKind::point}, {"offset", ZeroKind::offset}};
-  add_choice(app, "--zeros", layers.scheme.zero_kind, zeros, "Of integer weights (default none)");
+  const auto zero_kinds = named(zero_kind_names, {ZeroKind::symmetric, ZeroKind::point, ZeroKind::offset});
+  add_choice(app, "--zero-kind", layers.scheme.zero_kind, zero_kinds,
+             "Of integer weights (default symmetric)");
   app.add_flag("--bias", layers.has_bias, "Give every layer a bias");
   app.add_flag("--pre-scale", layers.has_pre_scale, "Give every layer a pre-scale, in the activations' type");
   app.add_flag("--act-order", layers.has_input_order, "Shuffle the inputs among the groups");
@@ -125,9 +151,8 @@ void describe(CLI::App& app, QuantizeCommand& command) {
       ->type_name("");
   add_output(app, command.output, "OUT_DIR", "The checkpoint's folder");
   add_scheme(app, command.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4a16|mxfp4a16");
-  const Choices<QuantizeMethod> methods{{"absmax", QuantizeMethod::absmax},
-                                        {"minmax", QuantizeMethod::minmax},
-                                        {"search", QuantizeMethod::search}};
+  const auto methods =
+      named(quantize_method_names, {QuantizeMethod::absmax, QuantizeMethod::minmax, QuantizeMethod::search});
   add_choice(app, "--method", command.method, methods, "How each group's range is chosen (default search)");
   app.add_flag("--symmetric", command.symmetric, "Search without zero points");
   add_repeatable(app, "--skip", command.skip, "PATTERN",
@@ -181,6 +206,11 @@ void describe(CLI::App& app, BenchCommand& command) {
   add_choice(app, "--only", command.only,
              Choices<Calls>{{"plain", Calls::plain}, {"chained", Calls::chained}},
              "Time only such calls, and not cuBLASLt");
+  app.add_option("--ranks", command.ranks,
+                 "Divide K among so many GPUs, or parts of one, and time the sum too")
+      ->check(CLI::Range(1, 8).description(""))
+      ->type_name("N")
+      ->excludes("--only", "--rounded-input");
   app.add_flag("--untuned", command.untuned, "Ignore the tuning cache")->excludes("--cache");
   app.add_flag("--json", command.json, "Print JSON instead of a table");
 }
@@ -228,6 +258,7 @@ std::optional<Arguments> parse_arguments(int count, const char* const* values) {
   CLI::App program("Quantizes and runs the linear layers of language models.", "garfish");
   program.set_version_flag("--version", std::string("garfish ") + version());
   program.add_option("--device", arguments.device, "Where to work (default: the GPU if there is one)")
+      ->check(accepted_by(Device::parse))
       ->type_name("cpu|cuda[:i]");
   program.add_option("--threads", arguments.threads, "CPU threads (default: one for each core)")
       ->check(CLI::Range(1, 1024).description(""))

@@ -128,9 +128,13 @@ void print_tuning(const std::vector<Measured>& workloads) {
 }  // namespace
 
 void execute(const BenchCommand& command, Device device) {
+  const std::vector<std::int64_t> tokens = command.tokens.empty() ? usual_tokens(device) : command.tokens;
+  if (command.ranks) {
+    bench_ranks(command, *command.ranks, tokens, device);
+    return;
+  }
   const std::string device_name = describe(device);
   const std::vector<Workload> workloads = list_workloads(command.layers, DenseLayers::left_out);
-  const std::vector<std::int64_t> tokens = command.tokens.empty() ? usual_tokens(device) : command.tokens;
   if (!command.json) announce(device);
   LinearOptions options = command.options.resolved();
   if (command.untuned) options.cache = TuningCache::in_memory();

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -24,6 +26,13 @@ struct Output {
   bool force = false;
 
   [[nodiscard]] IfExists if_exists() const { return force ? IfExists::replace : IfExists::fail; }
+
+  void check_apart_from(const TensorFile& input) const {
+    for (const std::filesystem::path& file : input.files()) {
+      if (std::error_code absent; equivalent(file, path, absent))
+        throw std::runtime_error("the output '" + path + "' is one of the inputs; choose another file");
+    }
+  }
 };
 
 struct CheckpointChoice {
@@ -115,11 +124,14 @@ struct BenchCommand {
   std::vector<std::int64_t> tokens;
   OptionsChoice options;
   std::optional<Calls> only;
+  std::optional<int> ranks;
   bool rounded_input = false;
   bool untuned = false;
   bool json = false;
 };
 void execute(const BenchCommand& command, Device device);
+void bench_ranks(const BenchCommand& command, int ranks, const std::vector<std::int64_t>& tokens,
+                 Device device);
 
 struct TuneCommand {
   WorkloadChoice layers;

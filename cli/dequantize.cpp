@@ -25,6 +25,7 @@ void execute(const DequantizeCommand& command, Device device) {
   announce(device);
   constexpr CheckpointOptions options{.weight_only = true};
   const Checkpoint checkpoint = Checkpoint::open(command.checkpoint, options);
+  command.output.check_apart_from(checkpoint.tensors());
   const Inspection model = inspect(command.checkpoint, options);
   TensorFileWriter writer(command.output.path, list_outputs(model, command.dtype),
                           command.output.if_exists());

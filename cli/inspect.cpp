@@ -5,6 +5,7 @@
 
 #include "commands.hpp"
 #include "garfish/checkpoint.hpp"
+#include "garfish/names.hpp"
 #include "terminal.hpp"
 
 namespace garfish::cli {
@@ -14,21 +15,6 @@ using Json = nlohmann::ordered_json;
 
 double bits_per_weight(std::int64_t bytes, std::int64_t weights) {
   return 8.0 * static_cast<double>(bytes) / static_cast<double>(weights);
-}
-
-const char* name_of(ZeroKind kind) {
-  if (kind == ZeroKind::symmetric) return "symmetric";
-  return kind == ZeroKind::point ? "point" : "offset";
-}
-
-const char* name_of(InputRounding rounding) {
-  switch (rounding) {
-    case InputRounding::fp8_static: return "fp8_static";
-    case InputRounding::fp8_per_token: return "fp8_per_token";
-    case InputRounding::fp8_per_group: return "fp8_per_group";
-    case InputRounding::nvfp4: return "nvfp4";
-    default: return "none";
-  }
 }
 
 Json text_or_null(const std::string& text) {
@@ -47,8 +33,8 @@ Json to_json(const InspectedLayer& layer) {
       {"bits_per_weight", bits_per_weight(layer.stored_bytes, layer.outputs * layer.inputs)},
       {"group_size", is_grouped ? scheme.group_size : layer.inputs},
       {"group_outputs", scheme.group_outputs == Scheme::all_outputs ? layer.outputs : scheme.group_outputs},
-      {"zeros", name_of(scheme.zero_kind)},
-      {"activations", name_of(scheme.input_rounding)},
+      {"zero_kind", zero_kind_names.at(static_cast<std::size_t>(scheme.zero_kind))},
+      {"input_rounding", input_rounding_names.at(static_cast<std::size_t>(scheme.input_rounding))},
       {"act_order", layer.has_input_order},
       {"pre_scale", layer.has_pre_scale},
       {"bias", layer.has_bias}});

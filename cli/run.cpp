@@ -36,6 +36,8 @@ void execute(const RunCommand& command, Device device) {
   announce(device);
   const Checkpoint checkpoint = command.checkpoint.open();
   const TensorFile inputs = TensorFile::open(command.input);
+  command.output.check_apart_from(checkpoint.tensors());
+  command.output.check_apart_from(inputs);
   std::vector<Call> calls;
   std::vector<TensorSpec> outputs;
   for (const std::string& name : inputs.names()) {

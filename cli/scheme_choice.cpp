@@ -44,7 +44,7 @@ Scheme SchemeChoice::applied_to(const Scheme& usual) const {
   };
   const bool is_fp8 = scheme.weight_type == WeightType::fp8;
   refuse_if(group_size && !has_integers(scheme) && !is_fp8, "--group-size");
-  refuse_if(zero_kind && !has_integers(scheme), "--zeros");
+  refuse_if(zero_kind && !has_integers(scheme), "--zero-kind");
   refuse_if(scale_span && !is_fp8, "--scale-per");
   refuse_if(input_rounding && !has_fp8_input(scheme), "--input-rounding");
   if (scale_span) set_span(scheme, *scale_span);

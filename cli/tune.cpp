@@ -17,11 +17,11 @@ double seconds_since(Clock::time_point start) {
 
 void print_candidates(const LayerSpec& spec, const TunedRange& range) {
   const double operations =
-      2.0 * static_cast<double>(spec.outputs * spec.inputs) * static_cast<double>(range.tokens);
+      2.0 * static_cast<double>(spec.outputs * spec.inputs) * static_cast<double>(range.last_tokens);
   Table table(">>>><", {"M", "Time", "Workspace", "TFLOP/s", "Candidate"});
   for (const Candidate& candidate : range.candidates) {
     const bool ran = candidate.failure.empty();
-    table.add({std::to_string(range.tokens), ran ? fmt::format("{:.2f}", candidate.us) : "failed",
+    table.add({std::to_string(range.last_tokens), ran ? fmt::format("{:.2f}", candidate.us) : "failed",
                describe_bytes(static_cast<std::int64_t>(candidate.workspace_size)),
                ran ? fmt::format("{:.3g}", operations / candidate.us * 1e-6) : "-",
                ran ? candidate.tactic : candidate.tactic + ": " + candidate.failure});
@@ -33,8 +33,9 @@ void print_ranges(const TuningReport& report) {
   Table table(">>>>><", {"M", "Before", "After", "Gain", "Tried", "Tactic"});
   for (const TunedRange& range : report.ranges) {
     const std::optional<double> before = range.untuned_us;
-    table.add({range.first_tokens < range.tokens ? fmt::format("{}-{}", range.first_tokens, range.tokens)
-                                                 : std::to_string(range.tokens),
+    table.add({range.first_tokens < range.last_tokens
+                   ? fmt::format("{}-{}", range.first_tokens, range.last_tokens)
+                   : std::to_string(range.last_tokens),
                before ? fmt::format("{:.1f}", *before) : "failed", fmt::format("{:.1f}", range.us),
                before ? fmt::format("{:.2f}x", *before / range.us) : "-",
                range.candidates.empty() ? "cached" : std::to_string(range.candidates.size()), range.tactic});

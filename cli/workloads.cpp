@@ -36,14 +36,9 @@ constexpr std::array models{
 
 /// Gives `spec` the scales that weights of another scheme usually have.
 void fit_scales(LayerSpec& spec, const Scheme& scheme) {
-  if (scheme.weight_type == WeightType::nvfp4) {
-    spec.scale_dtype = DType::e4m3;
-    spec.has_channel_scale = true;
-  } else if (scheme.weight_type == WeightType::mxfp4) {
-    spec.scale_dtype = DType::e8m0;
-  } else if (bit_width(spec.scale_dtype) == 8) {
-    spec.scale_dtype = spec.activation_dtype;
-  }
+  spec.scale_dtype =
+      scheme.scale_dtype(bit_width(spec.scale_dtype) == 8 ? spec.activation_dtype : spec.scale_dtype);
+  if (scheme.weight_type == WeightType::nvfp4) spec.has_channel_scale = true;
   if (scheme.is_dense()) {
     spec.has_channel_scale = false;
     spec.order_length = 0;

@@ -3,6 +3,14 @@
 include(CheckLanguage)
 if(NOT DEFINED GARFISH_CUDA)
   check_language(CUDA)
+  # pip shows what a build prints only if it fails.
+  if(SKBUILD AND NOT CMAKE_CUDA_COMPILER)
+    execute_process(COMMAND nvidia-smi --list-gpus RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
+    if(status EQUAL 0)
+      message(FATAL_ERROR "This machine has an NVIDIA GPU but no CUDA toolkit. Put nvcc 13 on the PATH or name "
+        "it in CUDACXX, or set GARFISH_CUDA=OFF to install Garfish for the CPU only.")
+    endif()
+  endif()
 endif()
 if(CMAKE_CUDA_COMPILER)
   set(cuda_found ON)

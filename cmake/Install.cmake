@@ -3,8 +3,8 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-install(TARGETS garfish EXPORT garfish INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(DIRECTORY include/garfish TYPE INCLUDE)
+install(TARGETS garfish garfish_mpi EXPORT garfish INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/garfish integrations/mpi/include/garfish TYPE INCLUDE)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/garfish)
 
 if(TARGET garfish_cli)

@@ -11,6 +11,7 @@ function(garfish_objects name)
   set(target garfish_${name})
   add_library(${target} OBJECT ${ARGN})
   garfish_compile_options(${target})
+  garfish_precompile(${target})
   set_target_properties(${target} PROPERTIES
     POSITION_INDEPENDENT_CODE ON
     CXX_VISIBILITY_PRESET hidden
@@ -29,6 +30,7 @@ function(garfish_link)
 endfunction()
 
 add_subdirectory(core)
+add_subdirectory(files)
 add_subdirectory(weights)
 add_subdirectory(checkpoint)
 add_subdirectory(tuning)
@@ -36,6 +38,7 @@ add_subdirectory(cpu)
 if(GARFISH_CUDA)
   add_subdirectory(cuda)
 endif()
+add_subdirectory(parallel)
 add_subdirectory(api)
 garfish_link(Threads::Threads ${CMAKE_DL_LIBS})
 

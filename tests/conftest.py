@@ -1,10 +1,19 @@
-"""What the tests of the garfish command share. GARFISH_CLI names the program."""
+"""What all Python tests share. GARFISH_CLI names the garfish command."""
 
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
 
 
 class Garfish:
@@ -64,3 +73,14 @@ def on_gpu(garfish):
 @pytest.fixture(params=["Cpu", "Gpu"])
 def on_each_device(request):
     return request.getfixturevalue("on_gpu" if request.param == "Gpu" else "garfish")
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        # By name, since not every mirror of the hub lists a model's files.
+        files = [hub.hf_hub_download(REAL_MODEL, name) for name in REAL_MODEL_FILES]
+    except OSError as error:
+        pytest.skip(f"cannot get {REAL_MODEL}: {error}")
+    return str(Path(files[0]).parent)

@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "garfish/device.hpp"
 #include "garfish/export.h"
@@ -50,8 +52,30 @@ struct BenchmarkOptions {
 
 /// Times a layer on `tokens` rows of random input. Throws if a timed output fails verification.
 GARFISH_API Timing benchmark(const Weights& weights, DType activation_dtype, Device device,
-                             std::int64_t tokens, const LinearOptions& options = {},
-                             const BenchmarkOptions& choices = {});
+                             std::int64_t tokens, const LinearOptions& layer_options = {},
+                             const BenchmarkOptions& options = {});
+
+/// Microseconds for one chained call on the slowest rank, while all ranks make it.
+struct RanksTiming {
+  double fused_us = 0;       ///< `Communicator::forward`.
+  double separate_us = 0;    ///< `Linear::forward`, and then the fastest `Communicator::all_reduce`.
+  double forward_us = 0;     ///< The first of those alone.
+  double all_reduce_us = 0;  ///< The second alone.
+  std::string tactic;        ///< Of rank 0's shard.
+};
+
+struct RanksBenchmark {
+  std::string placement;                  ///< What the ranks ran on, in words.
+  std::string transport = {};             ///< `Communicator::description`.
+  std::vector<RanksTiming> timings = {};  ///< For each number of rows.
+};
+
+/// Times a layer whose inputs are divided among threads. They have a GPU each, from `device` on, or if there
+/// are too few, a partition each of `device`. `tune_shards` tunes them first, into the options' cache. Throws
+/// if a timed output fails verification.
+GARFISH_API RanksBenchmark benchmark_ranks(const Weights& weights, DType activation_dtype, Device device,
+                                           int ranks, std::span<const std::int64_t> tokens,
+                                           const LinearOptions& layer_options = {}, bool tune_shards = false);
 
 /// Seeded Gaussian weights for such a layer, quantized if its scheme is. Waits for them.
 GARFISH_API Weights sample_weights(const LayerSpec& spec, Device device);

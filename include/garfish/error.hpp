@@ -15,10 +15,11 @@ enum class ErrorCode : std::int32_t {
   unsupported = 2,       ///< Valid input that this version cannot handle.
   unavailable = 3,       ///< A device or library is missing from this machine or this build.
   out_of_memory = 4,
-  io = 5,            ///< A file could not be read or written.
-  invalid_file = 6,  ///< A file's contents are damaged or contradictory.
-  device = 7,        ///< CUDA or cuBLASLt reported a failure.
-  internal = 8,      ///< A defect in Garfish.
+  io = 5,             ///< A file could not be read or written.
+  invalid_file = 6,   ///< A file's contents are damaged or contradictory.
+  device = 7,         ///< CUDA or cuBLASLt reported a failure.
+  internal = 8,       ///< A defect in Garfish.
+  communication = 9,  ///< Another rank did not answer in time, or made a different call.
 };
 
 /// What every Garfish function throws. The message is one line that names the cause.

@@ -29,10 +29,11 @@ enum {
   GARFISH_ERROR_UNSUPPORTED = 2,       ///< Valid input that this version cannot handle.
   GARFISH_ERROR_UNAVAILABLE = 3,       ///< A device or library is missing from this machine or this build.
   GARFISH_ERROR_OUT_OF_MEMORY = 4,
-  GARFISH_ERROR_IO = 5,            ///< A file could not be read or written.
-  GARFISH_ERROR_INVALID_FILE = 6,  ///< A file's contents are damaged or contradictory.
-  GARFISH_ERROR_DEVICE = 7,        ///< CUDA or cuBLASLt reported a failure.
-  GARFISH_ERROR_INTERNAL = 8,      ///< A defect in Garfish.
+  GARFISH_ERROR_IO = 5,             ///< A file could not be read or written.
+  GARFISH_ERROR_INVALID_FILE = 6,   ///< A file's contents are damaged or contradictory.
+  GARFISH_ERROR_DEVICE = 7,         ///< CUDA or cuBLASLt reported a failure.
+  GARFISH_ERROR_INTERNAL = 8,       ///< A defect in Garfish.
+  GARFISH_ERROR_COMMUNICATION = 9,  ///< Another rank did not answer in time, or made a different call.
 };
 
 /// One line that names the cause of this thread's latest failure, or "". Its next failure overwrites it.
@@ -203,13 +204,18 @@ GARFISH_API garfish_status garfish_dequantize(const garfish_weights* weights, co
 
 // Checkpoints
 
+typedef struct garfish_checkpoint_options {
+  bool weight_only;  ///< Keeps activations in 16 bits, however the checkpoint asks for them to be rounded.
+  uint8_t reserved[63];
+} garfish_checkpoint_options;
+
 /// A quantized Hugging Face model on disk. Any number of threads may use one at once.
 typedef struct garfish_checkpoint garfish_checkpoint;
-/// Checks the config against every layer's tensors, and reads no weights.
-GARFISH_API garfish_status garfish_checkpoint_open(const char* folder, garfish_checkpoint** checkpoint);
-/// The same, but its layers keep activations in 16 bits, however it asks for them to be rounded.
-GARFISH_API garfish_status garfish_checkpoint_open_weight_only(const char* folder,
-                                                               garfish_checkpoint** checkpoint);
+/// Takes the model's folder, or its safetensors file. Checks the config against every layer's tensors, and
+/// reads no weights. `options` may be null.
+GARFISH_API garfish_status garfish_checkpoint_open(const char* path,
+                                                   const garfish_checkpoint_options* options,
+                                                   garfish_checkpoint** checkpoint);
 /// How many quantized layers it has.
 GARFISH_API garfish_status garfish_checkpoint_layer_count(const garfish_checkpoint* checkpoint,
                                                           size_t* count);
@@ -267,14 +273,15 @@ typedef struct garfish_linear_options {
   bool portable;             ///< Uses the code that serves any GPU or CPU.
   bool batch_invariant;      ///< Gives a row the same bits in a batch of any size, at any place in it.
   uint8_t reserved[45];
-  size_t cublas_workspace_size;  ///< Bytes that cuBLASLt may use in a dense layer. 0 is the default, 32 MiB.
+  size_t cublas_workspace_size;  ///< For cuBLASLt, in a dense or fp8 layer. 0 is the default, 32 MiB.
   const garfish_cache* cache;    ///< Null is the user's. It is only needed during the call that takes it.
 } garfish_linear_options;
 
 typedef struct garfish_forward_options {
-  float alpha;           ///< Multiplies the product, but not the bias. Always set it: zero means zero.
+  float alpha;           ///< Multiplies the product, but not the bias. It needs `has_alpha`.
+  bool has_alpha;        ///< Without it, alpha is 1.
   bool swizzled_scales;  ///< NVFP4's `input_scales` lie in tiles of 128 rows by 4 columns.
-  uint8_t reserved[43];
+  uint8_t reserved[42];
   const float* device_alpha;  ///< Unless null, takes the place of `alpha`. It is on the layer's device.
   const garfish_matrix* input_scales;  ///< Of an x that is e4m3 or e2m1, or null.
 } garfish_forward_options;
@@ -319,8 +326,8 @@ GARFISH_API garfish_status garfish_linear_forward(const garfish_linear* layer, c
 
 GARFISH_API garfish_status garfish_linear_get_spec(const garfish_linear* layer, garfish_layer_spec* spec);
 /// Unpacks the weights on the layer's device, without loss, and waits.
-GARFISH_API garfish_status garfish_linear_unpack(const garfish_linear* layer, garfish_stream stream,
-                                                 garfish_weights** weights);
+GARFISH_API garfish_status garfish_linear_weights(const garfish_linear* layer, garfish_stream stream,
+                                                  garfish_weights** weights);
 
 // Tuning
 
@@ -348,6 +355,78 @@ GARFISH_API garfish_status garfish_tune(const garfish_layer_spec* spec, garfish_
 /// Whether the tuning cache had a result for the range that holds this many rows.
 GARFISH_API garfish_status garfish_linear_is_tuned(const garfish_linear* layer, int64_t tokens,
                                                    bool* is_tuned);
+
+// Tensor parallelism
+
+/// Fills `all` with the `size` bytes of every rank's `own`, in the order of the ranks. It returns false if it
+/// fails, as it should if it takes longer than the time-out.
+typedef bool (*garfish_all_gather)(const void* own, size_t size, void* all, double timeout_seconds,
+                                   void* context);
+
+/// The ranks that share a layer, as one of them sees it.
+typedef struct garfish_group garfish_group;
+/// `context` must outlive the group's communicators. With one rank, `all_gather` may be null.
+GARFISH_API garfish_status garfish_group_create(int32_t rank, int32_t ranks, garfish_all_gather all_gather,
+                                                void* context, garfish_group** group);
+/// Ranks that meet through files in a folder that other users cannot write to. It is made if need be.
+GARFISH_API garfish_status garfish_group_create_in_directory(const char* folder, int32_t rank, int32_t ranks,
+                                                             garfish_group** group);
+GARFISH_API void garfish_group_destroy(garfish_group* group);
+
+typedef int32_t garfish_transport;
+enum {
+  GARFISH_TRANSPORT_NONE = 0,        ///< There is one rank.
+  GARFISH_TRANSPORT_ALL_GATHER = 1,  ///< CPU ranks use their group's.
+  GARFISH_TRANSPORT_PEER_MEMORY = 2,
+  GARFISH_TRANSPORT_MULTICAST = 3,
+  GARFISH_TRANSPORT_NCCL = 4,
+};
+
+/// Memory of each rank that is bound to one multicast object. There is none if both addresses are null.
+typedef struct garfish_multicast_window {
+  void* local;      ///< This rank's memory, aligned to 16 bytes.
+  void* multicast;  ///< The address that stands for that of all ranks.
+  size_t size;
+} garfish_multicast_window;
+
+typedef struct garfish_communicator_options {
+  double timeout_seconds;        ///< How long a call waits for another rank. 0 is the default, 60.
+  double setup_timeout_seconds;  ///< The same for each step of the set-up. 0 is the default, 300.
+  int32_t multiprocessors;       ///< That this rank can count on. 0 is all of the current CUDA context's.
+  bool no_peer_memory;           ///< If any rank sets this, GPUs use NCCL.
+  bool has_one_shot_tokens;
+  uint8_t reserved[74];
+  int64_t one_shot_tokens;  ///< Over peer memory, calls with more rows take two shots.
+  garfish_multicast_window multicast;
+} garfish_communicator_options;
+
+/// Sums matrices over ranks. Every rank makes the same calls in the same order, and a rank's calls must not
+/// overlap. Finish them before the handle is destroyed.
+typedef struct garfish_communicator garfish_communicator;
+/// Every rank calls this, with the same limits on the rows and columns of a result. The communicator may
+/// outlive the group's handle. `options` may be null.
+GARFISH_API garfish_status garfish_communicator_create(const garfish_group* group, garfish_device device,
+                                                       int64_t max_tokens, int64_t max_outputs,
+                                                       const garfish_communicator_options* options,
+                                                       garfish_communicator** communicator);
+GARFISH_API void garfish_communicator_destroy(garfish_communicator* communicator);
+
+/// garfish_linear_forward, but y gets the sum of all ranks' results. Only rank 0's layer may have a bias.
+GARFISH_API garfish_status garfish_communicator_forward(const garfish_communicator* communicator,
+                                                        const garfish_linear* layer, const garfish_matrix* x,
+                                                        const garfish_matrix* y, void* workspace,
+                                                        size_t workspace_size, garfish_stream stream,
+                                                        const garfish_forward_options* options);
+/// Gives y the sum of all ranks' x, in stream order. They hold f16 or bf16, and may be the same view.
+GARFISH_API garfish_status garfish_communicator_all_reduce(const garfish_communicator* communicator,
+                                                           const garfish_matrix* x, const garfish_matrix* y,
+                                                           garfish_stream stream);
+/// Fails if a call that has run met a time-out, or ranks that disagree. It does not wait.
+GARFISH_API garfish_status garfish_communicator_check(const garfish_communicator* communicator);
+/// `description`, unless it is null, gets the transport in words, which are valid while the handle is.
+GARFISH_API garfish_status garfish_communicator_get_transport(const garfish_communicator* communicator,
+                                                              garfish_transport* transport,
+                                                              const char** description);
 
 #ifdef __cplusplus
 }

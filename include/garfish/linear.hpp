@@ -18,6 +18,7 @@
 namespace garfish {
 
 namespace detail {
+struct Call;
 class Executor;
 struct LayerPlan;
 }  // namespace detail
@@ -71,7 +72,8 @@ struct LinearOptions {
   bool portable = false;
   /// Gives a row the same bits in a batch of any size, at any place in it, whatever the cache holds.
   bool batch_invariant = false;
-  /// Bytes of the workspace that cuBLASLt may use in a dense layer. NVIDIA recommends the default for Hopper.
+  /// Bytes of the workspace that cuBLASLt may use in a dense or fp8 layer. NVIDIA recommends the default for
+  /// Hopper.
   std::size_t cublas_workspace_size = std::size_t{32} << 20;
   /// Where the layer looks, once, for tactics that `tune` has found.
   TuningCache cache = {};
@@ -137,7 +139,11 @@ class GARFISH_API Linear {
   [[nodiscard]] Linear with_tactic(const Tactic& tactic) const;
 
  private:
+  friend class Communicator;
+
   [[nodiscard]] const detail::Executor& executor(std::int64_t tokens) const;
+  [[nodiscard]] detail::Call call_of(const ConstMatrix& x, const Matrix& y, std::byte* workspace,
+                                     Stream stream, const ForwardOptions& options) const;
 
   std::shared_ptr<const detail::LayerPlan> plan_;
   std::shared_ptr<const void> owner_;

@@ -108,7 +108,7 @@ using Matrix = MatrixView<void>;
 using ConstMatrix = MatrixView<const void>;
 
 /// Copies between matrices of one shape on one device, in stream order. Both hold f32, f16 or bf16; values
-/// are rounded to nearest, ties to even.
+/// are rounded to nearest, ties to even. They are apart, or have each element in the same bytes.
 GARFISH_API void convert(const ConstMatrix& from, const Matrix& to, Stream stream = nullptr);
 
 }  // namespace garfish

@@ -52,7 +52,7 @@ struct ModelReport {
   std::int64_t bytes_before = 0;  ///< Of all tensors, whatever their rank.
   std::int64_t bytes_after = 0;
   std::vector<std::string> copied_files;
-  std::vector<std::string> omitted_files;  ///< Folders, and weights in other formats.
+  std::vector<std::string> omitted_files;  ///< Folders, and weights other than the model's.
 };
 
 /// Writes the safetensors model in `model_folder` as a compressed-tensors checkpoint, with its other tensors

@@ -34,4 +34,9 @@ GARFISH_API void to_raw_layout(const ConstMatrix& codes, RawLayout layout, std::
 GARFISH_API void from_raw_layout(std::span<const std::byte> raw, RawLayout layout, const Matrix& codes,
                                  Stream stream = nullptr);
 
+/// Reads NVFP4's scales, [N,G] of e4m3, from tiles of 128 rows by 4 columns, as Blackwell takes them. `raw`
+/// is exactly those tiles, on the same device. It too only enqueues work.
+GARFISH_API void from_swizzled_scales(std::span<const std::byte> raw, const Matrix& scales,
+                                      Stream stream = nullptr);
+
 }  // namespace garfish

@@ -72,6 +72,11 @@ struct GARFISH_API Scheme {
       default: return DType::f32;
     }
   }
+  /// The type of scales: the one that FP4 weights fix, or else `floats`.
+  [[nodiscard]] constexpr DType scale_dtype(DType floats) const {
+    if (weight_type == WeightType::nvfp4) return DType::e4m3;
+    return weight_type == WeightType::mxfp4 ? DType::e8m0 : floats;
+  }
   [[nodiscard]] constexpr int weight_bits() const { return bit_width(dtype()); }
   /// Whether weights are plain numbers, with no scales.
   [[nodiscard]] constexpr bool is_dense() const { return weight_bits() >= 16; }

@@ -34,6 +34,8 @@ class GARFISH_API TensorFile {
   /// Every tensor, of any type, in alphabetical order except that numbers ascend.
   [[nodiscard]] std::vector<std::string> names() const;
   [[nodiscard]] bool contains(std::string_view name) const;
+  /// The files that hold the tensors.
+  [[nodiscard]] std::vector<std::filesystem::path> files() const;
   /// Throws if there is no such tensor, or if it is not of f32, f16 or bf16.
   [[nodiscard]] Tensor read(std::string_view name) const;
 

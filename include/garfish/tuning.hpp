@@ -34,11 +34,11 @@ struct Candidate {
   std::string failure;  ///< Empty unless it could not run or gave a wrong result.
 };
 
-/// The result for one range of token counts. Times are for a call with `tokens` rows.
+/// The result for one range of token counts. Times are for a call with `last_tokens` rows.
 struct TunedRange {
-  std::int64_t tokens = 0;  ///< The last of the range.
   /// The winner serves from here on. In any part of the range below, it lost to the cost model's choice.
   std::int64_t first_tokens = 0;
+  std::int64_t last_tokens = 0;
   std::string tactic;
   double us = 0;
   std::optional<double> untuned_us;   ///< Of the cost model's choice, unless that failed.

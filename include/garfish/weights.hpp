@@ -46,7 +46,8 @@ struct GARFISH_API Weights {
   [[nodiscard]] std::int64_t inputs() const { return codes.columns; }
   [[nodiscard]] Device device() const { return codes.device; }
 
-  /// These weights on `target`: the same views if they are there already, and otherwise a finished copy.
+  /// These weights on `target`: the same views if they are there already, and otherwise a finished copy,
+  /// whose strides may differ.
   [[nodiscard]] Weights to(Device target, Stream stream = nullptr) const;
 };
 

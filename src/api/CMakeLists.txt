@@ -1,12 +1,16 @@
 garfish_objects(api
   benchmark.cpp
+  benchmark_ranks.cpp
   c_api.cpp
+  c_api_communicator.cpp
   c_api_weights.cpp
   checkpoint.cpp
+  communicator.cpp
   device.cpp
   fuse.cpp
   layer_plan.cpp
   linear.cpp
+  matrix.cpp
   operands.cpp
   output_check.cpp
   packing.cpp

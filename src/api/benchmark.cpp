@@ -90,20 +90,20 @@ std::optional<double> floor_us(const LayerSpec& spec, Device device, std::int64_
 }  // namespace detail
 
 Timing benchmark(const Weights& weights, DType activation_dtype, Device device, std::int64_t tokens,
-                 const LinearOptions& options, const BenchmarkOptions& choices) {
+                 const LinearOptions& layer_options, const BenchmarkOptions& options) {
   detail::require(tokens >= 1, "a benchmark needs at least 1 row, not ", tokens);
   const Weights local = weights.to(device);
-  const detail::Workload workload(local, activation_dtype, tokens, choices.rounded_input);
-  const Linear layer = workload.layer(options);
-  LinearOptions plain = options;
+  const detail::Workload workload(local, activation_dtype, tokens, options.rounded_input);
+  const Linear layer = workload.layer(layer_options);
+  LinearOptions plain = layer_options;
   plain.dependent_launch = false;
   const Linear plain_layer = device.is_cuda() ? workload.layer(plain) : layer;
 
   Timing timing;
-  if (choices.chained) timing.chained_us = workload.time_us(layer);
-  const bool differs = device.is_cuda() || !choices.chained;
-  if (choices.plain) timing.plain_us = differs ? workload.time_us(plain_layer) : timing.chained_us;
-  if (choices.cublas && device.is_cuda())
+  if (options.chained) timing.chained_us = workload.time_us(layer);
+  const bool differs = device.is_cuda() || !options.chained;
+  if (options.plain) timing.plain_us = differs ? workload.time_us(plain_layer) : timing.chained_us;
+  if (options.cublas && device.is_cuda())
     timing.cublas_us = detail::time_cublas(local, activation_dtype, tokens);
   timing.floor_us = detail::floor_us(layer.spec(), device, tokens);
   timing.tactic = layer.tactic(tokens).name();

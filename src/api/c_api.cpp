@@ -11,10 +11,6 @@ struct garfish_buffer {
   garfish::Buffer value;
 };
 
-struct garfish_linear {
-  garfish::Linear value;
-};
-
 namespace {
 
 using garfish::DType;
@@ -203,8 +199,8 @@ garfish_status garfish_linear_get_spec(const garfish_linear* layer, garfish_laye
   return guarded([&] { GARFISH_ARGUMENT(spec) = to_c(GARFISH_ARGUMENT(layer).value.spec()); });
 }
 
-garfish_status garfish_linear_unpack(const garfish_linear* layer, garfish_stream stream,
-                                     garfish_weights** weights) {
+garfish_status garfish_linear_weights(const garfish_linear* layer, garfish_stream stream,
+                                      garfish_weights** weights) {
   return create(weights, [&] { return GARFISH_ARGUMENT(layer).value.weights(stream); });
 }
 

@@ -68,13 +68,10 @@ garfish_status garfish_dequantize(const garfish_weights* weights, const garfish_
       [&] { garfish::dequantize(GARFISH_ARGUMENT(weights).value, from_c(GARFISH_ARGUMENT(dense)), stream); });
 }
 
-garfish_status garfish_checkpoint_open(const char* folder, garfish_checkpoint** checkpoint) {
-  return create(checkpoint, [&] { return garfish::Checkpoint::open(&GARFISH_ARGUMENT(folder)); });
-}
-
-garfish_status garfish_checkpoint_open_weight_only(const char* folder, garfish_checkpoint** checkpoint) {
+garfish_status garfish_checkpoint_open(const char* path, const garfish_checkpoint_options* options,
+                                       garfish_checkpoint** checkpoint) {
   return create(checkpoint,
-                [&] { return garfish::Checkpoint::open(&GARFISH_ARGUMENT(folder), {.weight_only = true}); });
+                [&] { return garfish::Checkpoint::open(&GARFISH_ARGUMENT(path), from_c(options)); });
 }
 
 garfish_status garfish_checkpoint_layer_count(const garfish_checkpoint* checkpoint, size_t* count) {

@@ -7,10 +7,15 @@
 
 #include "core/errors.hpp"
 #include "garfish/garfish.h"
+#include "garfish/linear.hpp"
 #include "garfish/weights.hpp"
 
 struct garfish_weights {
   garfish::Weights value;
+};
+
+struct garfish_linear {
+  garfish::Linear value;
 };
 
 namespace garfish::detail {

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "core/errors.hpp"
+#include "garfish/checkpoint.hpp"
 #include "garfish/garfish.h"
 #include "garfish/linear.hpp"
 #include "garfish/tuning.hpp"
@@ -107,6 +108,12 @@ inline garfish_weights_parts to_c(const Weights& weights) {
           .reserved = {}};
 }
 
+inline CheckpointOptions from_c(const garfish_checkpoint_options* options) {
+  if (options == nullptr) return {};
+  check_reserved("garfish_checkpoint_options", *options);
+  return {.weight_only = options->weight_only};
+}
+
 inline LayerSpec from_c(const garfish_layer_spec& spec) {
   check_reserved("garfish_layer_spec", spec);
   return {.scheme = from_c(spec.scheme),
@@ -172,7 +179,9 @@ inline TuneOptions from_c(const garfish_tune_options* options) {
 inline ForwardOptions from_c(const garfish_forward_options* options) {
   if (options == nullptr) return {};
   check_reserved("garfish_forward_options", *options);
-  return {.alpha = options->alpha,
+  require(options->has_alpha || options->alpha == 0,
+          "garfish_forward_options::alpha is set, but has_alpha is not");
+  return {.alpha = options->has_alpha ? options->alpha : 1,
           .device_alpha = options->device_alpha,
           .input_scales = options->input_scales != nullptr ? from_c(*options->input_scales) : Matrix(),
           .swizzled_scales = options->swizzled_scales};

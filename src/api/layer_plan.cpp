@@ -17,6 +17,13 @@ std::string describe_groups(const Scheme& scheme) {
                 roundings[static_cast<int>(scheme.input_rounding)]);
 }
 
+/// A cached tactic of cuBLASLt's may need all of it. Saved problems of fp8 layers leave out the default.
+bool names_workspace(const Scheme& scheme, std::size_t size) {
+  const bool is_all_fp8 =
+      scheme.weight_type == WeightType::fp8 && scheme.input_rounding != InputRounding::none;
+  return scheme.is_dense() || (is_all_fp8 && size != LinearOptions().cublas_workspace_size);
+}
+
 /// Tuning for dependent launch is also a better guide to plain calls than the cost model is.
 Choices find_choices(const LayerSpec& spec, const Backend& backend, LinearOptions options) {
   const auto find = [&] {
@@ -55,14 +62,16 @@ std::unique_ptr<const Executor> restore_tactic(const PackedLayout& layout, Devic
 
 std::string describe_problem(const LayerSpec& spec, const LinearOptions& options) {
   const Scheme& scheme = spec.scheme;
-  return concat("linear ", spec.outputs, "x", spec.inputs, ", ", scheme.name(), ", ",
-                scheme.is_dense() ? concat("workspace ", options.cublas_workspace_size)
-                                  : concat(describe_groups(scheme), ", ", name(spec.activation_dtype)),
-                spec.has_pre_scale ? concat(", pre-scale in ", name(spec.pre_scale_dtype)) : "",
-                spec.order_length > 0 ? concat(", order of ", spec.order_length) : "",
-                spec.has_channel_scale ? ", channel scale" : "", spec.has_bias ? ", bias" : "",
-                options.dependent_launch ? "" : ", plain", options.portable ? ", portable" : "",
-                options.batch_invariant ? ", batch-invariant" : "");
+  const std::size_t workspace = options.cublas_workspace_size;
+  return concat(
+      "linear ", spec.outputs, "x", spec.inputs, ", ", scheme.name(),
+      scheme.is_dense() ? "" : concat(", ", describe_groups(scheme), ", ", name(spec.activation_dtype)),
+      names_workspace(scheme, workspace) ? concat(", workspace ", workspace) : "",
+      spec.has_pre_scale ? concat(", pre-scale in ", name(spec.pre_scale_dtype)) : "",
+      spec.order_length > 0 ? concat(", order of ", spec.order_length) : "",
+      spec.has_channel_scale ? ", channel scale" : "", spec.has_bias ? ", bias" : "",
+      options.dependent_launch ? "" : ", plain", options.portable ? ", portable" : "",
+      options.batch_invariant ? ", batch-invariant" : "");
 }
 
 LayerPlan::LayerPlan(const LayerSpec& spec, Device location, const LinearOptions& options)

@@ -12,15 +12,7 @@ namespace garfish {
 
 using detail::check_token_count;
 using detail::require;
-
-namespace {
-
-/// The caller's workspace may start anywhere, so there is room to align it.
-std::size_t with_alignment_slack(std::size_t size) {
-  return size == 0 ? 0 : size + detail::workspace_alignment - 1;
-}
-
-}  // namespace
+using detail::with_alignment_slack;
 
 Linear::Linear(const Weights& weights, DType activation_dtype, Device device, const LinearOptions& options)
     : plan_(std::make_shared<detail::LayerPlan>(LayerSpec::of(weights, activation_dtype), device, options)),
@@ -45,26 +37,22 @@ void Linear::forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte>
   if (x.rows == 0) return;
 
   const detail::Executor& chosen = executor(x.rows);
-  const std::size_t needed = chosen.workspace_used(x, y);
-  void* aligned = workspace.data();
-  if (needed > 0) {
-    std::size_t available = workspace.size();
-    require(aligned != nullptr && available >= with_alignment_slack(needed), "the workspace has ",
-            aligned != nullptr ? available : 0, " bytes but ", x.rows, " rows need ",
-            with_alignment_slack(needed), "; ask workspace_size()");
-    std::align(detail::workspace_alignment, needed, aligned, available);
-    detail::check_workspace_is_apart({static_cast<const std::byte*>(aligned), needed}, x, y, options);
-  }
-  chosen.run({.packed = packed_,
-              .x = x,
-              .given_scales = {options.input_scales, options.swizzled_scales},
-              .y = y,
-              .alpha = options.device_alpha != nullptr ? 1 : options.alpha,
-              .device_alpha = options.device_alpha,
-              .workspace = static_cast<std::byte*>(aligned),
-              .stream = stream,
-              .dependent_launch = plan_->dependent_launch,
-              .settled = settled_});
+  std::byte* aligned = detail::checked_workspace(workspace, chosen.workspace_used(x, y), x, y, options);
+  chosen.run(call_of(x, y, aligned, stream, options));
+}
+
+detail::Call Linear::call_of(const ConstMatrix& x, const Matrix& y, std::byte* workspace, Stream stream,
+                             const ForwardOptions& options) const {
+  return {.packed = packed_,
+          .x = x,
+          .given_scales = {options.input_scales, options.swizzled_scales},
+          .y = y,
+          .alpha = options.device_alpha != nullptr ? 1 : options.alpha,
+          .device_alpha = options.device_alpha,
+          .workspace = workspace,
+          .stream = stream,
+          .dependent_launch = plan_->dependent_launch,
+          .settled = settled_};
 }
 
 std::size_t Linear::workspace_size(std::int64_t max_tokens) const {

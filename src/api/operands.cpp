@@ -1,8 +1,8 @@
 #include "api/operands.hpp"
 
-#include <functional>
+#include <memory>
 
-#include "core/elements.hpp"
+#include "backend/executor.hpp"
 #include "core/errors.hpp"
 #include "core/matrix_checks.hpp"
 #include "core/sizes.hpp"
@@ -13,33 +13,19 @@ namespace {
 
 using Bytes = std::span<const std::byte>;
 
-Bytes bytes_of(const ConstMatrix& matrix) {
-  return {static_cast<const std::byte*>(matrix.data), extent_bytes(matrix)};
-}
-
-bool overlap(Bytes one, Bytes other) {
-  constexpr std::less before;
-  return !one.empty() && !other.empty() && before(one.data(), other.data() + other.size()) &&
-         before(other.data(), one.data() + one.size());
-}
-
 /// Whether the bytes hold any of the call's scales or its alpha.
-bool overlap(Bytes bytes, const ForwardOptions& options) {
+bool overlaps_options(Bytes bytes, const ForwardOptions& options) {
   ConstMatrix scales = options.input_scales;
   if (options.swizzled_scales)
     scales = {scales.data, scales.dtype, {round_up(scales.rows, 128), round_up(scales.columns, 4)}};
-  return (scales.data != nullptr && overlap(bytes, bytes_of(scales))) ||
+  return (scales.data != nullptr && overlap(bytes, extent_of(scales))) ||
          (options.device_alpha != nullptr &&
           overlap(bytes, std::as_bytes(std::span(options.device_alpha, 1))));
 }
 
-/// Separate columns of one buffer have overlapping extents, but no element in common.
-bool are_side_by_side(const ConstMatrix& x, const ConstMatrix& y) {
-  const std::int64_t stride = y.row_stride;
-  if (x.dtype != y.dtype || x.row_stride != stride || x.column_stride != 1 || stride == 0) return false;
-  const std::int64_t distance = (bytes_of(y).data() - bytes_of(x).data()) / byte_width(y.dtype);
-  const std::int64_t first_column = (distance % stride + stride) % stride;
-  return first_column >= x.columns && first_column + y.columns <= stride;
+void check_contiguous_rows(std::string_view role, const ConstMatrix& matrix) {
+  require(matrix.column_stride == 1 || matrix.columns == 1, role, " has the column stride ",
+          matrix.column_stride, " but its rows must be contiguous");
 }
 
 void check_rounded_input(const LayerSpec& spec, Device device, const ConstMatrix& x,
@@ -79,20 +65,41 @@ void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, 
             "input_scales is given but x is not rounded");
   }
   check_dtype("y", y, spec.activation_dtype);
-  require(y.column_stride == 1 || y.columns == 1, "y has the column stride ", y.column_stride,
-          " but its rows must be contiguous");
+  check_contiguous_rows("y", y);
   check_distinct_elements("y", y);
   require(is_aligned(options.device_alpha, sizeof(float)), "device_alpha must be aligned to 4 bytes");
-  const Bytes output = bytes_of(y);
-  require(!overlap(bytes_of(x), output) || are_side_by_side(x, y), "x and y overlap");
-  require(!overlap(output, options), "y overlaps input_scales or device_alpha");
+  require(are_apart(x, y), "x and y overlap");
+  require(!overlaps_options(extent_of(y), options), "y overlaps input_scales or device_alpha");
 }
 
-void check_workspace_is_apart(Bytes workspace, const ConstMatrix& x, const ConstMatrix& y,
-                              const ForwardOptions& options) {
-  require(!overlap(workspace, bytes_of(x)) && !overlap(workspace, bytes_of(y)),
-          "the workspace overlaps x or y");
-  require(!overlap(workspace, options), "the workspace overlaps input_scales or device_alpha");
+void check_summands(Device device, const ConstMatrix& x, const ConstMatrix& y) {
+  check_matrix("x", x, x.rows, x.columns, device);
+  check_matrix("y", y, x.rows, x.columns, device);
+  check_dtype("y", y, x.dtype);
+  check_contiguous_rows("x", x);
+  check_contiguous_rows("y", y);
+  check_distinct_elements("x", x);
+  check_distinct_elements("y", y);
+  require(coincide(x, y) || are_apart(x, y), "x and y overlap, but are not the same view");
+}
+
+std::size_t with_alignment_slack(std::size_t size) {
+  return size == 0 ? 0 : size + workspace_alignment - 1;
+}
+
+std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed, const ConstMatrix& x,
+                             const ConstMatrix& y, const ForwardOptions& options) {
+  if (needed == 0) return workspace.data();
+  void* aligned = workspace.data();
+  std::size_t available = workspace.size();
+  require(aligned != nullptr && available >= with_alignment_slack(needed), "the workspace has ",
+          aligned != nullptr ? available : 0, " bytes but ", x.rows, " rows need ",
+          with_alignment_slack(needed), "; ask workspace_size()");
+  const std::span used(static_cast<std::byte*>(std::align(workspace_alignment, needed, aligned, available)),
+                       needed);
+  require(!overlap(used, extent_of(x)) && !overlap(used, extent_of(y)), "the workspace overlaps x or y");
+  require(!overlaps_options(used, options), "the workspace overlaps input_scales or device_alpha");
+  return used.data();
 }
 
 }  // namespace garfish::detail

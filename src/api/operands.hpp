@@ -15,7 +15,14 @@ void check_token_count(std::int64_t tokens);
 void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, const ConstMatrix& y,
                     const ForwardOptions& options);
 
-void check_workspace_is_apart(std::span<const std::byte> workspace, const ConstMatrix& x,
-                              const ConstMatrix& y, const ForwardOptions& options);
+/// Those of `Communicator::all_reduce`.
+void check_summands(Device device, const ConstMatrix& x, const ConstMatrix& y);
+
+/// The caller's workspace may start anywhere, so there is room to align it.
+std::size_t with_alignment_slack(std::size_t size);
+
+/// The aligned start of a workspace, of which a call needs so many bytes.
+std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed, const ConstMatrix& x,
+                             const ConstMatrix& y, const ForwardOptions& options);
 
 }  // namespace garfish::detail

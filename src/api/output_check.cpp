@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "api/backends.hpp"
+#include "api/operands.hpp"
 #include "core/errors.hpp"
 #include "core/matrix_checks.hpp"
 #include "core/sizes.hpp"
@@ -86,8 +87,7 @@ Trial::Trial(const Weights& weights, DType activation_dtype, Device device, std:
              affordable_products(device, effort)) {}
 
 Matrix Trial::allocate(DType dtype, std::int64_t tokens, std::int64_t columns, Device device) {
-  require(tokens >= 0 && tokens <= max_token_count, "cannot run ", tokens, " rows; the most is ",
-          max_token_count);
+  check_token_count(tokens);
   memory_.emplace_back(static_cast<std::size_t>(ceil_div(tokens * columns * bit_width(dtype), 8)), device);
   return {memory_.back().data(), dtype, {tokens, columns}, device};
 }

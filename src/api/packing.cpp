@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "api/backends.hpp"
+#include "api/matrix_maker.hpp"
 #include "core/errors.hpp"
 #include "core/sizes.hpp"
 
@@ -128,10 +129,9 @@ Weights detail::unpack(const PackedLayout& layout, const std::byte* packed, Devi
   const Backend& backend = backend_of(device);
   Weights weights;
   weights.scheme = spec.scheme;
+  const MatrixMaker make{weights.owners, device};
   const auto allocate = [&](ConstMatrix& part, DType dtype, std::int64_t rows, std::int64_t columns) {
-    const Buffer buffer(static_cast<std::size_t>(rows * columns * bit_width(dtype) / 8), device);
-    weights.owners.push_back(buffer.owner());
-    const Matrix matrix(buffer.data(), dtype, {rows, columns}, device);
+    const Matrix matrix = make.matrix(dtype, rows, columns);
     part = matrix;
     return matrix;
   };
@@ -140,9 +140,8 @@ Weights detail::unpack(const PackedLayout& layout, const std::byte* packed, Devi
     const Matrix values = allocate(weights.codes, spec.activation_dtype, spec.outputs, spec.inputs);
     backend.run(Convert{layout.dense_matrix<const void>(packed, device), values}, stream);
   } else {
-    const Matrix codes = allocate(weights.codes, spec.scheme.dtype(), spec.outputs,
-                                  round_up(spec.inputs, 32 / spec.scheme.weight_bits()));
-    weights.codes.columns = spec.inputs;
+    const Matrix codes = make.codes(spec.scheme.dtype(), spec.outputs, spec.inputs);
+    weights.codes = codes;
     backend.run(UnpackCodes{layout, packed, codes.data}, stream);
 
     const std::int64_t groups = layout.groups();

@@ -1,7 +1,7 @@
 #include "garfish/quantize.hpp"
 
-#include <algorithm>
 #include <array>
+#include <span>
 
 #include "api/backends.hpp"
 #include "api/matrix_maker.hpp"
@@ -35,14 +35,13 @@ void check_output(std::string_view role, const Matrix& matrix, DType dtype, std:
   detail::check_distinct_elements(role, matrix);
 }
 
-void check_apart(std::array<ConstMatrix, 4> matrices) {
-  const auto start = [](const ConstMatrix& matrix) { return reinterpret_cast<std::uintptr_t>(matrix.data); };
-  std::ranges::sort(matrices, {}, start);
-  const auto runs_into = [&](const ConstMatrix& one, const ConstMatrix& next) {
-    return detail::extent_bytes(one) > start(next) - start(one);
-  };
-  require(std::ranges::adjacent_find(matrices, runs_into) == matrices.end(),
-          "two of wi4a16's matrices overlap");
+void check_apart(const std::array<ConstMatrix, 4>& matrices) {
+  for (std::size_t later = 1; later < matrices.size(); ++later) {
+    for (const ConstMatrix& earlier : std::span(matrices).first(later)) {
+      require(!detail::overlap(detail::extent_of(earlier), detail::extent_of(matrices[later])),
+              "two of wi4a16's matrices overlap");
+    }
+  }
 }
 
 void run_and_wait(Quantization job, Stream stream) {

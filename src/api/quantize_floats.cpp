@@ -91,7 +91,7 @@ Weights quantize_floats(const ConstMatrix& dense, const Scheme& scheme, Quantize
       .magnitudes = magnitudes,
       .global_scale = has_global_scale ? global_scale_for(largest) : 1,
       .codes = make.codes(scheme.dtype(), dense.rows, dense.columns),
-      .scales = make.matrix(scale_dtype_for(scheme, dense.dtype), magnitudes.rows, magnitudes.columns)};
+      .scales = make.matrix(scheme.scale_dtype(dense.dtype), magnitudes.rows, magnitudes.columns)};
   const Backend& backend = backend_of(dense.device);
   backend.run(job, stream);
   weights.scheme = scheme;

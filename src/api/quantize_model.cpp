@@ -2,13 +2,13 @@
 #include <numeric>
 #include <set>
 
-#include "checkpoint/atomic_output.hpp"
+#include "api/backends.hpp"
 #include "checkpoint/compressed_tensors_export.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/producers.hpp"
 #include "checkpoint/quantization_plan.hpp"
-#include "core/matrix_checks.hpp"
 #include "core/parallel.hpp"
+#include "files/atomic_output.hpp"
 #include "garfish/model.hpp"
 #include "weights/view.hpp"
 
@@ -58,10 +58,7 @@ double relative_error(const ConstMatrix& dense, const WeightsView& weights) {
 /// From the host to the host, by way of `device`.
 Weights quantize_on(Device device, ConstMatrix dense, const Scheme& scheme, QuantizeMethod method) {
   if (!device.is_cuda()) return quantize(dense, scheme, method);
-  const Buffer memory(extent_bytes(dense), device);
-  copy(memory.data(), device, dense.data, dense.device, memory.size());
-  dense.data = memory.data();
-  dense.device = device;
+  const Buffer memory = move_to(dense, device, nullptr);
   return quantize(dense, scheme, method).to(Device::cpu());
 }
 
@@ -123,7 +120,7 @@ ModelReport quantize_model(const std::filesystem::path& model_folder,
   const detail::TensorMap tensors = detail::read_model_tensors(model_folder);
   detail::check_supported_architecture(config, tensors);
   const detail::Architecture architecture(config);
-  const detail::OtherFiles other_files = detail::list_other_files(model_folder);
+  const detail::OtherFiles other_files = detail::list_other_files(model_folder, tensors);
   ModelReport report{.layers = detail::plan_quantization(tensors, architecture, options),
                      .copied_files = other_files.companions,
                      .omitted_files = other_files.omitted};

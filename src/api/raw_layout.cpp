@@ -1,7 +1,6 @@
 #include "garfish/raw_layout.hpp"
 
 #include <algorithm>
-#include <functional>
 
 #include "api/backends.hpp"
 #include "core/errors.hpp"
@@ -63,6 +62,14 @@ SlotOrder raw_order(const ConstMatrix& codes, RawLayout layout) {
   }
 }
 
+void check_raw(std::span<const std::byte> raw, std::int64_t bytes, std::string_view role,
+               const ConstMatrix& matrix) {
+  require(std::ssize(raw) == bytes, "the raw buffer has ", raw.size(), " bytes but the ", role, " fill ",
+          bytes);
+  require(raw.empty() || raw.data() != nullptr, "the raw buffer is null");
+  require(!detail::overlap(raw, detail::extent_of(matrix)), "the raw buffer and the ", role, " overlap");
+}
+
 /// Checks both operands, and gives the order of `raw`.
 SlotOrder checked_order(const ConstMatrix& codes, RawLayout layout, std::span<const std::byte> raw) {
   detail::check_matrix(codes_role, codes, codes.rows, codes.columns, codes.device);
@@ -71,12 +78,7 @@ SlotOrder checked_order(const ConstMatrix& codes, RawLayout layout, std::span<co
       codes_role, " is ", name(codes.dtype), " but must be int4, uint4, int8 or uint8");
   const SlotOrder order = raw_order(codes, layout);
   const std::int64_t bytes = detail::checked_product(codes.rows * codes.columns, bit_width(codes.dtype)) / 8;
-  require(std::ssize(raw) == bytes, "the raw buffer has ", raw.size(), " bytes but the codes fill ", bytes);
-  require(raw.empty() || raw.data() != nullptr, "the raw buffer is null");
-  const auto* first = static_cast<const std::byte*>(codes.data);
-  constexpr std::less before;
-  require(!before(raw.data(), first + detail::extent_bytes(codes)) || !before(first, raw.data() + bytes),
-          "the raw buffer and the codes overlap");
+  check_raw(raw, bytes, "codes", codes);
   return order;
 }
 
@@ -99,6 +101,17 @@ void from_raw_layout(std::span<const std::byte> raw, RawLayout layout, const Mat
   const detail::ReorderCodes job{
       raw.data(), order, codes.data, strided_order(codes), bit_width(codes.dtype), std::ssize(raw)};
   detail::backend_of(codes.device).run(job, stream);
+}
+
+void from_swizzled_scales(std::span<const std::byte> raw, const Matrix& scales, Stream stream) {
+  constexpr std::string_view role = "the matrix of scales";
+  detail::check_matrix(role, scales, scales.rows, scales.columns, scales.device);
+  detail::check_dtype(role, scales, DType::e4m3);
+  detail::check_distinct_elements(role, scales);
+  check_raw(raw,
+            detail::checked_product(detail::round_up(scales.rows, 128), detail::round_up(scales.columns, 4)),
+            "scales", scales);
+  detail::backend_of(scales.device).run(detail::UnswizzleScales{raw.data(), scales}, stream);
 }
 
 }  // namespace garfish

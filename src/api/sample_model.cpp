@@ -1,8 +1,8 @@
-#include "checkpoint/atomic_output.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/safetensors_writer.hpp"
 #include "core/float16.hpp"
 #include "core/sizes.hpp"
+#include "files/atomic_output.hpp"
 #include "garfish/diagnostics.hpp"
 #include "garfish/model.hpp"
 

@@ -1,9 +1,10 @@
 #include "garfish/tensor_file.hpp"
 
-#include "checkpoint/atomic_output.hpp"
+#include "api/backends.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "checkpoint/safetensors_writer.hpp"
 #include "core/matrix_checks.hpp"
+#include "files/atomic_output.hpp"
 
 namespace garfish {
 
@@ -27,6 +28,10 @@ bool TensorFile::contains(std::string_view name) const {
   return tensors_->find(name) != nullptr;
 }
 
+std::vector<std::filesystem::path> TensorFile::files() const {
+  return tensors_->files();
+}
+
 Tensor TensorFile::read(std::string_view name) const {
   return tensors_->at(name).map_floats();
 }
@@ -45,13 +50,8 @@ TensorFileWriter::~TensorFileWriter() = default;
 void TensorFileWriter::write(std::string_view name, const ConstMatrix& values) {
   detail::require(output_ != nullptr, "the file has been committed already");
   detail::check_matrix("the tensor", values, values.rows, values.columns, values.device);
-  const Buffer on_host(values.device.is_cuda() ? detail::extent_bytes(values) : 0, Device::cpu());
   ConstMatrix local = values;
-  if (values.device.is_cuda()) {
-    copy(on_host.data(), Device::cpu(), values.data, values.device, on_host.size());
-    local.data = on_host.data();
-    local.device = Device::cpu();
-  }
+  const Buffer on_host = values.device.is_cuda() ? detail::move_to(local, Device::cpu(), nullptr) : Buffer();
   output_->writer.write(name, local);
 }
 

@@ -24,7 +24,7 @@ namespace garfish::detail {
 /// Work that is written once for every device: `job(index)` for each index below `job.count()`, in any order.
 using Job = std::variant<PackEpilogues, PackRecords, PackCodes, PackOrder, UnpackCodes, UnpackGroups, Convert,
                          Dequantize, FillRandom, LargestMagnitudes, QuantizeToFloats, RoundInputs,
-                         ExpectOutputs, SummarizeErrors, ReorderCodes>;
+                         ExpectOutputs, SummarizeErrors, ReorderCodes, UnswizzleScales>;
 
 struct Quantization;
 
@@ -83,6 +83,10 @@ class Backend {
 
   /// Median microseconds per call, for calls that come back to the same weights every `period`.
   [[nodiscard]] virtual double time_us(const TimedCall& call, std::int64_t period, Effort effort) const = 0;
+  /// The same for a series of `calls` that other ranks make too. Between two calls of `meet`, which waits for
+  /// those ranks, it does nothing that could hold up their work on the same device.
+  [[nodiscard]] virtual double time_together_us(const TimedCall& call, std::int64_t calls,
+                                                const std::function<void()>& meet) const = 0;
   /// For 16-bit arithmetic.
   [[nodiscard]] virtual std::optional<DeviceRates> rates() const { return std::nullopt; }
 };

@@ -12,9 +12,13 @@
 
 namespace garfish::detail {
 
+namespace gpu {
+struct Exchange;  // Opaque to all but the GPU's executors.
+}
+
 /// One call of `Linear::forward`, already checked: shapes, types and devices fit, there is at least one
-/// token, y's column stride is 1, and the workspace is aligned to `workspace_alignment` and as large as asked
-/// for.
+/// token, y's rows are contiguous, and the workspace is aligned to `workspace_alignment` and as large as
+/// asked for.
 struct Call {
   const std::byte* packed;
   ConstMatrix x;
@@ -26,6 +30,8 @@ struct Call {
   Stream stream;
   bool dependent_launch;
   bool settled;  ///< No earlier work on the stream writes to `packed`.
+  /// Where this is given, the result goes to the inboxes of ranks, and y only gives its shape.
+  const gpu::Exchange* exchange = nullptr;
 };
 
 inline constexpr std::size_t workspace_alignment = 256;
@@ -51,6 +57,8 @@ class Executor {
   /// Executors of a layer that name the same order give a row the same bits, in any batch and at any place in
   /// it. Empty if this one cannot promise that even alone.
   [[nodiscard]] virtual std::string summation_order() const { return {}; }
+  /// Whether a call may have this exchange.
+  [[nodiscard]] virtual bool can_push(const gpu::Exchange& /*exchange*/) const { return false; }
   /// Our code in it does not allocate, lock or wait for the device.
   virtual void run(const Call& call) const = 0;
 };

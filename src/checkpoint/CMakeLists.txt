@@ -1,18 +1,15 @@
 garfish_objects(checkpoint
   architecture.cpp
-  atomic_output.cpp
   auto_round.cpp
   awq.cpp
   compressed_tensors_config.cpp
   compressed_tensors_export.cpp
   compressed_tensors_export_tensors.cpp
   compressed_tensors_import.cpp
-  file.cpp
   fp8.cpp
   gptq.cpp
   imported_layer.cpp
   importing.cpp
-  json.cpp
   layer_tensors.cpp
   model_folder.cpp
   modelopt.cpp
@@ -23,5 +20,6 @@ garfish_objects(checkpoint
   qweight.cpp
   safetensors.cpp
   safetensors_writer.cpp
+  settings.cpp
   stored_model.cpp)
 target_link_libraries(garfish_checkpoint PRIVATE garfish_nlohmann_json)

@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include "checkpoint/json.hpp"
 #include "checkpoint/safetensors.hpp"
+#include "files/json.hpp"
 
 // A file does not say which of its matrices belong to linear layers, so that is known from their names.
 

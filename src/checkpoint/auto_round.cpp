@@ -1,8 +1,8 @@
 // AutoRound's own label. What it exports as GPTQ, AWQ or compressed-tensors, their importers read.
 
-#include "checkpoint/importing.hpp"
 #include "checkpoint/producers.hpp"
 #include "checkpoint/qweight.hpp"
+#include "checkpoint/settings.hpp"
 
 namespace garfish::detail {
 namespace {

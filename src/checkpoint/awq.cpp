@@ -1,9 +1,9 @@
 // AutoAWQ. Its readers disagree on what `modules_to_not_convert` matches, so the tensors alone say which
 // layers are quantized.
 
-#include "checkpoint/importing.hpp"
 #include "checkpoint/producers.hpp"
 #include "checkpoint/qweight.hpp"
+#include "checkpoint/settings.hpp"
 
 namespace garfish::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "checkpoint/architecture.hpp"
-#include "checkpoint/importing.hpp"
+#include "checkpoint/settings.hpp"
 #include "formats/input_rounding.hpp"
 
 namespace garfish::detail::compressed_tensors {

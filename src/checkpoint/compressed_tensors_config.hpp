@@ -4,8 +4,8 @@
 #include <string>
 #include <utility>
 
-#include "checkpoint/json.hpp"
 #include "checkpoint/names.hpp"
+#include "files/json.hpp"
 #include "garfish/scheme.hpp"
 
 namespace garfish::detail::compressed_tensors {

@@ -20,26 +20,73 @@ std::string regex_escaped(std::string_view text) {
   return result;
 }
 
+/// Alternatives of a regular expression for some numbers, which come in order. Ten that differ only in their
+/// last digit become one, and so do ten of those. A reader tries the alternatives on every layer, so with one
+/// for each block its time would grow as the square of their count.
+class NumberAlternatives {
+ public:
+  void add(std::string number) {
+    runs_.push_back({std::move(number), 0});
+    while (ends_with_ten_of_a_kind()) {
+      runs_.resize(runs_.size() - 9);
+      runs_.back().stem.pop_back();
+      ++runs_.back().free_digits;
+    }
+  }
+
+  /// Joined by "|", in as many lists as the limit on a pattern's length calls for.
+  [[nodiscard]] std::vector<std::string> lists() const {
+    std::vector<std::string> lists;
+    for (const Run& run : runs_) {
+      if (lists.empty() || lists.back().size() > max_regex_length / 2) {
+        lists.push_back(run.stem);
+      } else {
+        lists.back() += "|" + run.stem;
+      }
+      for (int digit = 0; digit < run.free_digits; ++digit) lists.back() += "[0-9]";
+    }
+    return lists;
+  }
+
+ private:
+  struct Run {
+    std::string stem;
+    int free_digits;
+
+    bool operator==(const Run&) const = default;
+  };
+
+  [[nodiscard]] bool ends_with_ten_of_a_kind() const {
+    if (runs_.size() < 10 || runs_.back().stem.empty()) return false;
+    Run expected = runs_.back();
+    expected.stem.back() = '0';
+    for (auto run = runs_.end() - 10; run != runs_.end(); ++run, ++expected.stem.back()) {
+      if (*run != expected) return false;
+    }
+    return true;
+  }
+
+  std::vector<Run> runs_;
+};
+
 /// Layers that differ only in the number of their block share one target. transformers matches targets to
 /// modules, whose names gain or lose the base model's according to the class that loads the checkpoint, so
 /// exact names would leave the layers of all but one class with random weights.
 std::vector<std::string> targets_for(const std::vector<std::string>& layers,
                                      const Architecture& architecture) {
   constexpr std::string_view digits = "0123456789";
-  std::map<std::pair<std::string, std::string>, std::vector<std::string>> numbers_by_surroundings;
+  std::map<std::pair<std::string, std::string>, NumberAlternatives> numbers_by_surroundings;
   for (const std::string& layer : layers) {
     const std::string name = architecture.name_in_base(layer);
     const std::size_t begin = std::min(name.find_first_of(digits), name.size());
     const std::size_t end = std::min(name.find_first_not_of(digits, begin), name.size());
-    std::vector<std::string>& lists = numbers_by_surroundings[{name.substr(0, begin), name.substr(end)}];
-    if (lists.empty() || lists.back().size() > max_regex_length / 2) lists.emplace_back();
-    lists.back() += concat(lists.back().empty() ? "" : "|", name.substr(begin, end - begin));
+    numbers_by_surroundings[{name.substr(0, begin), name.substr(end)}].add(name.substr(begin, end - begin));
   }
   const std::string base =
       architecture.is_recognized() ? concat("(", architecture.base_name(), R"(\.)?)") : "";
   std::vector<std::string> targets;
-  for (const auto& [around, lists] : numbers_by_surroundings) {
-    for (const std::string& numbers : lists) {
+  for (const auto& [around, alternatives] : numbers_by_surroundings) {
+    for (const std::string& numbers : alternatives.lists()) {
       targets.push_back(concat(regex_marker, base, regex_escaped(around.first), "(", numbers, ")",
                                regex_escaped(around.second), "$"));
     }

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "checkpoint/architecture.hpp"
-#include "checkpoint/json.hpp"
 #include "checkpoint/safetensors_writer.hpp"
+#include "files/json.hpp"
 #include "garfish/model.hpp"
 #include "garfish/weights.hpp"
 

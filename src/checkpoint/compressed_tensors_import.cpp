@@ -3,6 +3,7 @@
 #include "checkpoint/compressed_tensors_config.hpp"
 #include "checkpoint/importing.hpp"
 #include "checkpoint/producers.hpp"
+#include "checkpoint/settings.hpp"
 #include "core/elements.hpp"
 #include "core/sizes.hpp"
 

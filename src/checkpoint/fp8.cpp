@@ -2,6 +2,7 @@
 
 #include "checkpoint/importing.hpp"
 #include "checkpoint/producers.hpp"
+#include "checkpoint/settings.hpp"
 #include "formats/input_rounding.hpp"
 
 namespace garfish::detail {

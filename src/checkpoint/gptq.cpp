@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "checkpoint/importing.hpp"
 #include "checkpoint/names.hpp"
 #include "checkpoint/producers.hpp"
 #include "checkpoint/qweight.hpp"
+#include "checkpoint/settings.hpp"
 
 namespace garfish::detail {
 namespace {

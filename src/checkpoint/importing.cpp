@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <charconv>
 
 #include "core/elements.hpp"
 #include "core/parallel.hpp"
@@ -68,51 +67,7 @@ Part mend_nvfp4_scales(const Part& scales, const PartReader& read_codes) {
   return part_in(mended, DType::e4m3, scales.matrix.rows, groups);
 }
 
-/// 0 unless the whole text is a number.
-std::int64_t number_in(std::string_view text) {
-  std::int64_t value = 0;
-  return std::from_chars(text.begin(), text.end(), value).ptr == text.end() ? value : 0;
-}
-
 }  // namespace
-
-void refuse(const Json& setting, std::string_view what) {
-  setting.reject(ErrorCode::unsupported, concat("asks for ", what, ", which is not supported"));
-}
-
-void expect_choice(const Json& setting, std::string_view usual) {
-  const std::string choice = setting.choice_or(usual);
-  if (choice != usual) refuse(setting, detail::quoted(choice));
-}
-
-WeightType integer_type(const Json& bits) {
-  if (bits.integer() != 4 && bits.integer() != 8)
-    refuse(bits, concat("a width of ", bits.integer(), " bits"));
-  return bits.integer() == 4 ? WeightType::int4 : WeightType::int8;
-}
-
-std::int32_t read_group_size(const Json& size) {
-  if (size.integer() == -1) return Scheme::whole_row;
-  if (size.integer() < 1 || size.integer() > max_layer_dimension)
-    size.reject(ErrorCode::invalid_file, "must be a number of inputs, or -1");
-  return static_cast<std::int32_t>(size.integer());
-}
-
-Scheme read_fp8_blocks(const Json& sizes) {
-  Shape block;
-  if (sizes.is_string()) {
-    const std::string text = sizes.choice_or("");
-    if (const std::size_t cross = text.find('x'); cross != std::string::npos)
-      block = {number_in(text.substr(0, cross)), number_in(text.substr(cross + 1))};
-  } else {
-    for (const Json& size : sizes.elements()) block.push_back(size.integer());
-  }
-  if (block.size() != 2 || std::ranges::min(block) < 1 || std::ranges::max(block) > max_layer_dimension)
-    sizes.reject(ErrorCode::invalid_file, "must give a block's outputs and inputs");
-  return {.weight_type = WeightType::fp8,
-          .group_size = static_cast<std::int32_t>(block[1]),
-          .group_outputs = static_cast<std::int32_t>(block[0])};
-}
 
 ImportedLayer import_bytes(LayerTensors& tensors, const Scheme& scheme, std::string_view scales_part) {
   const bool is_fp8 = scheme.weight_type == WeightType::fp8;

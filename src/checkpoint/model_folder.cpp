@@ -61,7 +61,8 @@ TensorMap read_shards(const Path& folder, const std::string& index_name) {
   if (entries.empty()) weight_map.reject(ErrorCode::invalid_file, "lists no tensors");
   for (const auto& [file, shard] : shards) {
     for (const auto& [name, tensor] : shard.entries()) {
-      if (!entries.contains(name)) tensor.reject(ErrorCode::invalid_file, concat("is not in ", index_name));
+      if (!entries.contains(name))
+        tensor.reject(ErrorCode::invalid_file, concat("is not in ", shown(index_name)));
     }
   }
   return {folder, std::move(entries)};
@@ -114,11 +115,15 @@ TensorMap read_model_tensors_with(const Path& file) {
   return TensorMap::read(file);
 }
 
-OtherFiles list_other_files(const Path& folder) {
+OtherFiles list_other_files(const Path& folder, const TensorMap& tensors) {
+  const std::vector<Path> read = tensors.files();
   OtherFiles files;
   for (const std::string& name : list_folder(folder)) {
-    if (name.starts_with('.') || name == config_file_name || is_safetensors(name)) continue;
-    (is_folder(folder / name) || is_other_weights(name) ? files.omitted : files.companions).push_back(name);
+    if (name.starts_with('.') || name == config_file_name || name == index_file_name ||
+        std::ranges::binary_search(read, folder / name))
+      continue;
+    const bool is_omitted = is_folder(folder / name) || is_safetensors(name) || is_other_weights(name);
+    (is_omitted ? files.omitted : files.companions).push_back(name);
   }
   return files;
 }

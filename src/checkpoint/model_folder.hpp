@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/file.hpp"
-#include "checkpoint/json.hpp"
 #include "checkpoint/safetensors.hpp"
+#include "files/file.hpp"
+#include "files/json.hpp"
 
 namespace garfish::detail {
 
@@ -27,12 +27,12 @@ Path folder_of_model(const Path& path);
 /// Reads the header of a model's safetensors file or, given a shard or their index, of all shards.
 TensorMap read_model_tensors_with(const Path& file);
 
-/// What a model's folder holds besides its config, its safetensors files and hidden files.
+/// What a model's folder holds besides its config, the files of its tensors and hidden files.
 struct OtherFiles {
   std::vector<std::string> companions;  ///< The tokenizer, the licence and the like.
-  std::vector<std::string> omitted;     ///< Folders, and weights in other formats.
+  std::vector<std::string> omitted;     ///< Folders, and other weights.
 };
 
-OtherFiles list_other_files(const Path& folder);
+OtherFiles list_other_files(const Path& folder, const TensorMap& tensors);
 
 }  // namespace garfish::detail

@@ -6,6 +6,8 @@
 #include "checkpoint/importing.hpp"
 #include "checkpoint/names.hpp"
 #include "checkpoint/producers.hpp"
+#include "checkpoint/settings.hpp"
+#include "formats/input_rounding.hpp"
 
 namespace garfish::detail {
 namespace {
@@ -88,8 +90,7 @@ class ModelOptImporter final : public Importer {
 
   [[nodiscard]] Activations activations(LayerTensors& tensors) const override {
     const InputRounding rounding = algorithm_in(settings_of(tensors)).rounding;
-    const bool has_scale = rounding == InputRounding::fp8_static || rounding == InputRounding::nvfp4;
-    return {rounding, has_scale ? tensors.take_scalar("input_scale") : 1};
+    return {rounding, uses_input_scale(rounding) ? tensors.take_scalar("input_scale") : 1};
   }
 
  private:

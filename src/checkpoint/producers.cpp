@@ -3,7 +3,7 @@
 #include <array>
 #include <string_view>
 
-#include "checkpoint/importing.hpp"
+#include "checkpoint/settings.hpp"
 
 namespace garfish::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "checkpoint/imported_layer.hpp"
-#include "checkpoint/json.hpp"
+#include "files/json.hpp"
 
 // A producer is a program that writes quantized checkpoints. Each has an importer and a row in producers.cpp.
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/importing.hpp"
+#include "checkpoint/settings.hpp"
 #include "core/elements.hpp"
 #include "core/parallel.hpp"
 #include "core/sizes.hpp"

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/imported_layer.hpp"
-#include "checkpoint/json.hpp"
+#include "files/json.hpp"
 
 // The layers that GPTQ, AWQ and AutoRound share: codes in `qweight`, zero points in `qzeros` [G, N·b/32], and
 // `scales` [G,N]. Fields fill 32-bit words from the low end.

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <utility>
 
-#include "checkpoint/json.hpp"
 #include "checkpoint/names.hpp"
 #include "core/elements.hpp"
 #include "core/sizes.hpp"
+#include "files/json.hpp"
 
 namespace garfish::detail {
 namespace {
@@ -155,6 +156,12 @@ std::vector<std::string> TensorMap::names() const {
   for (const auto& [name, tensor] : entries_) result.push_back(name);
   sort_naturally(result);
   return result;
+}
+
+std::vector<Path> TensorMap::files() const {
+  std::set<Path> paths;
+  for (const auto& [name, tensor] : entries_) paths.insert(tensor.file->path());
+  return {paths.begin(), paths.end()};
 }
 
 const StoredTensor* TensorMap::find(std::string_view name) const {

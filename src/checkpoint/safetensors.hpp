@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/file.hpp"
+#include "files/file.hpp"
 #include "garfish/tensor_file.hpp"
 
 namespace garfish::detail {
@@ -70,6 +70,8 @@ class TensorMap {
   [[nodiscard]] const Entries& entries() const { return entries_; }
   /// In natural order.
   [[nodiscard]] std::vector<std::string> names() const;
+  /// Those that hold the tensors, sorted.
+  [[nodiscard]] std::vector<Path> files() const;
   /// Null if absent.
   [[nodiscard]] const StoredTensor* find(std::string_view name) const;
   [[nodiscard]] const StoredTensor& at(std::string_view name) const;

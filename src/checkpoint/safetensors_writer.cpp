@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <functional>
 
-#include "checkpoint/json.hpp"
 #include "core/matrix_checks.hpp"
 #include "core/sizes.hpp"
+#include "files/json.hpp"
 
 namespace garfish::detail {
 
@@ -52,7 +52,7 @@ void SafetensorsWriter::write(std::string_view name, const ConstMatrix& values) 
   require((values.columns <= 1 || values.column_stride == 1) &&
               (values.rows <= 1 || values.row_stride == values.columns),
           role, " must be contiguous");
-  const std::span bytes(static_cast<const std::byte*>(values.data), extent_bytes(values));
+  const std::span bytes = extent_of(values);
   const std::string& type = slot(name, std::ssize(bytes)).type;
   require(type == stored_type(values.dtype), role, " was declared as ", type);
   write(name, bytes);

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/file.hpp"
 #include "checkpoint/safetensors.hpp"
+#include "files/file.hpp"
 
 namespace garfish::detail {
 

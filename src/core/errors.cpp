@@ -36,10 +36,16 @@ std::string detail::quoted(std::string_view text) {
   constexpr std::size_t longest = 400;
   constexpr std::string_view hex_digits = "0123456789abcdef";
   std::string result = "'";
+  unsigned char previous = 0;
   for (const char character : text.substr(0, longest)) {
     const auto byte = static_cast<unsigned char>(character);
-    if (byte < 0x20 || byte == 0x7F) {
-      result += {'\\', 'x', hex_digits[byte / 16], hex_digits[byte % 16]};
+    const std::string digits{hex_digits[byte / 16], hex_digits[byte % 16]};
+    // UTF-8 spells Unicode's further control characters as C2 80 to C2 9F.
+    if (std::exchange(previous, byte) == 0xC2 && byte >= 0x80 && byte < 0xA0) {
+      result.pop_back();
+      result += "\\u00" + digits;
+    } else if (byte < 0x20 || byte == 0x7F) {
+      result += "\\x" + digits;
     } else {
       result += character;
     }

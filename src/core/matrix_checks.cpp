@@ -1,10 +1,28 @@
 #include "core/matrix_checks.hpp"
 
+#include <functional>
+
 #include "core/elements.hpp"
 #include "core/errors.hpp"
 #include "core/sizes.hpp"
 
 namespace garfish::detail {
+namespace {
+
+/// Separate columns of one buffer have overlapping extents, but no element in common.
+bool are_side_by_side(const ConstMatrix& one, const ConstMatrix& other) {
+  const auto has_whole_rows = [](const ConstMatrix& view) {
+    return view.column_stride == 1 || view.columns == 1;
+  };
+  const std::int64_t stride = other.row_stride;
+  if (one.dtype != other.dtype || one.row_stride != stride || stride == 0) return false;
+  if (!has_whole_rows(one) || !has_whole_rows(other)) return false;
+  const std::int64_t distance = (extent_of(other).data() - extent_of(one).data()) / byte_width(other.dtype);
+  const std::int64_t first_column = (distance % stride + stride) % stride;
+  return first_column >= one.columns && first_column + other.columns <= stride;
+}
+
+}  // namespace
 
 std::size_t extent_bytes(const ConstMatrix& matrix) {
   if (matrix.rows == 0 || matrix.columns == 0) return 0;
@@ -12,6 +30,26 @@ std::size_t extent_bytes(const ConstMatrix& matrix) {
                                         checked_product(matrix.columns - 1, matrix.column_stride));
   return ceil_div(static_cast<std::size_t>(checked_product(checked_sum(last, 1), bit_width(matrix.dtype))),
                   8);
+}
+
+std::span<const std::byte> extent_of(const ConstMatrix& matrix) {
+  return {static_cast<const std::byte*>(matrix.data), extent_bytes(matrix)};
+}
+
+bool overlap(std::span<const std::byte> one, std::span<const std::byte> other) {
+  constexpr std::less before;
+  return !one.empty() && !other.empty() && before(one.data(), other.data() + other.size()) &&
+         before(other.data(), one.data() + one.size());
+}
+
+bool are_apart(const ConstMatrix& one, const ConstMatrix& other) {
+  return !overlap(extent_of(one), extent_of(other)) || are_side_by_side(one, other);
+}
+
+bool coincide(const ConstMatrix& one, const ConstMatrix& other) {
+  return one.data == other.data && bit_width(one.dtype) == bit_width(other.dtype) &&
+         (one.row_stride == other.row_stride || one.rows == 1) &&
+         (one.column_stride == other.column_stride || one.columns == 1);
 }
 
 void check_matrix(std::string_view role, const ConstMatrix& matrix, std::int64_t rows, std::int64_t columns,
@@ -51,6 +89,13 @@ void check_distinct_elements(std::string_view role, const ConstMatrix& matrix) {
   require(extent_bytes(matrix) == 0 || rows_are_apart(matrix) || rows_are_apart(matrix.transposed()), role,
           " has strides (", matrix.row_stride, ", ", matrix.column_stride,
           ") that make its elements overlap");
+}
+
+void check_float_output(std::string_view role, const ConstMatrix& matrix, std::int64_t rows,
+                        std::int64_t columns, Device device) {
+  check_matrix(role, matrix, rows, columns, device);
+  check_float(role, matrix);
+  check_distinct_elements(role, matrix);
 }
 
 }  // namespace garfish::detail

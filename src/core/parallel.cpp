@@ -162,10 +162,6 @@ void start_cpu_threads() {
   if (!pool_is_started) resize_pool();
 }
 
-int running_cpu_threads() {
-  return pool.threads();
-}
-
 void run_in_parallel(std::int64_t count, std::int64_t grain, RangeFunction function, const void* context) {
   if (count <= 0) return;
   const DefaultFloatEnvironment environment;

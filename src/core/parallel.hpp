@@ -8,9 +8,6 @@ namespace garfish::detail {
 /// allocate and lock, which is why `parallel_for` does not do it.
 void start_cpu_threads();
 
-/// The threads that `parallel_for` can use now, the caller included.
-int running_cpu_threads();
-
 using RangeFunction = void (*)(const void* context, std::int64_t begin, std::int64_t end);
 
 void run_in_parallel(std::int64_t count, std::int64_t grain, RangeFunction function, const void* context);

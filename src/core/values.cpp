@@ -78,11 +78,12 @@ std::string Device::name() const {
 }
 
 Scheme Scheme::parse(std::string_view name) {
+  std::string known;
   for (const auto& [word, scheme] : named_schemes) {
     if (word == name) return scheme;
+    known += detail::concat(known.empty() ? "" : ", ", word);
   }
-  detail::fail(ErrorCode::invalid_argument, "unknown scheme ", detail::quoted(name),
-               "; use w4a16, w8a16, w4a8, fp8, fp8a16, nvfp4, nvfp4a16, mxfp4a16, f32, tf32, f16 or bf16");
+  detail::fail(ErrorCode::invalid_argument, "unknown scheme ", detail::quoted(name), "; use one of ", known);
 }
 
 std::string Scheme::name() const {

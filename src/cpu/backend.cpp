@@ -15,6 +15,8 @@
 namespace garfish::detail::cpu {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 class CpuBackend final : public Backend {
  public:
   [[nodiscard]] std::string description() const override {
@@ -76,7 +78,6 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] double time_us(const TimedCall& call, std::int64_t period, Effort effort) const override {
-    using Clock = std::chrono::steady_clock;
     const std::chrono::milliseconds budget(effort == Effort::quick ? 2 : 200);
     constexpr std::size_t fewest_calls = 3;
     call(period - 1, nullptr);
@@ -88,6 +89,16 @@ class CpuBackend final : public Backend {
     }
     std::ranges::sort(times);
     return times[times.size() / 2];
+  }
+
+  [[nodiscard]] double time_together_us(const TimedCall& call, std::int64_t calls,
+                                        const std::function<void()>& meet) const override {
+    meet();
+    const auto start = Clock::now();
+    for (std::int64_t index = 0; index < calls; ++index) call(index, nullptr);
+    const std::chrono::duration<double, std::micro> elapsed = Clock::now() - start;
+    meet();
+    return elapsed.count() / static_cast<double>(calls);
   }
 };
 

@@ -141,7 +141,7 @@ class Fp4Decoder {
     return {nvfp4_scales(pairs >> 16 & 0xFF), nvfp4_scales(pairs >> 24 & 0xFF)};
   }
 
-  /// `Nvfp4::decode_scale` times `Nvfp4::weight_unit`. A byte is 0 or the top of a normal half.
+  /// `Nvfp4::load_scale` times `Nvfp4::weight_unit`. A byte is 0 or the top of a normal half.
   [[gnu::always_inline]] static Floats nvfp4_scales(Words bytes) {
     constexpr int rebias = (127 - 15 - 7) << 23;
     return vector_cast<Floats>(((bytes << 20) + rebias) & (bytes != 0)) * Nvfp4::weight_unit;

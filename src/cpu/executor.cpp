@@ -185,6 +185,7 @@ class TiledExecutor final : public Executor {
       const std::int64_t row = (slab.first_token + token) * call.y.row_stride + first_channel;
       for (std::int64_t channel = 0; channel < channels; ++channel, parts += panel_tokens * strands) {
         const float sum = std::accumulate(parts + 1, parts + strands, parts[0]);
+        // Not the epilogue's own call: this file is built without FMA, so that would be a call into libm.
         const float output = sum * epilogues[channel].factor * alpha + epilogues[channel].bias;
         store(call.y.data, row + channel, Activation::from(output));
       }

@@ -10,6 +10,8 @@ function(garfish_cuda_objects name architectures)
 endfunction()
 
 garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
+  all_reduce/progress.cu
+  all_reduce/reduction.cu
   backend.cpp
   components.cpp
   cublas/library.cpp
@@ -20,6 +22,7 @@ garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
   input/staging.cu
   jobs.cu
   launch.cpp
+  partition.cpp
   quantize/quantize.cu
   runtime.cpp
   shared_library.cpp
@@ -37,22 +40,21 @@ set_source_files_properties(quantize/quantize.cu PROPERTIES COMPILE_OPTIONS -fma
 
 # Each format's kernels are translation units of their own. The portable ones have no Hopper code, so an H100
 # runs them from their PTX, as later GPUs do.
-set(type_of_int4 Int4)
-set(type_of_int8 Int8)
-set(type_of_fp8 Fp8)
-set(type_of_nvfp4 Nvfp4)
-set(type_of_mxfp4 Mxfp4)
-set(type_of_dense Dense)
 foreach(format IN LISTS GARFISH_FORMATS)
+  # Its type in src/formats/ has the same name, with a capital.
+  string(SUBSTRING ${format} 0 1 initial)
+  string(SUBSTRING ${format} 1 -1 rest)
+  string(TOUPPER ${initial} initial)
+  set(type ${initial}${rest})
   foreach(target IN ITEMS hopper portable)
     garfish_cuda_objects(${target}_${format} "${${target}_architectures}" kernels/${target}.cu)
-    target_compile_definitions(garfish_${target}_${format} PRIVATE GARFISH_FORMAT=${type_of_${format}})
+    target_compile_definitions(garfish_${target}_${format} PRIVATE GARFISH_FORMAT=${type})
   endforeach()
   if(format MATCHES "^(int4|fp8)$")
     garfish_cuda_objects(fp8_inputs_${format} "${hopper_architectures}" kernels/fp8.cu)
-    target_compile_definitions(garfish_fp8_inputs_${format} PRIVATE GARFISH_FORMAT=${type_of_${format}})
+    target_compile_definitions(garfish_fp8_inputs_${format} PRIVATE GARFISH_FORMAT=${type})
   endif()
-  list(APPEND built_types ${type_of_${format}})
+  list(APPEND built_types ${type})
 endforeach()
 list(JOIN built_types "," built_types)
 set_source_files_properties(tactics/kernel_loader.cpp PROPERTIES COMPILE_DEFINITIONS

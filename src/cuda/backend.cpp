@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "core/errors.hpp"
 #include "cuda/cublas/library.hpp"
@@ -19,7 +20,7 @@ constexpr double hopper_operations_per_us_per_multiprocessor = 800e6 / 132;
 
 class GpuBackend final : public Backend {
  public:
-  explicit GpuBackend(int index) : gpu_(GpuProperties::of(index)) {}
+  explicit GpuBackend(GpuProperties gpu) : gpu_(std::move(gpu)) {}
 
   [[nodiscard]] std::string description() const override { return gpu_.name; }
 
@@ -27,14 +28,8 @@ class GpuBackend final : public Backend {
     const DeviceScope scope(gpu_.index);
     void* memory = nullptr;
     check(cudaMalloc(&memory, size), concat("allocate ", size, " bytes on cuda:", gpu_.index));
-    return {static_cast<std::byte*>(memory), [index = gpu_.index](std::byte* bytes) {
-              try {
-                const DeviceScope freeing(index);
-                cudaFree(bytes);
-              } catch (const Error& error) {  // The GPU is lost, or the process is ending.
-                warn(error.what());
-              }
-            }};
+    return {static_cast<std::byte*>(memory),
+            [index = gpu_.index](std::byte* bytes) { release_on(index, [bytes] { cudaFree(bytes); }); }};
   }
 
   void copy(void* to, const void* from, std::size_t size, Stream stream) const override {
@@ -81,7 +76,7 @@ class GpuBackend final : public Backend {
   }
 
   [[nodiscard]] std::string tuning_environment() const override {
-    constexpr int kernel_revision = 3;  // Raise it when a change makes other tactics the fastest.
+    constexpr int kernel_revision = 4;  // Raise it when a change makes other tactics the fastest.
     return concat(gpu_.name, ", sm_", gpu_.capability, ", ", gpu_.multiprocessors,
                   " multiprocessors, kernels ", kernel_revision, ", ",
                   has_cublas() ? concat("cuBLASLt ", cublas().version()) : "no cuBLASLt");
@@ -90,6 +85,12 @@ class GpuBackend final : public Backend {
   [[nodiscard]] double time_us(const TimedCall& call, std::int64_t period, Effort effort) const override {
     const DeviceScope scope(gpu_.index);
     return time_in_graph(call, period, effort);
+  }
+
+  [[nodiscard]] double time_together_us(const TimedCall& call, std::int64_t calls,
+                                        const std::function<void()>& meet) const override {
+    const DeviceScope scope(gpu_.index);
+    return time_together_in_graph(call, calls, meet);
   }
 
   [[nodiscard]] std::optional<DeviceRates> rates() const override {
@@ -108,10 +109,15 @@ class GpuBackend final : public Backend {
 const Backend& backend(int index) {
   static std::mutex mutex;
   // Never destroyed: at exit the driver may be gone before a destructor that needs it.
-  static auto& backends = *new std::map<int, GpuBackend>;
+  static auto& gpus = *new std::map<int, GpuProperties>;
+  static auto& backends = *new std::map<std::pair<int, int>, GpuBackend>;
   const std::scoped_lock lock(mutex);
   try {
-    return backends.try_emplace(index, index).first->second;
+    if (!gpus.contains(index)) gpus.emplace(index, GpuProperties::of(index));
+    const GpuProperties& gpu = gpus.at(index);
+    const std::pair key(index, context_multiprocessors(index).value_or(gpu.multiprocessors));
+    if (!backends.contains(key)) backends.emplace(key, gpu.share(key.second));
+    return backends.at(key);
   } catch (const Error& error) {
     fail(error.code(), "cannot use cuda:", index, ": ", error.what());
   }

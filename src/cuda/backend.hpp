@@ -9,7 +9,7 @@
 // The namespace is not `cuda`, which would hide the toolkit's.
 namespace garfish::detail::gpu {
 
-/// Throws, with the reason, if that GPU cannot be used.
+/// For as much of the GPU as this thread's context has. Throws, with the reason, if it cannot be used.
 const Backend& backend(int index);
 
 std::optional<int> first_usable_device();

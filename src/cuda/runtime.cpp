@@ -11,6 +11,13 @@ void check(cudaError_t status, std::string_view action) {
        ": ", cudaGetErrorString(status));
 }
 
+void check(CUresult status, std::string_view action) {
+  if (status == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  GARFISH_DRIVER_FUNCTION(cuGetErrorString)(status, &reason);
+  fail(ErrorCode::device, "cannot ", action, ": ", reason != nullptr ? reason : "unknown error");
+}
+
 void* driver_function(const char* name) {
   constexpr unsigned signatures_of_cuda_version = 12050;
   void* function = nullptr;
@@ -28,6 +35,7 @@ struct ContextFunctions {
   decltype(&cuCtxGetCurrent) get_current = GARFISH_DRIVER_FUNCTION(cuCtxGetCurrent);
   decltype(&cuCtxSetCurrent) set_current = GARFISH_DRIVER_FUNCTION(cuCtxSetCurrent);
   decltype(&cuCtxGetDevice) get_device = GARFISH_DRIVER_FUNCTION(cuCtxGetDevice);
+  decltype(&cuCtxGetDevResource) get_resource = GARFISH_DRIVER_FUNCTION(cuCtxGetDevResource);
 };
 
 const ContextFunctions& contexts() {
@@ -55,6 +63,44 @@ OwnedStream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
   return OwnedStream(stream);
+}
+
+void release_on(int device, const std::function<void()>& release) {
+  try {
+    const DeviceScope scope(device);
+    release();
+  } catch (const Error& error) {
+    warn(error.what());
+  }
+}
+
+void copy_matrix(const ConstMatrix& from, const Matrix& to, Stream stream) {
+  const auto bytes = [&](std::int64_t elements) {
+    return static_cast<std::size_t>(elements * bit_width(to.dtype) / 8);
+  };
+  const auto pitch = [&](const ConstMatrix& matrix) {
+    return bytes(to.rows == 1 ? to.columns : matrix.row_stride);
+  };
+  check(cudaMemcpy2DAsync(to.data, pitch(to), from.data, pitch(from), bytes(to.columns), to.rows,
+                          cudaMemcpyDefault, stream),
+        "copy a matrix");
+}
+
+CUcontext current_context() {
+  CUcontext context = nullptr;
+  contexts().get_current(&context);
+  return context;
+}
+
+std::optional<int> context_multiprocessors(int device) {
+  CUctx_st* const context = current_context();
+  CUdevice current = -1;
+  CUdevResource resource{};
+  if (context == nullptr || contexts().get_device(&current) != CUDA_SUCCESS || current != device ||
+      contexts().get_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS) {
+    return std::nullopt;
+  }
+  return static_cast<int>(resource.sm.smCount);
 }
 
 int device_count() {
@@ -94,6 +140,13 @@ GpuProperties GpuProperties::of(int index) {
           .shared_bytes_per_block = static_cast<int>(device.sharedMemPerBlockOptin),
           .memory_bytes = device.totalGlobalMem,
           .bytes_per_us = share_of_peak * 2e-3 * memory_khz * device.memoryBusWidth / 8};
+}
+
+GpuProperties GpuProperties::share(int count) const {
+  GpuProperties part = *this;
+  part.multiprocessors = count;
+  part.bytes_per_us = bytes_per_us * count / multiprocessors;
+  return part;
 }
 
 }  // namespace garfish::detail::gpu

@@ -4,15 +4,20 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
+
+#include "garfish/matrix.hpp"
 
 namespace garfish::detail::gpu {
 
 /// Throws unless the status is success. `action` completes "cannot ...".
 void check(cudaError_t status, std::string_view action);
+void check(CUresult status, std::string_view action);
 
 /// A function of the driver, which the library does not link. Throws if the driver lacks it.
 void* driver_function(const char* name);
@@ -46,9 +51,32 @@ template <class Handle, auto Destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, HandleDeleter<Destroy>>;
 
 using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
+using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 
 /// A stream that does not synchronize with the default one.
 OwnedStream make_stream();
+
+/// In host memory that every GPU reads and writes at the same address.
+template <class Value>
+using Pinned = Owned<Value*, cudaFreeHost>;
+
+template <class Value>
+Pinned<Value> make_pinned() {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, sizeof(Value), cudaHostAllocPortable | cudaHostAllocMapped), "pin memory");
+  return Pinned<Value>(new (memory) Value{});
+}
+
+/// Frees something with its GPU current. It only warns if that is lost, or the process is ending.
+void release_on(int device, const std::function<void()>& release);
+
+/// Between matrices of one shape and type, whose rows are contiguous.
+void copy_matrix(const ConstMatrix& from, const Matrix& to, Stream stream);
+
+CUcontext current_context();
+
+/// How many multiprocessors this thread's context has, if it is of that GPU. A green context has only some.
+std::optional<int> context_multiprocessors(int device);
 
 struct GpuProperties {
   int index = 0;
@@ -62,6 +90,8 @@ struct GpuProperties {
 
   /// Throws, with the reason, if there is no such GPU or it is too old.
   static GpuProperties of(int index);
+  /// This GPU as a context with only so many of its multiprocessors sees it, while the rest are busy too.
+  [[nodiscard]] GpuProperties share(int count) const;
 };
 
 /// Throws, with the reason, if there is no driver or no GPU.

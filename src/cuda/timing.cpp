@@ -9,7 +9,6 @@
 namespace garfish::detail::gpu {
 namespace {
 
-using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 using OwnedGraph = Owned<cudaGraph_t, cudaGraphDestroy>;
 using OwnedExecutable = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
@@ -67,6 +66,18 @@ double time_in_graph(const TimedCall& call, std::int64_t period, Effort effort) 
   const double period_us = median_replay_us<1>(capture(call, period, stream.get()), stream.get());
   const std::int64_t calls = period * static_cast<std::int64_t>(std::ceil(shortest_replay_us / period_us));
   return median_replay_us<5>(capture(call, calls, stream.get()), stream.get()) / static_cast<double>(calls);
+}
+
+double time_together_in_graph(const TimedCall& call, std::int64_t calls, const std::function<void()>& meet) {
+  const OwnedExecutable graph = capture(call, calls, make_stream().get());
+  // Partitions' other streams may share a queue, where one rank would be stuck behind another that waits for
+  // it.
+  Stream default_stream = nullptr;
+  check(cudaGraphUpload(graph.get(), default_stream), "upload a graph");
+  meet();
+  const double us = median_replay_us<5>(graph, default_stream) / static_cast<double>(calls);
+  meet();
+  return us;
 }
 
 }  // namespace garfish::detail::gpu

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/host_device.hpp"
 #include "formats/fp4.hpp"
 #include "formats/integer.hpp"
 #include "formats/row_major.hpp"
@@ -8,24 +7,37 @@
 
 namespace garfish::detail {
 
-/// Whether the weights lie in tiles, in the order of register fragments.
+template <class Format, class... Others>
+struct FormatList {
+  static constexpr bool has(WeightType type) {
+    return ((type == Format::type) || ... || (type == Others::type));
+  }
+
+  template <class Function>
+  static constexpr decltype(auto) visit(WeightType type, const Function& function) {
+    if constexpr (sizeof...(Others) > 0) {
+      if (type != Format::type) return FormatList<Others...>::visit(type, function);
+    }
+    return function(Format{});
+  }
+};
+
+/// The formats whose weights lie in tiles, in the order of register fragments.
+using TiledFormats = FormatList<Int4, Int8, Nvfp4, Mxfp4>;
+
 constexpr bool is_tiled(const Scheme& scheme) {
-  return !scheme.is_dense() && scheme.weight_type != WeightType::fp8;
+  return TiledFormats::has(scheme.weight_type);
+}
+
+/// Calls `function` with a value of a tiled format's type.
+template <class Function>
+constexpr decltype(auto) with_format(WeightType type, const Function& function) {
+  return TiledFormats::visit(type, function);
 }
 
 constexpr bool has_integer_codes(const Scheme& scheme) {
-  return scheme.weight_type == WeightType::int4 || scheme.weight_type == WeightType::int8;
-}
-
-/// Calls `function` with a value of the format's type. This is the list of tiled formats.
-template <class Function>
-GARFISH_HOST_DEVICE decltype(auto) with_format(WeightType type, const Function& function) {
-  switch (type) {
-    case WeightType::int4: return function(Int4{});
-    case WeightType::nvfp4: return function(Nvfp4{});
-    case WeightType::mxfp4: return function(Mxfp4{});
-    default: return function(Int8{});
-  }
+  return is_tiled(scheme) &&
+         with_format(scheme.weight_type, []<class Format>(Format) { return is_integer<Format>; });
 }
 
 }  // namespace garfish::detail

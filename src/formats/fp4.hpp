@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 
 #include "core/float16.hpp"
@@ -42,8 +44,10 @@ struct Fp4Codes {
   }
 };
 
-/// A record holds each channel's scale, rebased, in the activation type.
-struct Mxfp4 : Fp4Codes {
+struct Mxfp4 : Fp4Codes, WideScales {
+  static constexpr WeightType type = WeightType::mxfp4;
+  static constexpr std::array<std::int32_t, 1> group_sizes{32};
+
   /// What moving a code's bits into the activation type multiplies it by.
   static constexpr float code_unit(DType activation_dtype) {
     return activation_dtype == DType::f16 ? 0x1p-14F : 0x1p-126F;
@@ -56,15 +60,26 @@ struct Mxfp4 : Fp4Codes {
 /// A record holds two scales for each channel, a byte each. Such a byte is the exponent and first fraction
 /// bits of 2^7 times the scale as a half, in which even the subnormals of e4m3 are normal.
 struct Nvfp4 : Fp4Codes {
+  static constexpr WeightType type = WeightType::nvfp4;
+  static constexpr std::array<std::int32_t, 1> group_sizes{16};
+  static constexpr bool rebases_scales = false;
+  static constexpr int record_scales = 2;
+
   /// A sum is of activation * code * scale * this, whatever the activation type.
   static constexpr float weight_unit = 0x1p-7F;
+  static constexpr float code_unit(DType /*activation_dtype*/) { return weight_unit; }
 
-  static GARFISH_HOST_DEVICE std::uint8_t encode_scale(float scale) {
-    return static_cast<std::uint8_t>(Half::from(scale * 0x1p7F).bits >> 7);
+  static GARFISH_HOST_DEVICE void store_scale(std::byte* record, TilePosition position, DType /*dtype*/,
+                                              float scale) {
+    store(record, scale_byte(position), static_cast<std::uint8_t>(Half::from(scale * 0x1p7F).bits >> 7));
   }
-  static GARFISH_HOST_DEVICE float decode_scale(std::uint8_t byte) {
+  static GARFISH_HOST_DEVICE float load_scale(const std::byte* record, TilePosition position,
+                                              DType /*dtype*/) {
+    const auto byte = load<std::uint8_t>(record, scale_byte(position));
     return Half{static_cast<std::uint16_t>(byte << 7)}.to_float() * 0x1p-7F;
   }
+
+ private:
   /// Within its record.
   static constexpr int scale_byte(TilePosition position) {
     return position.channel * 2 + position.input / step_inputs % 2;

@@ -10,7 +10,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "checkpoint/atomic_output.hpp"
+#include "files/atomic_output.hpp"
 #include "tuning/cache_format.hpp"
 
 namespace garfish::detail {

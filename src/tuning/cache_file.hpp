@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "checkpoint/file.hpp"
+#include "files/file.hpp"
 #include "tuning/choices.hpp"
 
 namespace garfish::detail {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "checkpoint/json.hpp"
+#include "files/json.hpp"
 #include "tuning/ranges.hpp"
 
 namespace garfish::detail {

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "checkpoint/file.hpp"
+#include "files/file.hpp"
 #include "tuning/choices.hpp"
 
 // The cache as JSON. docs/tuning.md describes the format.

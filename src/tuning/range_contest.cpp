@@ -98,8 +98,8 @@ class RangeContest final : public Contest {
 
   [[nodiscard]] TunedRange report(const Entrant& winner, std::int64_t first_tokens) {
     const Entrant& untuned = entrants_.front();
-    TunedRange range{.tokens = tokens_,
-                     .first_tokens = first_tokens,
+    TunedRange range{.first_tokens = first_tokens,
+                     .last_tokens = tokens_,
                      .tactic = winner.name,
                      .us = winner.us,
                      .untuned_us = untuned.has_failed() ? std::nullopt : std::optional(untuned.us),

@@ -1,5 +1,7 @@
 #include "tuning/store.hpp"
 
+#include <algorithm>
+
 #include "tuning/cache_file.hpp"
 #include "tuning/cache_format.hpp"
 
@@ -71,17 +73,24 @@ Choices TuningStore::find(const std::string& problem, const std::function<std::s
 }
 
 bool TuningStore::record(const TuningKey& key, const Choices& choices) {
-  if (choices.empty()) return true;
-  const auto merged_with = [&](const CacheEntries& saved) {
-    const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  if (!choices.empty()) {
     overlay(recorded_, {{key, choices}});
-    overlay(entries_, saved);
-    overlay(entries_, recorded_);
-    return entries_;
-  };
-  merged_with({});
+    overlay(entries_, {{key, choices}});
+    ++records_;
+  }
+  const std::int64_t records = records_;
+  if (file_.empty() || saved_records_ == records) return true;
+  lock.unlock();
   try {
-    if (!file_.empty()) update_cache_file(file_, merged_with);
+    update_cache_file(file_, [this](const CacheEntries& saved) {
+      const std::scoped_lock merging(mutex_);
+      overlay(entries_, saved);
+      overlay(entries_, recorded_);
+      return entries_;
+    });
+    lock.lock();
+    saved_records_ = std::max(saved_records_, records);
     return true;
   } catch (const Error& error) {
     warn(concat("tuning is not saved, and lasts for this process only: ", error.what()));

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <mutex>
 #include <set>
 #include <string>
 
-#include "checkpoint/file.hpp"
+#include "files/file.hpp"
 #include "garfish/tuning_cache.hpp"
 #include "tuning/choices.hpp"
 
@@ -29,7 +30,8 @@ class TuningStore {
   [[nodiscard]] Choices find(const std::string& problem,
                              const std::function<std::string()>& environment) const;
   /// Adds to the key's ranges, here and in the file, and takes in what others have saved there. False if the
-  /// file could not be written.
+  /// file could not be written. Even with no choices it saves earlier ones that the file may lack, since its
+  /// caller may rely on them.
   bool record(const TuningKey& key, const Choices& choices);
 
  private:
@@ -40,6 +42,8 @@ class TuningStore {
   mutable std::mutex mutex_;
   CacheEntries entries_;
   CacheEntries recorded_;  ///< By this process, which trusts its own times over those in the file.
+  std::int64_t records_ = 0;
+  std::int64_t saved_records_ = 0;  ///< The file holds at least so many of them.
   mutable std::set<std::string> warned_environments_;
 };
 

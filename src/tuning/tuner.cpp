@@ -46,8 +46,8 @@ Choice choice_of(const TunedRange& range) {
 
 TunedRange range_of(std::int64_t last, const Choice& choice) {
   const double untuned_us = static_cast<double>(choice.untuned_ns) / 1000;
-  return {.tokens = last,
-          .first_tokens = choice.first_tokens,
+  return {.first_tokens = choice.first_tokens,
+          .last_tokens = last,
           .tactic = choice.tactic,
           .us = static_cast<double>(choice.ns) / 1000,
           .untuned_us = untuned_us > 0 ? std::optional(untuned_us) : std::nullopt,
@@ -101,7 +101,7 @@ TuningReport tune_operation(const Operation& operation, const TuningKey& key, Tu
   Choices found;
   try {
     hold_contests(operation, wanted, options, [&](TunedRange range) {
-      found[range.tokens] = choice_of(range);
+      found[range.last_tokens] = choice_of(range);
       report.ranges.push_back(std::move(range));
     });
   } catch (...) {
@@ -109,7 +109,7 @@ TuningReport tune_operation(const Operation& operation, const TuningKey& key, Tu
     throw;
   }
   report.saved = store.record(key, found);
-  std::ranges::sort(report.ranges, {}, &TunedRange::tokens);
+  std::ranges::sort(report.ranges, {}, &TunedRange::last_tokens);
   report.complete = found.size() == wanted.size();
   return report;
 }

@@ -15,12 +15,6 @@
 
 namespace garfish::detail {
 
-/// The type of the scales that the quantizer makes from a matrix of `dense_dtype`.
-constexpr DType scale_dtype_for(const Scheme& scheme, DType dense_dtype) {
-  if (scheme.weight_type == WeightType::nvfp4) return DType::e4m3;
-  return scheme.weight_type == WeightType::mxfp4 ? DType::e8m0 : dense_dtype;
-}
-
 /// Finds the largest magnitude in each `span` columns of a row. It is not finite if any element is not.
 struct LargestMagnitudes {
   ConstMatrix from;

@@ -1,7 +1,5 @@
 #include "weights/layout.hpp"
 
-#include <type_traits>
-
 #include "core/elements.hpp"
 #include "core/errors.hpp"
 #include "core/sizes.hpp"
@@ -39,9 +37,9 @@ void check_spec(const LayerSpec& spec) {
           max_layer_dimension);
 }
 
+/// Of scales that are rebased.
 bool records_lose_scales(const LayerSpec& spec) {
   const Scheme& scheme = spec.scheme;
-  if (scheme.is_dense() || scheme.weight_type == WeightType::nvfp4) return false;
   // Offsets in f16 are multiplied by the unit of the codes, which can push bits out of the smallest.
   return !has_integer_codes(scheme) || spec.scale_dtype != spec.activation_dtype ||
          (scheme.zero_kind == ZeroKind::offset && spec.activation_dtype == DType::f16);
@@ -51,8 +49,8 @@ bool records_lose_scales(const LayerSpec& spec) {
 
 PackedLayout::PackedLayout(const LayerSpec& layer) : spec(layer) {
   check_spec(spec);
-  keeps_given_scales = records_lose_scales(spec);
   lay_out_tiles();
+  keeps_given_scales = rebases_scales && records_lose_scales(spec);
   lay_out_sections();
 }
 
@@ -63,25 +61,24 @@ void PackedLayout::lay_out_tiles() {
   tile_code_bytes = tile_channels * tile_inputs * scheme.weight_bits() / 8;
   if (!is_tiled(scheme)) {
     tile_records = 1;
+    rebases_scales = !scheme.is_dense();
     tile_bytes = tile_code_bytes;
     channel_tile_stride = std::int64_t{input_tiles} * tile_bytes;
     input_tile_stride = tile_bytes / tile_channels;
     return;
   }
-  tile_records = has_integer_codes(scheme) ? static_cast<int>(scheme.group_count(tile_inputs))
-                                           : tile_inputs / Fp4Codes::record_inputs;
+  with_format(scheme.weight_type, [&]<class Format>(Format) {
+    record_scales = Format::record_scales;
+    rebases_scales = Format::rebases_scales;
+    code_unit = Format::code_unit(spec.activation_dtype);
+    if constexpr (Format::rebases_scales)
+      largest_scale_exponent = Format::largest_scale_exponent(spec.activation_dtype);
+  });
+  tile_records = static_cast<int>(scheme.group_count(tile_inputs)) / record_scales;
   record_bytes = record_scale_bytes + record_zero_bytes(scheme.zero_kind);
   tile_bytes = tile_code_bytes + tile_records * record_bytes;
   channel_tile_stride = tile_bytes;
   input_tile_stride = std::int64_t{channel_tiles} * tile_bytes;
-  with_format(scheme.weight_type, [this]<class Format>(Format) {
-    if constexpr (std::is_same_v<Format, Nvfp4>) {
-      code_unit = Format::weight_unit;
-    } else {
-      code_unit = Format::code_unit(spec.activation_dtype);
-      largest_scale_exponent = Format::largest_scale_exponent(spec.activation_dtype);
-    }
-  });
 }
 
 void PackedLayout::lay_out_sections() {

@@ -14,7 +14,7 @@
 
 namespace garfish::detail {
 
-/// What every back end does to a channel's sum: output = sum * factor * alpha + bias.
+/// What becomes of a channel's sum: output = sum * factor * alpha + bias.
 struct ChannelEpilogue {
   /// Undoes the rebasing of the scales and the unit of the codes, and applies the channel and input scales.
   float factor;
@@ -56,8 +56,10 @@ struct PackedLayout {
   int input_tiles = 0;
   int tile_code_bytes = 0;
   int tile_records = 0;
+  int record_scales = 1;  ///< Of each channel.
   int record_bytes = 0;
   int tile_bytes = 0;
+  bool rebases_scales = false;
   bool keeps_given_scales = false;
   float code_unit = 1;
   int largest_scale_exponent = 0;  ///< Of each channel, once it is rebased.

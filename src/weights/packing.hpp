@@ -54,8 +54,7 @@ struct PackEpilogues {
 
   /// The exponent of the power of two that takes the channel's largest scale to where its format wants it.
   [[nodiscard]] GARFISH_HOST_DEVICE int rebasing(std::int64_t channel) const {
-    const Scheme& scheme = weights.scheme;
-    if (scheme.is_dense() || scheme.weight_type == WeightType::nvfp4 || has_one_fp8_scale()) return 0;
+    if (!layout.rebases_scales || has_one_fp8_scale()) return 0;
     float largest = 0;
     for (std::int64_t group = 0; group < weights.groups(); ++group) {
       largest = std::fmax(largest, std::fabs(weights.scale(channel, group)));
@@ -103,11 +102,9 @@ struct PackRecords {
     std::byte* scales = packed + layout.record_offset(channel, position);
     std::byte* zeros = scales + PackedLayout::record_scale_bytes;
     const int slot = channel % tile_channels;
-    if (weights.scheme.weight_type == WeightType::nvfp4) {
-      store(scales, Nvfp4::scale_byte({slot, position}), Nvfp4::encode_scale(scale));
-    } else {
-      store_float(scales, dtype, slot, std::ldexp(scale, shift));
-    }
+    with_format(weights.scheme.weight_type, [&]<class Format>(Format) {
+      Format::store_scale(scales, {slot, position}, dtype, std::ldexp(scale, shift));
+    });
     if (weights.scheme.zero_kind == ZeroKind::point) {
       const int zero = is_padding ? weights.middle_code() : weights.zero_point(channel, group);
       store(zeros, slot, static_cast<std::uint8_t>(zero));
@@ -118,9 +115,7 @@ struct PackRecords {
   }
 
  private:
-  [[nodiscard]] constexpr int scale_inputs() const {
-    return weights.scheme.weight_type == WeightType::nvfp4 ? step_inputs : layout.record_inputs();
-  }
+  [[nodiscard]] constexpr int scale_inputs() const { return layout.record_inputs() / layout.record_scales; }
 };
 
 /// Padding need not come out as a weight of zero, since every back end pads the activations with zeros.

@@ -4,6 +4,7 @@
 
 #include "core/elements.hpp"
 #include "core/host_device.hpp"
+#include "formats/input_rounding.hpp"
 
 // A buffer of codes is a row of slots: bytes, or halves of bytes with the even slot in the low one.
 
@@ -88,6 +89,20 @@ struct ReorderCodes {
       byte |= (code ^ sign_flip) << half * bits;
     }
     store(to, index, static_cast<std::uint8_t>(byte));
+  }
+};
+
+struct UnswizzleScales {
+  const void* from;
+  Matrix to;
+
+  [[nodiscard]] constexpr std::int64_t count() const { return to.rows * to.columns; }
+
+  GARFISH_HOST_DEVICE void operator()(std::int64_t index) const {
+    const std::int64_t row = index / to.columns;
+    const std::int64_t group = index % to.columns;
+    store(to.data, element_index(to, row, group),
+          load<std::uint8_t>(from, swizzled_scale_index(row, group, to.columns)));
   }
 };
 

@@ -1,7 +1,9 @@
 #include "weights/view.hpp"
 
-#include <bit>
+#include <algorithm>
 #include <cmath>
+#include <span>
+#include <string>
 #include <vector>
 
 #include "core/errors.hpp"
@@ -12,25 +14,21 @@
 namespace garfish::detail {
 namespace {
 
-void check_groups(const Scheme& scheme) {
-  const std::int32_t group = scheme.group_size;
-  const auto allow = [&](bool allowed, std::string_view sizes) {
-    if (!allowed)
-      fail(ErrorCode::unsupported, "group size ", group, " is not supported for ", scheme.name(), "; use ",
-           sizes);
-  };
-  const auto is_row_or_from = [group](int least) {
-    return group == Scheme::whole_row ||
-           (group >= least && group <= 256 && std::has_single_bit(static_cast<std::uint32_t>(group)));
-  };
-  switch (scheme.weight_type) {
-    case WeightType::int4:
-    case WeightType::int8: allow(is_row_or_from(16), "16, 32, 64, 128, 256 or a whole row"); break;
-    case WeightType::fp8: allow(is_row_or_from(128), "128, 256 or a whole row"); break;
-    case WeightType::nvfp4: allow(group == 16, "16"); break;
-    case WeightType::mxfp4: allow(group == 32, "32"); break;
-    default: break;
+void check_group_size(const Scheme& scheme, std::span<const std::int32_t> sizes) {
+  if (std::ranges::find(sizes, scheme.group_size) != sizes.end()) return;
+  std::string choices;
+  for (const std::int32_t size : sizes) {
+    if (size != sizes.front()) choices += size == sizes.back() ? " or " : ", ";
+    choices += size == Scheme::whole_row ? "a whole row" : std::to_string(size);
   }
+  fail(ErrorCode::unsupported, "group size ", scheme.group_size, " is not supported for ", scheme.name(),
+       "; use ", choices);
+}
+
+void check_groups(const Scheme& scheme) {
+  const auto check_size = [&]<class Format>(Format) { check_group_size(scheme, Format::group_sizes); };
+  if (is_tiled(scheme)) with_format(scheme.weight_type, check_size);
+  if (scheme.weight_type == WeightType::fp8) check_size(Fp8{});
   require(scheme.group_outputs == 1 || (scheme.weight_type == WeightType::fp8 && scheme.group_outputs >= 0),
           "the outputs of ", scheme.name(), " weights cannot share scales in groups of ",
           scheme.group_outputs);
@@ -87,17 +85,15 @@ void check_order_values(const WeightsView& weights) {
 }  // namespace
 
 void check_scale_dtype(const Scheme& scheme, DType dtype) {
-  if (scheme.dtype() == DType::e2m1) {
-    const DType needed = scheme.weight_type == WeightType::nvfp4 ? DType::e4m3 : DType::e8m0;
-    require(dtype == needed, "scales are ", name(dtype), " but must be ", name(needed));
-  } else {
-    require(is_float(dtype), "scales are ", name(dtype), " but must be f32, f16 or bf16");
-  }
+  const DType needed = scheme.scale_dtype(DType::f32);
+  require(is_float(needed) ? is_float(dtype) : dtype == needed, "scales are ", name(dtype), " but must be ",
+          is_float(needed) ? "f32, f16 or bf16" : name(needed));
 }
 
 void check_layer(const Scheme& scheme, std::int64_t outputs, std::int64_t inputs) {
-  require(scheme.weight_type >= WeightType::int4 && scheme.weight_type <= WeightType::mxfp4,
-          "unknown weight type ", static_cast<int>(scheme.weight_type));
+  require(
+      is_tiled(scheme) || (scheme.weight_type >= WeightType::f32 && scheme.weight_type <= WeightType::fp8),
+      "unknown weight type ", static_cast<int>(scheme.weight_type));
   require(scheme.zero_kind >= ZeroKind::symmetric && scheme.zero_kind <= ZeroKind::offset,
           "unknown kind of zero ", static_cast<int>(scheme.zero_kind));
   check_input_rounding(scheme);

@@ -49,6 +49,8 @@ TEST_P(BatchInvariance, HoldsForEveryTacticThatACacheCouldChoose) {
   std::vector<LayerSpec> specs{{{}, outputs, 1500, DType::f16},
                                {{WeightType::int8, 32, ZeroKind::point}, 2 * outputs + 9, 700, DType::bf16},
                                {Scheme::parse("w4a8"), outputs / 4, 1500, DType::f16},
+                               {Scheme::parse("fp8"), outputs / 4, 700, DType::f16},
+                               {Scheme::parse("nvfp4"), outputs / 4, 700, DType::f16, DType::e4m3},
                                {Scheme::parse("f16"), outputs / 4, is_gpu ? 8192 : 500, DType::f16}};
   if (!is_gpu) specs.push_back({Scheme::parse("f32"), outputs, 500, DType::f32});
   for (const LayerSpec& spec : specs) {

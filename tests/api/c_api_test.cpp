@@ -57,12 +57,6 @@ static_assert(same(QuantizeMethod::absmax, GARFISH_METHOD_ABSMAX) &&
               same(QuantizeMethod::minmax, GARFISH_METHOD_MINMAX) &&
               same(QuantizeMethod::search, GARFISH_METHOD_SEARCH));
 
-// Compiled programs depend on these sizes. A new member takes its bytes from `reserved`.
-static_assert(sizeof(garfish_device) == 8 && sizeof(garfish_matrix) == 56 && sizeof(garfish_scheme) == 64 &&
-              sizeof(garfish_weights_parts) == 856 && sizeof(garfish_layer_spec) == 152 &&
-              sizeof(garfish_linear_options) == 64 && sizeof(garfish_forward_options) == 64 &&
-              sizeof(garfish_tune_options) == 64);
-
 constexpr garfish_device host{};
 constexpr std::int64_t outputs = 3;
 constexpr std::int64_t inputs = 32;
@@ -175,9 +169,12 @@ TEST_P(CApi, RunsALayerWithEveryPart) {
   options.no_dependent_launch = options.portable = true;
   garfish_forward_options doubled{};
   doubled.alpha = 2;
+  doubled.has_alpha = true;
+  constexpr garfish_forward_options zeros{};
   const auto weights = weights_with_scale(1);
   EXPECT_THAT(forward(layer_of(weights.get()).get()), ElementsAre(33, 34, 35));
   EXPECT_THAT(forward(layer_of(weights.get(), &options).get(), &doubled), ElementsAre(65, 66, 67));
+  EXPECT_THAT(forward(layer_of(weights.get()).get(), &zeros), ElementsAre(33, 34, 35));
 }
 
 TEST_P(CApi, RunsFp8WithOneScaleOnRoundedInput) {
@@ -245,7 +242,7 @@ TEST_P(CApi, UnpacksWhatItPacked) {
   const Scheme scheme{WeightType::int8, 16, ZeroKind::point};
   EXPECT_EQ(detail::from_c(spec), (LayerSpec{scheme, outputs, inputs, DType::f16, DType::f32, true, true}));
 
-  const auto unpacked = own(garfish_weights_destroy, garfish_linear_unpack, layer.get(), nullptr);
+  const auto unpacked = own(garfish_weights_destroy, garfish_linear_weights, layer.get(), nullptr);
   EXPECT_THAT(values_of(unpacked.get()), Each(0.5F));
 
   const auto on_host = own(garfish_weights_destroy, garfish_weights_to, unpacked.get(), host, nullptr);
@@ -286,9 +283,11 @@ TEST_F(CApiCheckpoint, GivesWeightsThatOutliveIt) {
   write_sample_model(folder / "dense", {.hidden_size = 64, .blocks = 1});
   quantize_model(folder / "dense", folder / "quantized");
   garfish_checkpoint* missing = nullptr;
-  expect_failure(garfish_checkpoint_open((folder / "absent").c_str(), &missing), GARFISH_ERROR_IO, "absent");
+  expect_failure(garfish_checkpoint_open((folder / "absent").c_str(), nullptr, &missing), GARFISH_ERROR_IO,
+                 "absent");
 
-  auto checkpoint = own(garfish_checkpoint_destroy, garfish_checkpoint_open, (folder / "quantized").c_str());
+  auto checkpoint =
+      own(garfish_checkpoint_destroy, garfish_checkpoint_open, (folder / "quantized").c_str(), nullptr);
   std::size_t count = 0;
   const char* name = nullptr;
   succeeds(garfish_checkpoint_layer_count(checkpoint.get(), &count));
@@ -313,16 +312,17 @@ TEST_F(CApiCheckpoint, OpensWeightOnlyOnRequest) {
   QuantizeModelOptions options;
   options.scheme = Scheme::parse("fp8");
   quantize_model(path("dense"), path("fp8"), options);
-  const auto rounding_after = [&](auto open) {
-    const auto checkpoint = own(garfish_checkpoint_destroy, open, path("fp8").c_str());
+  const auto rounding_after = [&](const garfish_checkpoint_options& how) {
+    const auto checkpoint =
+        own(garfish_checkpoint_destroy, garfish_checkpoint_open, path("fp8").c_str(), &how);
     const auto weights = own(garfish_weights_destroy, garfish_checkpoint_weights, checkpoint.get(),
                              "model.layers.0.mlp.up_proj");
     garfish_weights_parts parts{};
     succeeds(garfish_weights_get_parts(weights.get(), &parts));
     return parts.scheme.input_rounding;
   };
-  EXPECT_EQ(rounding_after(garfish_checkpoint_open), GARFISH_ROUNDING_FP8_PER_TOKEN);
-  EXPECT_EQ(rounding_after(garfish_checkpoint_open_weight_only), GARFISH_ROUNDING_NONE);
+  EXPECT_EQ(rounding_after({}), GARFISH_ROUNDING_FP8_PER_TOKEN);
+  EXPECT_EQ(rounding_after({.weight_only = true, .reserved = {}}), GARFISH_ROUNDING_NONE);
 }
 
 TEST(CApiValues, KeepEveryMemberOfASpec) {

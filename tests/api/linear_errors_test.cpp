@@ -22,6 +22,7 @@ class LinearErrors : public DeviceTest {
     spoil(weights);
     expect_refusal([&] { Linear(weights, DType::bf16, device()); }, cause);
     expect_refusal([&] { Linear(weights.to(device()), DType::bf16, device()); }, cause);
+    expect_refusal([&] { dequantize(weights, Tensor(DType::f32, spec.outputs, spec.inputs).view()); }, cause);
   }
 };
 GARFISH_ON_EACH_DEVICE(LinearErrors);
@@ -95,10 +96,26 @@ TEST_P(LinearErrors, ForwardRefusesWhatItCannotRunAndWritesNothing) {
   EXPECT_THAT(values_of(y.view()), ::testing::Each(::testing::IsNan()));
 }
 
+TEST_P(LinearErrors, ConvertWorksInPlaceAndRefusesAnyOtherOverlap) {
+  const auto counting = [](std::int64_t row, std::int64_t column) {
+    return static_cast<float>(2 * row + column);
+  };
+  const Tensor values(DType::bf16, 2, 2, counting, device());
+  expect_refusal([&] { convert(values.view().transposed(), values.view()); }, "overlap");
+  const Matrix first_row(values.view().data, DType::bf16, {1, 2}, device());
+  expect_refusal([&] { convert(first_row, {first_row.data, DType::f32, {1, 2}, device()}); }, "overlap");
+
+  convert(values.columns(1, 1), values.columns(0, 1));
+  Matrix halves = values.view();
+  halves.dtype = DType::f16;
+  convert(values.view(), halves);
+  EXPECT_THAT(values_of(halves), ::testing::ElementsAre(1, 1, 3, 3));
+}
+
 TEST(DeviceErrors, NameTheDeviceAndTheRemedy) {
   EXPECT_EQ(Device::parse("cuda:3"), Device::cuda(3));
   expect_refusal([] { Device::parse("cuda:1x"); }, "use cpu, cuda or cuda:INDEX");
-  expect_refusal([] { Device::parse("g\npu"); }, "'g\\x0apu'");
+  expect_refusal([] { Device::parse("g\npu\u009b\u00a7"); }, "'g\\x0apu\\u009b\u00a7'");
   expect_refusal([] { Buffer(1, Device::cuda(999)); }, "cannot use cuda:999");
   expect_refusal([] { Buffer(std::size_t{1} << 60, Device::cpu()); }, "cannot allocate");
 }

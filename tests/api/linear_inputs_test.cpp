@@ -2,11 +2,10 @@
 
 #include <gmock/gmock.h>
 
-#include <cmath>
-
 #include "api/output_check.hpp"
 #include "core/random.hpp"
 #include "support/environment.hpp"
+#include "support/input_scales.hpp"
 #include "support/layers.hpp"
 
 namespace garfish::testing {
@@ -51,21 +50,9 @@ TEST_P(LinearInputs, PreScaledLayersAreWithinTheBound) {
   }
 }
 
-TEST_P(LinearInputs, LongRowsAreRoundedAsOne) {
+TEST_P(LinearInputs, WideRowsAreRoundedAsOne) {
   const LayerSpec spec{Scheme::parse("w4a8"), 16, 70'000};
   expect_all_tactics_right(random_weights(spec), DType::bf16, device(), {2});
-}
-
-/// Positive, and far apart from row to row.
-Tensor random_input_scales(const LayerSpec& spec, std::int64_t tokens, bool swizzled, Device device) {
-  const InputRounding rounding = spec.scheme.input_rounding;
-  const std::int64_t groups = detail::ceil_div(spec.inputs, detail::rounding_group(rounding, spec.inputs));
-  const ValueAt scale = [](auto row, auto group) {
-    return std::exp2(detail::random_normal(row, group) - static_cast<float>(row % 5));
-  };
-  if (swizzled)
-    return {DType::e4m3, detail::round_up(tokens, 128), detail::round_up(groups, 4), scale, device};
-  return {rounding == InputRounding::nvfp4 ? DType::e4m3 : DType::f32, tokens, groups, scale, device};
 }
 
 void expect_rounded_input_right(const LayerSpec& spec, std::int64_t tokens, bool swizzled, Device device) {
@@ -74,14 +61,8 @@ void expect_rounded_input_right(const LayerSpec& spec, std::int64_t tokens, bool
   const Tensor x(
       rounding == InputRounding::nvfp4 ? DType::e2m1 : DType::e4m3, tokens, spec.inputs,
       [](auto row, auto column) { return 3 * detail::random_normal(row, column); }, device);
-  const Tensor scales = random_input_scales(spec, tokens, swizzled, device);
-  ForwardOptions options{.alpha = 0.25F, .swizzled_scales = swizzled};
-  if (rounding != InputRounding::fp8_static) {
-    options.input_scales = scales.view();
-    options.input_scales.rows = tokens;
-    options.input_scales.columns =
-        detail::ceil_div(spec.inputs, detail::rounding_group(rounding, spec.inputs));
-  }
+  const InputScales scales(spec, tokens, swizzled, device);
+  const ForwardOptions options{.alpha = 0.25F, .input_scales = scales.view(), .swizzled_scales = swizzled};
   const Tensor y(spec.activation_dtype, tokens, spec.outputs, device);
   const detail::OutputCheck check(weights, x.view(), {options.input_scales, swizzled}, spec.activation_dtype,
                                   options.alpha, every_output);

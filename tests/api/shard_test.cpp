@@ -71,8 +71,7 @@ LayerSpec random_spec(std::mt19937& random) {
         any({InputRounding::fp8_static, InputRounding::fp8_per_token, InputRounding::fp8_per_group});
 
   const auto up_to = [&](int most) { return static_cast<std::int64_t>(1 + random() % most); };
-  LayerSpec spec{scheme, up_to(160), up_to(600), dtype,
-                 detail::scale_dtype_for(scheme, any({DType::f32, dtype}))};
+  LayerSpec spec{scheme, up_to(160), up_to(600), dtype, scheme.scale_dtype(any({DType::f32, dtype}))};
   spec.has_pre_scale = any({false, true});
   spec.has_bias = any({false, true});
   spec.has_channel_scale = !scheme.is_dense() && any({false, true});
@@ -145,7 +144,7 @@ class Shards : public DeviceTest {
     return sample_weights({.scheme = scheme,
                            .outputs = outputs,
                            .inputs = inputs,
-                           .scale_dtype = detail::scale_dtype_for(scheme, dtype),
+                           .scale_dtype = scheme.scale_dtype(dtype),
                            .has_bias = true,
                            .order_length = order_length},
                           device());
@@ -269,6 +268,17 @@ TEST(Fusing, RefusesLayersThatTakeAnotherInput) {
   expect_refusal("group sizes",
                  [](Weights& layer) { layer = sample_weights({{.group_size = 64}, 8, 256}, {}); });
   EXPECT_THAT([] { fuse({}); }, refuses(ErrorCode::invalid_argument, "no layers"));
+}
+
+TEST(Slicing, MovingAPartLeavesTheOtherPartsBehind) {
+  const Weights whole = sample_weights({{}, 8, 2048}, Device::cpu());
+  const ConstMatrix codes = shard(whole, Axis::inputs, 3, 8).codes;
+  for (const ConstMatrix& part : {codes, codes.transposed()}) {
+    ConstMatrix moved = part;
+    const Buffer memory = detail::move_to(moved, Device::cpu(), nullptr);
+    EXPECT_EQ(memory.size(), 8 * 256 / 2);
+    EXPECT_EQ(values_of(moved), values_of(part));
+  }
 }
 
 TEST(Slicing, RefusesWhatTheLayerLacks) {

@@ -53,15 +53,15 @@ GARFISH_ON_EACH_DEVICE(Tuning);
 TEST_P(Tuning, LayersMadeAfterwardsUseTheWinnersAlsoThroughBytes) {
   const Linear before = make_layer();
   const TuningReport report = tune_up_to(9);
-  ASSERT_EQ(report.ranges.back().tokens, 16);
+  ASSERT_EQ(report.ranges.back().last_tokens, 16);
   options.cache = TuningCache::from_bytes(options.cache.to_bytes());
   const Linear after = make_layer();
   for (const TunedRange& range : report.ranges) {
-    EXPECT_FALSE(before.is_tuned(range.tokens));
-    EXPECT_TRUE(after.is_tuned(range.tokens));
+    EXPECT_FALSE(before.is_tuned(range.last_tokens));
+    EXPECT_TRUE(after.is_tuned(range.last_tokens));
     EXPECT_EQ(after.tactic(range.first_tokens).name(), range.tactic);
-    EXPECT_EQ(after.tactic(range.tokens).name(), range.tactic);
-    EXPECT_TRUE(passed(verify(after, weights, range.tokens)));
+    EXPECT_EQ(after.tactic(range.last_tokens).name(), range.tactic);
+    EXPECT_TRUE(passed(verify(after, weights, range.last_tokens)));
   }
   EXPECT_FALSE(after.is_tuned(17));
   EXPECT_EQ(after.tactic(17), before.tactic(17));
@@ -131,8 +131,9 @@ TEST(TuningKeys, DifferWhereverTheChoiceCan) {
          {LinearOptions{}, {.dependent_launch = false}, {.portable = true}, {.batch_invariant = true}})
       EXPECT_TRUE(problems.insert(detail::describe_problem(spec, options)).second) << describe(spec);
   }
-  EXPECT_FALSE(problems.contains(
-      detail::describe_problem(dense_schemes(64, 128).front(), {.cublas_workspace_size = 0})));
+  for (const LayerSpec& spec : {dense_schemes(64, 128).front(), LayerSpec{Scheme::parse("fp8"), 64, 128}})
+    EXPECT_NE(detail::describe_problem(spec, {.cublas_workspace_size = 0}),
+              detail::describe_problem(spec, {}));
 }
 
 }  // namespace

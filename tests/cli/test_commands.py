@@ -140,6 +140,23 @@ def test_bench_json(on_each_device):
         assert row["cublas_us"] is row["floor_us"] is None
 
 
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_bench_ranks(on_each_device, ranks):
+    arguments = ("bench", "--ranks", ranks, "--shape", "512x2048", "--m", "1,3", "--bias", "--untuned")
+    result = json.loads(on_each_device(*arguments, "--json"))
+    assert list(result) == ["device", "ranks", "placement", "transport", "rows"]
+    assert result["placement"].startswith(f"{ranks} ")
+    assert [row["m"] for row in result["rows"]] == [1, 3]
+    times = ("fused_us", "separate_us", "forward_us", "all_reduce_us")
+    assert min(row[time] for row in result["rows"] for time in times) > 0
+
+
+def test_bench_ranks_says_where_they_ran(garfish):
+    table = garfish("bench", "--ranks", 2, "--shape", "256x512", "--m", 2)
+    assert "Ranks: 2 threads on the CPU. Transport: the group's all-gather." in table
+    assert "with tuned tactics" in table
+
+
 def test_bench_sums_over_the_layers_of_a_checkpoint(garfish, tmp_path):
     garfish("sample-model", "-o", tmp_path / "model", "--hidden-size", 256, "--blocks", 3)
     garfish("quantize", tmp_path / "model", "-o", tmp_path / "checkpoint")
@@ -165,6 +182,8 @@ def test_bench_sums_over_the_layers_of_a_checkpoint(garfish, tmp_path):
         ("bench --shape 0x128", "must be NxK"),
         ("bench --shape 16777216x16777216", "cannot allocate"),
         ("bench --m 1,0", "--m"),
+        ("bench --ranks 9", "--ranks"),
+        ("bench --ranks 2 --only plain", "--ranks"),
         ("bench --model llama3-7b", "must be llama3-8b, llama3-70b, "),
         ("bench --dtype f32", "must be f16 or bf16"),
         ("sample-model -o unused --hidden-size 100", "multiple of 64"),
@@ -185,3 +204,10 @@ def test_info_gives_a_reason_for_each_component(garfish):
 def test_an_unusable_device_is_an_error(garfish, checkpoint):
     assert "unknown device 'tpu'" in garfish.on("tpu").error("verify", checkpoint)
     assert "cuda:99" in garfish.on("cuda:99").error("verify", checkpoint)
+
+
+@pytest.mark.parametrize("option", ["--scheme", "--device", "--dtype"])
+def test_an_unknown_word_is_a_usage_error(garfish, option):
+    result = garfish.on(None).attempt("bench", option, "nonsense")
+    assert result.returncode == 2
+    assert option in result.stderr

@@ -94,7 +94,7 @@ def test_an_older_file_with_zero_points_of_zero(write, expect_weights):
     folder = write(layer, "float-quantized", FP8, FP8, quantization_status="frozen")
     config = folder / "config.json"
     config.write_text(config.read_text().replace("quantization_config", "compression_config"))
-    assert expect_weights(folder, {UP: layer})["activations"] == "fp8_static"
+    assert expect_weights(folder, {UP: layer})["input_rounding"] == "fp8_static"
 
 
 def test_mixed_precision(garfish, tmp_path, expect_weights):
@@ -125,7 +125,7 @@ def test_mixed_precision(garfish, tmp_path, expect_weights):
 )
 def test_activations(write, expect_weights, run_layer, layer, weights, inputs, rounding):
     folder, x = write(layer, None, weights, inputs), gaussian(3, layer.weights.shape[1])
-    assert expect_weights(folder, {UP: layer})["activations"] == rounding
+    assert expect_weights(folder, {UP: layer})["input_rounding"] == rounding
     exact = run_layer(folder, UP, x, "--weight-only")
     assert_product(exact, x, layer.weights, 0, "f16")
     error = np.linalg.norm(run_layer(folder, UP, x) - exact.astype(float)) / np.linalg.norm(

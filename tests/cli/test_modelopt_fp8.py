@@ -55,7 +55,7 @@ def export(tmp_path):
 def test_algorithms(export, expect_weights, run_layer, layer, algorithm, scheme, rounding):
     folder, x = export({UP: layer}, algorithm), gaussian(3, layer.weights.shape[1])
     report = expect_weights(folder, {UP: layer})
-    assert (report["scheme"], report["activations"]) == (scheme, rounding)
+    assert (report["scheme"], report["input_rounding"]) == (scheme, rounding)
     exact = (x * layer.parts.get("pre_quant_scale", 1)) @ layer.weights.T
     bound = {"none": 2**-10, "nvfp4": 2**-2}.get(rounding, 2**-4)
     assert np.linalg.norm(run_layer(folder, UP, x) - exact) < bound * np.linalg.norm(exact)
@@ -181,7 +181,7 @@ BF16_BITS = (positive(2, 3).view(np.uint32) >> 16).astype(np.uint16)
 )
 def test_fp8(garfish, tmp_path, expect_weights, layer, settings, rounding):
     folder = write_checkpoint(tmp_path / "model", settings, {UP: layer})
-    assert expect_weights(folder, {UP: layer})["activations"] == rounding
+    assert expect_weights(folder, {UP: layer})["input_rounding"] == rounding
     garfish("verify", folder, "--m", 2, "--tp", 3)
 
 

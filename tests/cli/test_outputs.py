@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from model_files import gaussian, load, quantized_layers, write_model
+from model_files import UP, gaussian, load, quantized_layers, write_model
+from safetensors.numpy import save_file
 
 
 def snapshot(folder):
@@ -64,6 +65,20 @@ def test_a_file_is_replaced_only_by_force(garfish, checkpoint, output):
     assert output.read_text() == "earlier work"
     garfish("dequantize", checkpoint, "-o", output, "--force")
     assert "lm_head.weight" in load(output)
+
+
+def test_force_spares_the_inputs(garfish, checkpoint, tmp_path):
+    x, link = tmp_path / "x", tmp_path / "link"
+    save_file({f"{UP}.x": gaussian(1, 256)}, x)
+    link.symlink_to(checkpoint / "model.safetensors")
+    before = snapshot(tmp_path)
+    for command in (
+        ["dequantize", "-o", link],
+        ["run", "--input", x, "-o", link],
+        ["run", "--input", x, "-o", x],
+    ):
+        assert "is one of the inputs" in garfish.error(*command, checkpoint, "--force")
+    assert snapshot(tmp_path) == before
 
 
 def test_force_spares_what_is_not_an_earlier_output(garfish, model, checkpoint, tmp_path):

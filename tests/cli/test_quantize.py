@@ -54,6 +54,7 @@ def test_everything_else_is_kept(garfish, tmp_path, output):
     (model / "tokenizer.model").symlink_to(tmp_path / "blob")
     (model / "pytorch_model.bin").write_text("a second copy of the weights")
     (model / "onnx").mkdir()
+    (model / "value_head.safetensors").write_text("weights that are not the model's")
     report = garfish("quantize", model, "-o", output)
 
     tensors = load(output / "model.safetensors")
@@ -68,7 +69,7 @@ def test_everything_else_is_kept(garfish, tmp_path, output):
     assert {path.name for path in output.iterdir()} == {"config.json", "model.safetensors", "tokenizer.model"}
     assert not (output / "tokenizer.model").is_symlink()
     assert (output / "tokenizer.model").read_bytes() == b"\0pieces"
-    assert "Not copied: onnx, pytorch_model.bin" in report
+    assert "Not copied: onnx, pytorch_model.bin, value_head.safetensors\n" in report
     for name, reason in [("lm_head", "head"), ("model.embed_tokens", "embedding"), ("positions", "weight")]:
         assert re.search(f" dense .* {reason}$", report_row(report, name))
 
@@ -153,6 +154,12 @@ def test_skip(garfish, model, output, pattern):
     assert report_row(report, DOWN).endswith("skipped")
 
 
+def test_a_layer_without_a_number_is_a_target_beside_numbered_ones(garfish, tmp_path, output):
+    model = write_model(tmp_path / "model", {f"{name}.weight": gaussian(8, 128) for name in ("fc", "fc1")})
+    garfish("quantize", model, "-o", output, "--include", "fc*")
+    assert "Verified 2 layers" in garfish("verify", output)
+
+
 def test_include_never_takes_embeddings_or_the_head(garfish, tmp_path, output):
     names = ["net.0.fc(1)", "net.10.fc(1)", "mixer", "net.wte", "embed_out"]
     model = write_model(
@@ -210,8 +217,21 @@ def test_names_from_files_stay_text(garfish, tmp_path, output):
         assert text.replace("\n", "").isprintable()
 
 
-def test_thousands_of_blocks_can_be_read_back(garfish, tmp_path, output):
-    tensors = {f"layers.{index}.mlp.up_proj.weight": gaussian(1, 16) for index in range(2000)}
+@pytest.mark.parametrize(
+    ("blocks", "most_bytes"),
+    [(range(2000), 300), ([*range(1, 110), *range(111, 1207)], 500), (range(0, 4000, 2), 10000)],
+    ids=["all", "gaps", "even"],
+)
+def test_thousands_of_blocks_are_targeted_exactly_and_read_back(
+    garfish, tmp_path, output, blocks, most_bytes
+):
+    tensors = {f"layers.{index}.mlp.up_proj.weight": gaussian(1, 16) for index in blocks}
     garfish("quantize", write_model(tmp_path / "model", tensors), "-o", output)
+    config = json.loads((output / "config.json").read_text())
+    targets = config["quantization_config"]["config_groups"]["group_0"]["targets"]
+    # Each layer is matched with these, so they must not grow with the blocks where that can be helped.
+    assert sum(map(len, targets)) < most_bytes
+    pattern = re.compile("|".join(target.removeprefix("re:") for target in targets))
+    assert [index for index in range(11000) if pattern.match(f"layers.{index}.mlp.up_proj")] == list(blocks)
     garfish("dequantize", output, "-o", tmp_path / "dense")
     assert load(tmp_path / "dense").keys() == tensors.keys()

@@ -179,4 +179,4 @@ def test_damaged_shards(garfish, model, output):
     assert "not a file of its folder" in error(good | {"x": str(model / "part-0.safetensors")})
     assert "lists no tensors" in error({})
     del good[f"{UP}.bias"]
-    assert f"'{UP}.bias' is not in model.safetensors.index.json" in error(good)
+    assert f"'{UP}.bias' is not in 'model.safetensors.index.json'" in error(good)

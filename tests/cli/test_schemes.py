@@ -10,8 +10,8 @@ BENCH = ("bench", "--shape", "144x384", "--m", 2)
 @pytest.mark.parametrize(
     ("options", "described"),
     [
-        ("w4a16 --zeros offset --act-order", "w4a16 g128 offset"),
-        ("w4a8 --zeros point --input-rounding static --pre-scale --bias", "w4a8 g128 zp x-static"),
+        ("w4a16 --zero-kind offset --act-order", "w4a16 g128 offset"),
+        ("w4a8 --zero-kind point --input-rounding fp8_static --pre-scale --bias", "w4a8 g128 zp x-static"),
         ("fp8 --scale-per block --rounded-input", "fp8 128x128 x-g128"),
         ("fp8a16 --scale-per tensor --dtype f16", "fp8a16 tensor"),
         ("nvfp4 --rounded-input", "nvfp4"),
@@ -36,9 +36,9 @@ def test_one_column_alone(on_each_device, calls, key):
     ("options", "words"),
     [
         ("w4a16 --scale-per block", "w4a16 weights have no --scale-per"),
-        ("fp8a16 --input-rounding token", "fp8a16 weights have no --input-rounding"),
+        ("fp8a16 --input-rounding fp8_per_token", "fp8a16 weights have no --input-rounding"),
         ("nvfp4 --group-size 32", "nvfp4 weights have no --group-size"),
-        ("fp8 --zeros point", "fp8 weights have no --zeros"),
+        ("fp8 --zero-kind point", "fp8 weights have no --zero-kind"),
         ("fp8 --group-size 64", "group size 64"),
         ("bf16 --act-order", "input order"),
         ("w4a16 --rounded-input", "round"),

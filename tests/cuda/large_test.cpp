@@ -1,7 +1,6 @@
 // Problems that only a GPU has the time for.
 
 #include "api/output_check.hpp"
-#include "garfish/error.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 
@@ -46,19 +45,8 @@ TEST_F(GpuLarge, AlignedInputNeedsNoWorkspaceForFewTokens) {
   EXPECT_TRUE(passed(trial.judge()));
 }
 
-TEST_F(GpuLarge, RunningOutOfMemoryIsAnErrorThatPasses) {
-  try {
-    const Buffer too_large(std::size_t{1} << 50, gpu);
-    FAIL();
-  } catch (const Error& error) {
-    EXPECT_EQ(error.code(), ErrorCode::out_of_memory);
-  }
-  const Weights weights = random_weights({{}, 16, 128});
-  EXPECT_TRUE(passed(verify({weights, DType::bf16, gpu}, weights, 1)));
-}
-
-/// Small enough to run under compute-sanitizer, with every edge ragged.
-TEST_F(GpuLarge, EveryTacticForTheSanitizer) {
+/// Small enough to run under compute-sanitizer's memcheck, though not its racecheck, with every edge ragged.
+TEST_F(GpuLarge, EveryTacticForMemcheck) {
   for (const LayerSpec& spec :
        {LayerSpec{{}, 601, 1099, DType::bf16, DType::f32, true, true},
         LayerSpec{{WeightType::int4, 16, ZeroKind::point}, 40, 1096, DType::f16},

@@ -1,10 +1,12 @@
 // Calls keep stream order and their bits, in graphs, in chains and beside other work.
 
 #include <array>
+#include <future>
 #include <thread>
 #include <utility>
 
 #include "api/output_check.hpp"
+#include "cuda/partition.hpp"
 #include "streams.hpp"
 #include "support/allocations.hpp"
 #include "support/environment.hpp"
@@ -98,6 +100,7 @@ void expect_first_call_to_be_captured(const Scheme& scheme) {
         ASSERT_TRUE(bytes_of(y.buffer()) == bytes_of(eager.buffer())) << tokens << " rows, replay " << replay;
       }
       EXPECT_TRUE(passed(detail::OutputCheck(weights, x.view(), 1, every_output)(y.view())));
+      EXPECT_EQ(cudaGetLastError(), cudaSuccess) << tokens << " rows";
     }
   }
 }
@@ -187,9 +190,14 @@ TEST_F(GpuOrdering, TwoStreamsShareALayer) {
   expect_two_streams_to_share_a_layer(make_stream().get(), make_stream().get());
 }
 
-TEST_F(GpuOrdering, TwoStreamsShareALayerOnSixteenMultiprocessors) {
-  const Partition partition(16);
-  expect_two_streams_to_share_a_layer(partition.make_stream().get(), partition.make_stream().get());
+TEST_F(GpuOrdering, TwoStreamsShareALayerOnAnEighthOfTheGpu) {
+  const auto partition = detail::gpu::Partition::divide(0, 8).front();
+  const auto stream_in_partition = [&] {
+    partition->enter();
+    return make_stream();
+  };
+  expect_two_streams_to_share_a_layer(std::async(std::launch::async, stream_in_partition).get().get(),
+                                      std::async(std::launch::async, stream_in_partition).get().get());
 }
 
 }  // namespace

@@ -19,6 +19,8 @@ Graph::Graph(const std::function<void(Stream)>& enqueue) {
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, captured), "instantiate a graph");
   executable_.reset(executable);
+  check(cudaGraphUpload(executable, stream.get()), "upload a graph");
+  check(cudaStreamSynchronize(stream.get()), "upload a graph");
 }
 
 void Graph::launch(Stream stream) const {
@@ -35,26 +37,22 @@ void MemoryLoad::add() const {
 #define GARFISH_CALL_DRIVER(function, ...) \
   EXPECT_EQ(GARFISH_DRIVER_FUNCTION(function)(__VA_ARGS__), CUDA_SUCCESS)
 
-Partition::Partition(unsigned multiprocessors) {
-  CUdevResource whole{};
-  CUdevResource part{};
-  CUdevResourceDesc description = nullptr;
-  unsigned parts = 1;
-  check(cudaSetDevice(0), "start the GPU");
-  GARFISH_CALL_DRIVER(cuDeviceGetDevResource, 0, &whole, CU_DEV_RESOURCE_TYPE_SM);
-  GARFISH_CALL_DRIVER(cuDevSmResourceSplitByCount, &part, &parts, &whole, nullptr, 0, multiprocessors);
-  GARFISH_CALL_DRIVER(cuDevResourceGenerateDesc, &description, &part, 1);
-  GARFISH_CALL_DRIVER(cuGreenCtxCreate, &context_, description, 0, CU_GREEN_CTX_DEFAULT_STREAM);
+MappedPage::MappedPage(Device device) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device.index()};
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  CUmemGenericAllocationHandle memory = 0;
+  GARFISH_CALL_DRIVER(cuMemCreate, &memory, size, &properties, 0);
+  GARFISH_CALL_DRIVER(cuMemAddressReserve, &address_, size, 0, 0, 0);
+  GARFISH_CALL_DRIVER(cuMemMap, address_, size, 0, memory, 0);
+  GARFISH_CALL_DRIVER(cuMemRelease, memory);
+  GARFISH_CALL_DRIVER(cuMemSetAccess, address_, size, &access, 1);
 }
 
-Partition::~Partition() {
-  GARFISH_CALL_DRIVER(cuGreenCtxDestroy, context_);
-}
-
-detail::gpu::OwnedStream Partition::make_stream() const {
-  CUstream stream = nullptr;
-  GARFISH_CALL_DRIVER(cuGreenCtxStreamCreate, &stream, context_, CU_STREAM_NON_BLOCKING, 0);
-  return detail::gpu::OwnedStream(stream);
+MappedPage::~MappedPage() {
+  GARFISH_CALL_DRIVER(cuMemUnmap, address_, size);
+  GARFISH_CALL_DRIVER(cuMemAddressFree, address_, size);
 }
 
 Matrix row_block(const Tensor& tensor, std::int64_t index, std::int64_t count) {

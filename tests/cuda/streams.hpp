@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <bit>
 #include <functional>
 
 #include "cuda/runtime.hpp"
@@ -32,18 +33,19 @@ class MemoryLoad {
   detail::gpu::OwnedStream stream_ = detail::gpu::make_stream();
 };
 
-/// Some of the first GPU's multiprocessors, as a green context.
-class Partition {
+/// Memory from the driver's virtual memory interface, and not from `cudaMalloc`.
+class MappedPage {
  public:
-  explicit Partition(unsigned multiprocessors);
-  Partition(const Partition&) = delete;
-  Partition& operator=(const Partition&) = delete;
-  ~Partition();
+  explicit MappedPage(Device device);
+  MappedPage(const MappedPage&) = delete;
+  MappedPage& operator=(const MappedPage&) = delete;
+  ~MappedPage();
 
-  [[nodiscard]] detail::gpu::OwnedStream make_stream() const;
+  [[nodiscard]] void* data() const { return std::bit_cast<void*>(address_); }
 
  private:
-  CUgreenCtx context_ = nullptr;
+  static constexpr std::size_t size = std::size_t{2} << 20;
+  CUdeviceptr address_ = 0;
 };
 
 /// Rows `index * count` to `(index + 1) * count` of a tensor.

@@ -5,11 +5,9 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
-hub = pytest.importorskip("huggingface_hub")
 load_file = pytest.importorskip("safetensors.torch").load_file
 save_file = pytest.importorskip("safetensors.torch").save_file
 
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 METHODS = ["absmax", "minmax", "search", "search --symmetric"]
 
 # 128 does not divide the hidden size, so each checkpoint has two group sizes.
@@ -148,14 +146,6 @@ def test_loading_with_another_head(garfish, tmp_path, model_type, saved_by, load
     check_round_trip(
         garfish, save_random_model(tmp_path / "model", model_type, saved_by), tmp_path, loaded_by
     )
-
-
-@pytest.fixture(scope="module")
-def real_model():
-    try:
-        return hub.snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"cannot get {REAL_MODEL}: {error}")
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a16"])

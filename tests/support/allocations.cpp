@@ -13,6 +13,16 @@ std::int64_t garfish::testing::allocation_count() {
   return count;
 }
 
+#ifdef GARFISH_SANITIZED
+
+// A sanitizer brings its own operator new, and checks less without it.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): it looks this up by name.
+extern "C" void __sanitizer_malloc_hook(const volatile void* /*memory*/, std::size_t /*size*/) {
+  ++count;
+}
+
+#else
+
 // The standard library's forms for arrays and std::nothrow call these.
 
 void* operator new(std::size_t size) {
@@ -28,3 +38,5 @@ void operator delete(void* memory) noexcept {
 void operator delete(void* memory, std::size_t /*size*/) noexcept {
   std::free(memory);
 }
+
+#endif

@@ -12,6 +12,7 @@
 #include "api/backends.hpp"
 #include "api/output_check.hpp"
 #include "core/random.hpp"
+#include "weights/float_quantizer.hpp"
 
 namespace garfish::testing {
 namespace {
@@ -29,11 +30,6 @@ Tensor random_codes(const LayerSpec& spec, std::uint64_t seed) {
       std::ranges::replace(buffer.bytes(), nan, nan & std::byte{0x80});
   }
   return codes;
-}
-
-DType scale_dtype_of(const Scheme& scheme, DType otherwise) {
-  if (scheme.weight_type == WeightType::nvfp4) return DType::e4m3;
-  return scheme.weight_type == WeightType::mxfp4 ? DType::e8m0 : otherwise;
 }
 
 /// Shuffled, with the padding among the inputs.
@@ -107,7 +103,7 @@ Weights weights_of(const Scheme& scheme, std::int64_t outputs, std::int64_t inpu
            {detail::has_integer_codes(scheme) ? signed_integer : scheme.dtype(), outputs, inputs, level_at});
   set_part(
       weights, &Weights::scales,
-      {scale_dtype_of(scheme, DType::f32), scheme.scale_rows(outputs), scheme.group_count(inputs), scale_at});
+      {scheme.scale_dtype(DType::f32), scheme.scale_rows(outputs), scheme.group_count(inputs), scale_at});
   return weights;
 }
 
@@ -145,7 +141,7 @@ std::vector<LayerSpec> float_schemes(std::int64_t outputs, std::int64_t inputs) 
   for (const Scheme& scheme : schemes) {
     for (const DType dtype : {DType::f16, DType::bf16}) {
       const DType scale_dtype = scheme.weight_type == WeightType::int4 ? DType::f16 : DType::f32;
-      specs.push_back({scheme, outputs, inputs, dtype, scale_dtype_of(scheme, scale_dtype)});
+      specs.push_back({scheme, outputs, inputs, dtype, scheme.scale_dtype(scale_dtype)});
     }
   }
   return specs;

@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "checkpoint/file.hpp"
+#include "files/file.hpp"
 #include "garfish/error.hpp"
 
 namespace garfish::testing {

@@ -49,7 +49,7 @@ TEST(Exploration, TimesTheSeedsFirstAndThenEverySettingOnce) {
   }
 }
 
-TEST(Exploration, WalksDownhillLongBeforeItHasSeenEverything) {
+TEST(Exploration, WalksDownhillWellBeforeItHasSeenEverything) {
   const SettingSpace space{{1, {values_below(600), values_below(50), values_below(10)}}};
   const Setting best{1, {310, 20, 7}};
   const auto time = [&](const Setting& setting) {

@@ -151,6 +151,17 @@ TEST_F(Store, AFileThatCannotBeWrittenCostsAWarning) {
   EXPECT_EQ(read("read-only.json"), format_cache({}));
 }
 
+TEST_F(Store, WhatIsOnlyInMemoryIsNotCalledSaved) {
+  write("cache.json", format_cache({}));
+  permissions(file(), std::filesystem::perms::owner_read);
+  TuningStore store(file());
+  EXPECT_FALSE(store.record(some_key, some_choices));
+  EXPECT_FALSE(store.record(some_key, {}));
+  permissions(file(), std::filesystem::perms::owner_all);
+  EXPECT_TRUE(store.record(some_key, {}));
+  EXPECT_EQ(read_cache_file(file()), (CacheEntries{{some_key, some_choices}}));
+}
+
 TEST_F(Store, EntriesForOtherHardwareAreReportedOnceAndKept) {
   write("cache.json", version_1_sample);
   const TuningKey here{some_key.problem, "another GPU"};

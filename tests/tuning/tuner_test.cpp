@@ -68,8 +68,8 @@ class Tuner : public ::testing::Test {
 
 TEST_F(Tuner, TunesOnlyTheRangesOfListedTokenCounts) {
   const TuningReport report = tune(fastest_is("1"), {.max_tokens = 1, .tokens = {512, 3, 4}});
-  EXPECT_THAT(report.ranges,
-              ::testing::ElementsAre(Field(&TunedRange::tokens, 4), Field(&TunedRange::tokens, 512)));
+  EXPECT_THAT(report.ranges, ::testing::ElementsAre(Field(&TunedRange::last_tokens, 4),
+                                                    Field(&TunedRange::last_tokens, 512)));
   EXPECT_TRUE(report.complete);
 }
 
@@ -86,11 +86,11 @@ TEST_F(Tuner, FindsTheFastestOfEachRangeWhateverTheTimesAre) {
     ASSERT_TRUE(report.complete);
     std::int64_t previous = 0;
     for (const TunedRange& range : report.ranges) {
-      ASSERT_EQ(range.tactic, winners.at(range.tokens));
+      ASSERT_EQ(range.tactic, winners.at(range.last_tokens));
       ASSERT_GT(range.first_tokens, previous);
-      ASSERT_LE(range.first_tokens, range.tokens);
+      ASSERT_LE(range.first_tokens, range.last_tokens);
       ASSERT_LT(previous, max_tokens);
-      previous = range.tokens;
+      previous = range.last_tokens;
     }
     ASSERT_GE(previous, max_tokens);
   }

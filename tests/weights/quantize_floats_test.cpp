@@ -157,7 +157,7 @@ TEST_P(QuantizeFloatsAnywhere, SampleWeightsHaveTheirSpec) {
   for (const char* name : {"w4a8", "fp8", "nvfp4", "mxfp4a16"}) {
     for (const bool has_extras : {false, true}) {
       LayerSpec spec{Scheme::parse(name), 24, 200, DType::f16};
-      spec.scale_dtype = detail::scale_dtype_for(spec.scheme, DType::f32);
+      spec.scale_dtype = spec.scheme.scale_dtype(DType::f32);
       spec.has_pre_scale = spec.has_bias = spec.has_channel_scale = has_extras;
       spec.pre_scale_dtype = has_extras ? DType::bf16 : DType::f32;
       spec.order_length = has_extras ? 270 : 0;

@@ -105,6 +105,24 @@ TEST_P(RawLayouts, HoldWhatWi4a16Writes) {
   EXPECT_EQ(bytes_of(written(weights.codes, RawLayout::wi4a16)), bytes_of(pairs.buffer()));
 }
 
+TEST_P(RawLayouts, SwizzledScalesComeOutOfTheirTiles) {
+  // Two tiles by two. A byte holds the number of its tile, and its place in its 16-byte line.
+  const Tensor raw(
+      DType::uint8, 4, 512,
+      [](std::int64_t tile, std::int64_t byte) { return static_cast<float>(16 * tile + byte % 16); },
+      device());
+  const Tensor scales(DType::e4m3, 170, 6, device());
+  from_swizzled_scales(raw.buffer().bytes(), scales.view());
+  const Tensor expected(DType::uint8, 170, 6, [](std::int64_t row, std::int64_t group) {
+    const std::int64_t tile = row / 128 * 2 + group / 4;
+    const std::int64_t place = row % 128 / 32 * 4 + group % 4;
+    return static_cast<float>(16 * tile + place);
+  });
+  EXPECT_EQ(bytes_of(scales.buffer()), bytes_of(expected.buffer()));
+  EXPECT_THAT([&] { from_swizzled_scales(raw.buffer().bytes().first(1020), scales.view()); },
+              refuses(ErrorCode::invalid_argument, "has 1020 bytes but the scales fill 2048"));
+}
+
 TEST_P(RawLayouts, AllocateNothing) {
   const Tensor codes(DType::int4, 4, 64, device());
   const Buffer raw = written(codes.view(), RawLayout::sm80);

@@ -6,6 +6,7 @@
 
 #include "cuda/input/staging.hpp"
 #include "cuda/ptx/control.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/pairs.cuh"
 
 // The ways to read a row of x. Each has `run_at(position)`, and `largest()` of a thread's share of the row.
@@ -115,9 +116,10 @@ class GatherSource {
     if (!in_shared) return;
     extern __shared__ uint4 shared_row[];
     wait_for_previous_kernel();
-#pragma unroll 2
+#pragma unroll 4
     for (int input = first_position(); input < staging.x.columns; input += position_step())
-      shared_row[input / Run::length] = load<uint4>(row_ + input);
+      copy_16_async_if(true, shared_address(shared_row + input / Run::length), row_ + input);
+    wait_for_copies();
     __syncthreads();
     row_ = reinterpret_cast<const Element*>(shared_row);
   }

@@ -218,8 +218,10 @@ void launch_staging(Staging staging, DType activation_dtype, int multiprocessors
   const int threads = has_few_tokens
                           ? least_threads
                           : std::clamp(round_up(runs / thread_runs, warp_lanes), least_threads, most_threads);
+  // Gathering is slow enough to be worth more blocks than fit at once, unless each must read the whole row.
+  const int most_blocks = multiprocessors * (kernel == kernels.gather && !needs_whole_row(staging) ? 4 : 1);
   const auto slices = static_cast<int>(
-      has_few_tokens ? std::min<std::int64_t>(ceil_div(runs, threads), multiprocessors / x.rows) : 1);
+      has_few_tokens ? std::min<std::int64_t>(ceil_div(runs, threads), most_blocks / x.rows) : 1);
   bool in_shared =
       kernel == kernels.gather && has_whole_runs && !has_few_tokens && x.columns * 2 <= most_shared_row_bytes;
   launch_kernel(kernel,

@@ -24,6 +24,7 @@ namespace garfish::detail::gpu {
 template <class Format, class Element, BatchTile Tile, class Loop>
 struct Batch {
   using Loader = TmaLoader<Format, Tile.tokens, Loop::input>;
+  static constexpr int tokens = Tile.tokens;
   static constexpr int threads = Tile.threads();
   static constexpr int blocks_per_multiprocessor = Tile.blocks_per_multiprocessor;
   static constexpr int loader_registers = Tile.loader_registers();
@@ -80,6 +81,7 @@ __global__ void __launch_bounds__(Config::threads, Config::blocks_per_multiproce
   if (warp == Config::consumer_warps + 1) Config::Loader::prefetch_weights(params, maps);
   const SharedMemory shared(params.shared);
   shared.initialize_barriers(warp, Config::Loader::arrivals, Config::consumer_warps);
+  if (is_paired<Config::tokens>(params)) Pair::join(shared);
   if (!params.weights.settled) wait_for_previous_kernel();
 
   if (warp >= Config::consumer_warps) {
@@ -88,6 +90,7 @@ __global__ void __launch_bounds__(Config::threads, Config::blocks_per_multiproce
       Config::Loader::load_weights(params, maps, Ring(shared));
     } else if (warp == Config::consumer_warps + 1) {
       Config::Loader::load_activations(params, maps, Ring(shared));
+      if (is_paired<Config::tokens>(params)) Pair::leave();
     }
   } else {
     grow_warpgroup_registers<Config::consumer_registers>();

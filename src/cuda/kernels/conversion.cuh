@@ -25,21 +25,37 @@ struct Conversion {
   /// `negated_zeros` of the middle code.
   static constexpr std::uint32_t negated_middles =
       sign_bits | pair_of_powers<Element>(Format::bits - 1 + unit_exponent, Format::bits - 1 + unit_exponent);
+  /// The same two for `recentered` codes.
+  static constexpr std::uint32_t byte_magnifiers =
+      pair_of_powers<Element>(largest_exponent, largest_exponent);
+  static constexpr std::uint32_t negated_centers =
+      sign_bits | pair_of_powers<Element>(4 + unit_exponent, 4 + unit_exponent);
+
+  /// The even or the odd bytes of a word.
+  static __device__ __forceinline__ std::uint32_t tiny_bytes(std::uint32_t word, int parity) {
+    return __byte_perm(word, 0, parity == 0 ? 0x4240 : 0x4341);
+  }
+
+  /// The four 4-bit codes of the even or the odd channel, each in a byte and moved so that its zero point is
+  /// 16. None becomes negative, so no byte borrows from the next.
+  static __device__ __forceinline__ std::uint32_t recentered(std::uint32_t word, std::uint32_t points,
+                                                             int parity) {
+    const std::uint32_t change = 0x10101010 - __byte_perm(points, 0, 0x1111 * parity);
+    return ((word & 0x0F0F0F0FU << 4 * parity) >> 4 * parity) + change;
+  }
 
   /// Register `reg` of the step whose words these are.
   static __device__ __forceinline__ std::uint32_t tiny_codes(const std::uint32_t* words, int reg) {
     if constexpr (Format::bits == 4) {
       return words[0] >> 8 * (reg / 2) & 0x000F000FU << 4 * (reg % 2);
     } else {
-      return __byte_perm(words[reg / 2], 0, reg % 2 == 0 ? 0x4240 : 0x4341);
+      return tiny_bytes(words[reg / 2], reg % 2);
     }
   }
 
   /// From the bytes of the even and the odd channel's zero points.
   static __device__ __forceinline__ std::uint32_t negated_zeros(std::uint32_t points) {
-    constexpr std::uint32_t negating_magnifiers =
-        sign_bits | pair_of_powers<Element>(largest_exponent, largest_exponent);
-    return pair_multiply<Element>(__byte_perm(points, 0, 0x4140), negating_magnifiers);
+    return pair_multiply<Element>(__byte_perm(points, 0, 0x4140), sign_bits | byte_magnifiers);
   }
 };
 

@@ -35,7 +35,7 @@ class Fp8Loop {
       ring.wait_for_activations();
       // This needs no fence. Every load from that stage has fed a sum.
       if (releases) ptx::mbarrier_arrive(ring.previous_empty_barrier());
-      releases = lane_index() == 0;
+      releases = ring.shared().arrives();
 #pragma unroll
       for (int tile = 0; tile + 1 < Tile.warp_tiles; ++tile)
         multiply_tile(sums[tile], ring, reader, first_half, [&] { return read(ring, tile + 1); });

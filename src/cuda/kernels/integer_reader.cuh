@@ -19,22 +19,25 @@ class TileReader<IntegerFormat<Bits>, Element, Records> {
           tile.data + (step == 0 ? Format::tile_code_bytes : weights.record_offsets[step]);
       const std::byte* zeros = record + PackedLayout::record_scale_bytes;
       scales_ = load<std::uint32_t>(record + lane.wide_pair);
-      if constexpr (!Records.symmetric) {
-        if (weights.zero_kind == ZeroKind::point) {
-          negated_zeros_ = Convert::negated_zeros(load<std::uint16_t>(zeros + lane.byte_pair));
-        }
-        if (weights.zero_kind == ZeroKind::offset) offsets_ = load<std::uint32_t>(zeros + lane.wide_pair);
+      if (Records == point_records || (Records.points && weights.zero_kind == ZeroKind::point)) {
+        points_ = load<std::uint16_t>(zeros + lane.byte_pair);
+        negated_zeros_ = Convert::negated_zeros(points_);
       }
+      if (Records.offsets && weights.zero_kind == ZeroKind::offset)
+        offsets_ = load<std::uint32_t>(zeros + lane.wide_pair);
     }
   }
 
   /// Scaled and offset, with one rounding.
   [[nodiscard]] __device__ __forceinline__ WeightFragment rounded_weights(int step) const {
-    if constexpr (Records.symmetric && !is_half<Element>) {
-      // Both constants are powers of two, so they take the scale without rounding, and one FMA does it all.
-      // With any other zero point that would shift whole groups. In f16 the magnified scale would overflow.
-      return multiply_add<Element>(tiny_codes(step), pair_multiply<Element>(scales_, Convert::magnifiers),
-                                   pair_multiply<Element>(scales_, negated_zeros_));
+    if constexpr (Records == symmetric_records && !is_half<Element>) {
+      return in_one_step(tiny_codes(step), Convert::magnifiers, Convert::negated_middles);
+    } else if constexpr (Records == point_records && Bits == 4 && !is_half<Element>) {
+      const std::uint32_t word = *chunk_.words_of<Format>(step);
+      const std::uint32_t bytes[] = {Convert::recentered(word, points_, 0),
+                                     Convert::recentered(word, points_, 1)};
+      return in_one_step(make_fragment([&](int reg) { return Convert::tiny_bytes(bytes[reg % 2], reg / 2); }),
+                         Convert::byte_magnifiers, Convert::negated_centers);
     } else {
       const WeightFragment levels =
           multiply_add<Element>(tiny_codes(step), Convert::magnifiers, negated_zeros_);
@@ -50,7 +53,17 @@ class TileReader<IntegerFormat<Bits>, Element, Records> {
     return make_fragment([&](int reg) { return Convert::tiny_codes(chunk_.words_of<Format>(step), reg); });
   }
 
+  /// Both constants are powers of two, so they take the scale without rounding, and one FMA does it all. With
+  /// any other zero point that would shift whole groups. In f16 the magnified scale would overflow.
+  [[nodiscard]] __device__ __forceinline__ WeightFragment in_one_step(const WeightFragment& tiny,
+                                                                      std::uint32_t magnifiers,
+                                                                      std::uint32_t negated_zeros) const {
+    return multiply_add<Element>(tiny, pair_multiply<Element>(scales_, magnifiers),
+                                 pair_multiply<Element>(scales_, negated_zeros));
+  }
+
   Chunk chunk_;
+  std::uint32_t points_ = 0;
   std::uint32_t negated_zeros_ = Convert::negated_middles;
   std::uint32_t scales_ = 0;
   std::uint32_t offsets_ = 0;

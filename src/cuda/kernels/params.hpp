@@ -24,15 +24,17 @@ inline constexpr int tile_epilogue_bytes = tile_channels * sizeof(ChannelEpilogu
 
 /// What a kernel assumes of a tile's records. The more it assumes, the fewer instructions a weight takes.
 struct RecordKind {
-  int steps;  ///< No group is shorter than this many steps.
-  bool symmetric;
+  int steps;     ///< No group is shorter than this many steps.
+  bool points;   ///< They may have zero points.
+  bool offsets;  ///< They may have offsets.
 
   friend constexpr bool operator==(RecordKind, RecordKind) = default;
 };
 
-inline constexpr RecordKind symmetric_records{.steps = 4, .symmetric = true};
-inline constexpr RecordKind coarse_records{.steps = 4, .symmetric = false};
-inline constexpr RecordKind fine_records{.steps = 1, .symmetric = false};
+inline constexpr RecordKind symmetric_records{.steps = 4, .points = false, .offsets = false};
+inline constexpr RecordKind point_records{.steps = 4, .points = true, .offsets = false};
+inline constexpr RecordKind coarse_records{.steps = 4, .points = true, .offsets = true};
+inline constexpr RecordKind fine_records{.steps = 1, .points = true, .offsets = true};
 
 /// Partial sums travel between blocks in pieces of up to 4 octets, to share the cost of addressing them.
 constexpr int octets_per_piece(int octets) {
@@ -132,12 +134,15 @@ struct Destination {
   Exchange exchange;  ///< If it has ranks, their inboxes take the place of `data`.
 };
 
+/// Narrower kernels read too few activations to gain from sharing them.
+inline constexpr int least_paired_tokens = 128;
+
 /// The output is cut into patches, a run of channel tiles by a block of tokens. The blocks of a cluster share
-/// a patch and divide the inputs.
+/// a patch and divide the inputs, unless they are a pair.
 struct Schedule {
   EvenSplit channel_tiles;
   EvenSplit input_tiles;
-  int channel_blocks;
+  int channel_blocks;  ///< A pair's two count as one.
   int token_blocks;
   int block_tokens;  ///< What a block loads. The rest of a kernel's tokens are stale bytes, and never stored.
   int split;
@@ -146,6 +151,7 @@ struct Schedule {
   int clusters;
   int stages_in_flight;  ///< The most stages of weights that a block asks for at a time.
   bool fits_in_ring;     ///< A block loads all that it needs without reusing a stage.
+  bool paired;  ///< Two blocks take neighbouring patches, and each loads half of the activations for both.
 };
 
 struct Barriers {
@@ -153,6 +159,7 @@ struct Barriers {
   std::uint64_t activations_landed[max_stages];
   std::uint64_t empty[max_stages];
   std::uint64_t partial_sums;
+  std::uint64_t pair;
   int inbox_half;  ///< See `begin_push`.
 };
 
@@ -177,6 +184,7 @@ struct SharedLayout {
   RingRegion tile_scales;
   RingRegion input_factors;  ///< A row's part of the pre-scale, or its tokens' group scales.
   int epilogue_offset;
+  int arriving_lanes;  ///< Of each consumer warp, at the barriers that wait for all of those.
 };
 
 struct ProductParams {

@@ -67,7 +67,7 @@ class PartialSums {
       const int remote_bytes =
           owned_pieces_ * (parts_ - params_.schedule.stage_rows) * piece_octets * sum_fragment_bytes;
       __syncwarp();
-      if (lane_index() == 0) expect_bytes(barrier(), warp == 0 ? remote_bytes : 0);
+      if (shared_.arrives()) expect_bytes(barrier(), threadIdx.x == 0 ? remote_bytes : 0);
       while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, barrier(), 0)) {
       }
     }

@@ -19,6 +19,11 @@ __device__ __forceinline__ int cluster_index() {
   return static_cast<int>(blockIdx.x);
 }
 
+template <int BlockTokens>
+__device__ __forceinline__ bool is_paired(const ProductParams& params) {
+  return on_hopper && BlockTokens >= least_paired_tokens && params.schedule.paired;
+}
+
 /// What one block computes at a time: the sums over some input tiles, for some channel tiles and tokens.
 struct Patch {
   Range channel_tiles;
@@ -41,9 +46,11 @@ struct Patch {
       token_block = band_start + within_band % band_height;
     }
     const int first_token = token_block * schedule.block_tokens;
-    return {.channel_tiles = schedule.channel_tiles[channel_block],
-            .input_tiles = schedule.input_tiles[cluster_rank()],
-            .tokens = {first_token, std::min(schedule.block_tokens, params.x.tokens - first_token)}};
+    const bool paired = is_paired<BlockTokens>(params);
+    return {
+        .channel_tiles = schedule.channel_tiles[paired ? 2 * channel_block + cluster_rank() : channel_block],
+        .input_tiles = schedule.input_tiles[paired ? 0 : cluster_rank()],
+        .tokens = {first_token, std::min(schedule.block_tokens, params.x.tokens - first_token)}};
   }
 
   [[nodiscard]] __device__ __forceinline__ const std::byte* first_tile(const PackedWeights& weights) const {

@@ -15,6 +15,7 @@ class Ring {
  public:
   __device__ __forceinline__ explicit Ring(const SharedMemory& shared) : shared_(shared) {}
 
+  [[nodiscard]] __device__ __forceinline__ const SharedMemory& shared() const { return shared_; }
   [[nodiscard]] __device__ __forceinline__ std::uint64_t* weights_barrier() const {
     return &shared_.barriers().weights_landed[stage_];
   }
@@ -65,12 +66,12 @@ class Ring {
   }
 
  private:
-  static __device__ __forceinline__ void release(std::uint64_t* barrier) {
+  __device__ __forceinline__ void release(std::uint64_t* barrier) const {
     // The arrival alone does not order ordinary loads before the copy engine's next write. Without this
     // fence, sums now and then come out wrong under load.
     if constexpr (on_hopper) ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
-    if (lane_index() == 0) ptx::mbarrier_arrive(barrier);
+    if (shared_.arrives()) ptx::mbarrier_arrive(barrier);
   }
 
   const SharedMemory& shared_;

@@ -44,19 +44,25 @@ class SharedMemory {
     return reinterpret_cast<float4*>(base_ + layout_.epilogue_offset);
   }
 
+  /// Whether this lane of a consumer warp arrives at barriers for it.
+  [[nodiscard]] __device__ __forceinline__ bool arrives() const {
+    return lane_index() < layout_.arriving_lanes;
+  }
+
   /// Every thread of the block calls this. An operand has landed after `loader_arrivals`, and a stage is
-  /// empty after one arrival from each consumer warp.
+  /// empty once each consumer warp has arrived.
   __device__ __forceinline__ void initialize_barriers(int warp, int loader_arrivals,
                                                       int consumer_warps) const {
+    const int consumer_arrivals = consumer_warps * layout_.arriving_lanes;
     // A warp initializes one barrier at a time, however many of its lanes ask.
     if (lane_index() == 0) {
 #pragma unroll 1
       for (int stage = warp; stage < layout_.stages; stage += static_cast<int>(blockDim.x) / warp_lanes) {
         ptx::mbarrier_init(&barriers().weights_landed[stage], loader_arrivals);
         ptx::mbarrier_init(&barriers().activations_landed[stage], loader_arrivals);
-        ptx::mbarrier_init(&barriers().empty[stage], consumer_warps);
+        ptx::mbarrier_init(&barriers().empty[stage], consumer_arrivals);
       }
-      if (warp == consumer_warps) ptx::mbarrier_init(&barriers().partial_sums, consumer_warps);
+      if (warp == consumer_warps) ptx::mbarrier_init(&barriers().partial_sums, consumer_arrivals);
       // The copy engine and the cluster's other blocks also signal these.
       if constexpr (on_hopper) ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "cuda/kernels/pair.cuh"
 #include "cuda/kernels/patch.cuh"
 #include "cuda/kernels/ring.cuh"
 #include "formats/row_major.hpp"
@@ -88,6 +89,8 @@ struct TmaLoader {
     prefetch_tensor_map(&maps.activations);
     wait_for_previous_kernel();
     if (params.schedule.fits_in_ring) release_next_kernel();
+    const bool paired = is_paired<BlockTokens>(params);
+    Pair pair(ring.shared());
     for_each_patch<BlockTokens>(params, [&](const Patch& patch) {
       constexpr int boxes = tile_boxes(Input);
       const bool has_scales = Input == InputKind::fp8 && params.x.group_scales != nullptr;
@@ -96,6 +99,7 @@ struct TmaLoader {
       for_each_stage(params, patch, ring, [&](int rows) {
         std::uint64_t* barrier = ring.activations_barrier();
         expect_bytes(barrier, rows * (boxes * params.schedule.block_tokens * box_row_bytes + scale_bytes));
+        if (paired) pair.wait_for_other();
 #pragma unroll 1
         for (int row = 0; row < rows; ++row) {
           if (has_scales) {
@@ -104,9 +108,13 @@ struct TmaLoader {
           }
 #pragma unroll
           for (int box = 0; box < boxes; ++box, corner[0] += box_row_bytes) {
-            ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
-                                      ring.activations(row) + box * params.shared.box_bytes,
-                                      &maps.activations, corner, barrier);
+            std::byte* to = ring.activations(row) + box * params.shared.box_bytes;
+            if (paired) {
+              Pair::copy_in_turn(to, &maps.activations, corner, barrier);
+            } else {
+              ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &maps.activations, corner,
+                                        barrier);
+            }
           }
         }
       });

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/kernels/batch_tile.cuh"
 #include "cuda/kernels/readers.cuh"
@@ -18,8 +19,15 @@ class WideLoop {
   __device__ __forceinline__ WideLoop(const ProductParams& params, const WarpShare& share)
       : params_(params), share_(share) {}
 
-  /// Releasing a stage needs no fence here. Every load from it has fed a product that has finished.
   __device__ __forceinline__ void multiply(Sums& sums, Ring& ring, int input_tiles) {
+    // Zero points are common enough for a loop of their own, though not for kernels of their own.
+    if constexpr (std::is_same_v<Format, Int4> && Records == coarse_records) {
+      if (params_.weights.zero_kind == ZeroKind::point) {
+        WideLoop<Format, Element, point_records, Tile>(params_, share_).multiply(sums, ring, input_tiles);
+        return;
+      }
+    }
+    // Releasing a stage needs no fence here. Every load from it has fed a product that has finished.
     std::uint64_t* previous_stage = ring.empty_barrier();
     bool releases = false;
     pin_all(sums);
@@ -36,7 +44,7 @@ class WideLoop {
         if (step == 0 && releases) ptx::mbarrier_arrive(previous_stage);
       }
       previous_stage = ring.empty_barrier();
-      releases = lane_index() == 0;
+      releases = ring.shared().arrives();
     }
     wgmma_wait<0>();
     pin_all(sums);
@@ -45,8 +53,11 @@ class WideLoop {
 
  private:
   static constexpr int warp_tiles = Tile.warp_tiles;
-  /// Steps converted at a time. Two such bursts are in registers.
-  static constexpr int burst_steps = 4;
+  static constexpr bool is_slow_to_convert =
+      std::is_same_v<Format, Int4> && Records != fine_records && (Records.points || is_half<Element>);
+  /// Steps converted at a time. Two such bursts are in registers. Where converting takes longer than
+  /// multiplying, shorter ones overlap the two better.
+  static constexpr int burst_steps = is_slow_to_convert && Tile.tokens <= 64 ? 2 : 4;
 
   static __device__ __forceinline__ void pin_all(Sums& sums) {
 #pragma unroll

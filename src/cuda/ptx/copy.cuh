@@ -102,6 +102,16 @@ __device__ __forceinline__ void send_to_block(int rank, float4* to, const float4
       : "memory");
 }
 
+/// Arrives at the barrier that another block of the cluster has where this one has `barrier`.
+__device__ __forceinline__ void arrive_in_block(int rank, std::uint64_t* barrier) {
+  asm volatile(
+      "{ .reg .b32 signal;\n"
+      "  mapa.shared::cluster.u32 signal, %0, %1;\n"
+      "  mbarrier.arrive.shared::cluster.b64 _, [signal]; }" ::"r"(shared_address(barrier)),
+      "r"(rank)
+      : "memory");
+}
+
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }

@@ -8,8 +8,8 @@
 
 // The constants were fitted to the times of chained calls on an H100 SXM, which `garfish tune --verbose`
 // lists, by least squares and then for how much slower the estimate's choice was than the best tactic. Those
-// for FP8, FP4 and the input stage are rougher, and were not part of that fit. Other GPUs use them too, with
-// their own multiprocessor count and bandwidth.
+// for FP8, FP4, pairs and the input stage are rougher, and were not part of that fit. Other GPUs use them
+// too, with their own multiprocessor count and bandwidth.
 
 namespace garfish::detail::gpu {
 namespace {
@@ -38,6 +38,9 @@ constexpr double no_room_for_next_kernel_us = 1.04;
 constexpr double cluster_us = 0.45;
 constexpr double crowded_cluster_us_per_peer = 0.127;
 constexpr double partial_fragment_us = 0.0199;
+/// A pair reads a third less from L2, which saves power and so raises the clock, but is slower to start.
+constexpr double paired_ratio = 0.98;
+constexpr double pairing_us = 2;
 /// The share of a stage's time that passes before a patch's loop is up to speed.
 constexpr double filling_stages = 0.426;
 
@@ -56,7 +59,7 @@ double conversion_work(const Kernel& kernel, const Scheme& scheme) {
   if (!has_integer_codes(scheme)) return scheme.weight_type == WeightType::nvfp4 ? 1.35 : 1.25;
   const double width = scheme.weight_bits() == 8 ? 1.15 : 1;
   if (kernel.records == fine_records) return 1.45 * width;
-  return kernel.records.symmetric && kernel.activation_dtype == DType::bf16 ? width : 1.14 * width;
+  return kernel.records == symmetric_records && kernel.activation_dtype == DType::bf16 ? width : 1.14 * width;
 }
 
 /// How the busiest multiprocessor gets through its patches.
@@ -67,11 +70,10 @@ struct Occupancy {
 
   Occupancy(const KernelTactic& tactic, const Geometry& geometry, const GpuProperties& gpu) {
     const int blocks = tactic.blocks_per_multiprocessor;
-    rounds = static_cast<double>(
-        ceil_div(geometry.patches, tactic.kernel.clusters_at_once[tactic.split] * blocks));
+    rounds = static_cast<double>(ceil_div(geometry.patches, tactic.clusters_at_once() * blocks));
     // Blocks that share multiprocessors also reach those which whole clusters leave over.
     const auto even_share =
-        static_cast<double>(ceil_div(geometry.patches * tactic.split, gpu.multiprocessors));
+        static_cast<double>(ceil_div(geometry.patches * tactic.cluster_size(), gpu.multiprocessors));
     patches = blocks == 1 ? rounds : std::max(even_share, 2 * rounds - 1);
     concurrent = std::min<double>(patches, blocks);
   }
@@ -118,10 +120,11 @@ double estimate_us(const KernelTactic& tactic, const PackedLayout& layout, const
   const double memory_us = static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
   const bool leaves_room = occupancy.concurrent < tactic.blocks_per_multiprocessor;
   const bool follows_stage = InputStage::always_runs(layout.spec, input_form(tactic.kernel, layout));
-  return (follows_stage ? input_stage_us : 0) + (leaves_room ? 0 : no_room_for_next_kernel_us) +
-         soft_maximum({rows * row_us, memory_us}, 5.77) *
-             (tactic.blocks_per_multiprocessor > 1 ? doubling_up_ratio : 1) +
-         occupancy.rounds * patch_overhead_us;
+  const double us = (follows_stage ? input_stage_us : 0) + (leaves_room ? 0 : no_room_for_next_kernel_us) +
+                    soft_maximum({rows * row_us, memory_us}, 5.77) *
+                        (tactic.blocks_per_multiprocessor > 1 ? doubling_up_ratio : 1) +
+                    occupancy.rounds * patch_overhead_us;
+  return tactic.paired ? paired_ratio * us + pairing_us : us;
 }
 
 double estimate_cublas_us(const PackedLayout& layout, const GpuProperties& gpu, std::int64_t tokens) {

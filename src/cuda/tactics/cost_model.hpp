@@ -11,7 +11,7 @@ namespace garfish::detail::gpu {
 double estimate_us(const KernelTactic& tactic, const PackedLayout& layout, const GpuProperties& gpu,
                    std::int64_t tokens);
 
-/// The same for cuBLASLt on a dense layer.
+/// The same for cuBLASLt on a dense or fp8 layer.
 double estimate_cublas_us(const PackedLayout& layout, const GpuProperties& gpu, std::int64_t tokens);
 
 /// The same for dequantizing and then multiplying with cuBLASLt.

@@ -21,17 +21,23 @@ void add_kernel_tactics(Executors& executors, const GpuProperties& gpu, const Pa
                         const LoadedKernel& kernel, Target target, bool batch_invariant) {
   const bool follows_stage = InputStage::always_runs(layout.spec, input_form(kernel, layout));
   const int column_multiple = kernel.family == Family::batch ? 4 : 1;
+  const auto add_if_fits = [&](const KernelTactic& tactic) {
+    if (fits(tactic, layout))
+      executors.push_back(std::make_unique<KernelExecutor>(gpu, layout, tactic, target));
+  };
   for (int rows = 1; kernel.consumer_warps % (rows * column_multiple) == 0; rows *= 2) {
     for (const int split : splits) {
       for (int blocks = 1; blocks <= kernel.blocks_per_multiprocessor; ++blocks) {
-        const KernelTactic tactic{kernel,
-                                  split,
-                                  kernel.consumer_warps / rows,
-                                  blocks,
-                                  shared_budget(gpu, blocks, follows_stage),
-                                  batch_invariant && kernel.family == Family::decode};
-        if (fits(tactic, layout))
-          executors.push_back(std::make_unique<KernelExecutor>(gpu, layout, tactic, target));
+        KernelTactic tactic{kernel,
+                            split,
+                            kernel.consumer_warps / rows,
+                            blocks,
+                            shared_budget(gpu, blocks, follows_stage),
+                            batch_invariant && kernel.family == Family::decode};
+        add_if_fits(tactic);
+        tactic.paired =
+            target == Target::hopper && kernel.tokens >= least_paired_tokens && !tactic.adds_partial_sums();
+        if (tactic.paired) add_if_fits(tactic);
       }
     }
   }

@@ -1,6 +1,8 @@
 #include "cuda/tactics/geometry.hpp"
 
 #include <algorithm>
+#include <cstdlib>
+#include <string_view>
 #include <utility>
 
 #include "core/sizes.hpp"
@@ -29,6 +31,16 @@ int partial_sum_bytes(const KernelTactic& tactic, int patch_tiles) {
   const int piece_octets = octets_per_piece(octets);
   const int owned_fragments = ceil_div(patch_tiles * octets / piece_octets, tactic.split) * piece_octets;
   return owned_fragments * tactic.split * tactic.stage_rows() * sum_fragment_bytes;
+}
+
+/// One lane arrives for a warp, after the others' accesses. compute-sanitizer's racecheck does not follow
+/// that order, and would report each of theirs.
+int count_arriving_lanes() {
+  static const int lanes = [] {
+    const char* value = secure_getenv("GARFISH_RACECHECK");
+    return value != nullptr && std::string_view(value) == "1" ? warp_lanes : 1;
+  }();
+  return lanes;
 }
 
 /// As many stages as fit. That may be too few to run on, and the partial sums may not fit at all.
@@ -60,16 +72,17 @@ SharedLayout lay_out_shared(const KernelTactic& tactic, const PackedLayout& layo
           .weights = region(weight_row),
           .tile_scales = region(scale_row),
           .input_factors = region(factor_row),
-          .epilogue_offset = std::max(end, ring_offset + partial_sum_bytes(tactic, patch_tiles))};
+          .epilogue_offset = std::max(end, ring_offset + partial_sum_bytes(tactic, patch_tiles)),
+          .arriving_lanes = count_arriving_lanes()};
 }
 
 /// The fewest blocks that hold the channels, or more if those would leave multiprocessors idle. An idle one
 /// is not just wasted: the next kernel would put two blocks on it, and run at half speed there.
 int count_channel_blocks(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t token_blocks) {
-  const int at_once = tactic.kernel.clusters_at_once[tactic.split];
-  const int least = ceil_div(layout.channel_tiles, tactic.tile_capacity());
+  const int at_once = tactic.clusters_at_once();
+  const int least = ceil_div(layout.channel_tiles, tactic.tile_capacity() * tactic.cluster_patches());
   const int filling = token_blocks == 1 ? round_up(least, at_once) : static_cast<int>(at_once / token_blocks);
-  return std::clamp(filling, least, layout.channel_tiles);
+  return std::clamp(filling, least, layout.channel_tiles / tactic.cluster_patches());
 }
 
 /// About 32 KiB on each multiprocessor keep an H100's DRAM busy. A block that has one to itself can ask for
@@ -85,10 +98,9 @@ Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, s
   const std::int64_t token_blocks = ceil_div(tokens, tactic.kernel.tokens);
   const int channel_blocks = count_channel_blocks(tactic, layout, tactic.fixed_patches ? 1 : token_blocks);
   const std::int64_t patches = channel_blocks * token_blocks;
-  const std::int64_t resident =
-      std::int64_t{tactic.kernel.clusters_at_once[1]} * tactic.blocks_per_multiprocessor;
+  const std::int64_t resident = std::int64_t{tactic.clusters_at_once()} * tactic.blocks_per_multiprocessor;
   const std::int64_t clusters = tactic.adds_partial_sums() ? patches : std::min(patches, resident);
-  const EvenSplit channel_tiles(layout.channel_tiles, channel_blocks);
+  const EvenSplit channel_tiles(layout.channel_tiles, channel_blocks * tactic.cluster_patches());
   const EvenSplit input_tiles(layout.input_tiles, tactic.split);
   const SharedLayout shared =
       lay_out_shared(tactic, layout, channel_tiles.largest(), count_box_tokens(tactic.kernel, tokens));
@@ -103,15 +115,26 @@ Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, s
                        .clusters = static_cast<int>(clusters),
                        .stages_in_flight = count_stages_in_flight(tactic, shared),
                        .fits_in_ring = clusters == patches &&
-                                       input_tiles.largest() <= shared.stages * tactic.stage_rows()},
+                                       input_tiles.largest() <= shared.stages * tactic.stage_rows(),
+                       .paired = tactic.paired},
           .shared = shared,
           .shared_bytes = shared.epilogue_offset + channel_tiles.largest() * tile_epilogue_bytes,
           .patches = patches};
 }
 
+/// The last round of patches is seldom full, so fewer blocks need no more rounds.
+void leave_room(Geometry& geometry) {
+  Schedule& schedule = geometry.schedule;
+  const std::int64_t rounds = ceil_div(geometry.patches, schedule.clusters);
+  if (rounds == 1) return;
+  schedule.clusters = static_cast<int>(ceil_div(geometry.patches, rounds));
+  schedule.fits_in_ring = true;  // All that a kernel makes of this is to start the next one early.
+}
+
 bool fits(const KernelTactic& tactic, const PackedLayout& layout) {
   const LoadedKernel& kernel = tactic.kernel;
-  if (kernel.clusters_at_once[tactic.split] == 0 || tactic.split > layout.input_tiles) return false;
+  if (tactic.clusters_at_once() == 0 || tactic.split > layout.input_tiles) return false;
+  if (tactic.paired && layout.channel_tiles <= tactic.tile_capacity()) return false;
   const int patch_tiles = std::min(tactic.tile_capacity(), layout.channel_tiles);
   const SharedLayout shared = lay_out_shared(tactic, layout, patch_tiles, kernel.tokens);
   // The batch kernel holds a stage until it has started on the next, so it cannot run on fewer than two.

@@ -21,7 +21,12 @@ struct KernelTactic {
   /// Divides the channels as for one token, however many there are. How many tiles a decode warp has decides
   /// the order of its sums.
   bool fixed_patches = false;
+  bool paired = false;  ///< See `Schedule::paired`.
 
+  /// Blocks of a cluster that have patches of their own.
+  [[nodiscard]] int cluster_patches() const { return paired ? 2 : 1; }
+  [[nodiscard]] int cluster_size() const { return split * cluster_patches(); }
+  [[nodiscard]] int clusters_at_once() const { return kernel.clusters_at_once[cluster_size()]; }
   /// Input tiles in a stage.
   [[nodiscard]] int stage_rows() const { return kernel.consumer_warps / warp_columns; }
   [[nodiscard]] bool adds_partial_sums() const {
@@ -36,10 +41,14 @@ struct Geometry {
   Schedule schedule;
   SharedLayout shared;
   int shared_bytes;
-  std::int64_t patches;
+  std::int64_t patches;  ///< A pair's two count as one.
 };
 
 Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t tokens);
+
+/// Makes a product whose blocks take several patches each leave room for the next kernel, and start it at
+/// once.
+void leave_room(Geometry& geometry);
 
 /// Whether the tactic can run the layer, for every number of tokens.
 bool fits(const KernelTactic& tactic, const PackedLayout& layout);

@@ -23,13 +23,20 @@ Activations activations_of(const StagedInput& input) {
 
 Destination destination_of(const Call& call, const StagedInput& input) {
   const Matrix& y = call.y;
-  return {.data = static_cast<std::uint16_t*>(y.data),
-          .stride = y.row_stride,
-          .channels = static_cast<int>(y.columns),
-          .alpha = call.alpha,
-          .factors = {input.token_scales, call.device_alpha},
-          .takes_pairs = is_aligned(y.data, 4) && y.row_stride % 2 == 0 && y.columns % 2 == 0,
-          .exchange = {}};
+  Destination destination{.data = static_cast<std::uint16_t*>(y.data),
+                          .stride = y.row_stride,
+                          .channels = static_cast<int>(y.columns),
+                          .alpha = call.alpha,
+                          .factors = {input.token_scales, call.device_alpha},
+                          .takes_pairs = is_aligned(y.data, 4) && y.row_stride % 2 == 0 && y.columns % 2 == 0,
+                          .exchange = {}};
+  if (call.exchange != nullptr) {
+    destination.stride = call.exchange->slice_columns;
+    destination.channels = round_up(destination.channels, tile_channels);
+    destination.takes_pairs = true;
+    destination.exchange = *call.exchange;
+  }
+  return destination;
 }
 
 }  // namespace
@@ -55,7 +62,7 @@ std::string KernelExecutor::name() const {
   const LoadedKernel& kernel = tactic_.kernel;
   return concat(family_name(), tactic_.tile_capacity() * tile_channels, "x", kernel.tokens, ", warps ",
                 tactic_.warp_columns, "x", tactic_.stage_rows(), ", split ", tactic_.split,
-                tactic_.blocks_per_multiprocessor == 2 ? ", half SM" : "");
+                tactic_.blocks_per_multiprocessor == 2 ? ", half SM" : "", tactic_.paired ? ", paired" : "");
 }
 
 double KernelExecutor::estimated_us(std::int64_t tokens) const {
@@ -78,11 +85,16 @@ std::string KernelExecutor::summation_order() const {
   return tactic_.fixed_patches ? name() : "";
 }
 
+bool KernelExecutor::can_push(const Exchange& exchange) const {
+  return exchange.slices > 1 || tactic_.kernel.tokens <= most_broadcast_tokens;
+}
+
 void KernelExecutor::run(const Call& call) const {
   const DeviceScope scope(gpu_.index);
-  const Geometry geometry = plan_geometry(tactic_, layout_, call.x.rows);
-  require(geometry.patches * tactic_.split <= std::numeric_limits<int>::max() / 2, "cannot run ", call.x.rows,
-          " rows of this layer in one call");
+  Geometry geometry = plan_geometry(tactic_, layout_, call.x.rows);
+  if (call.exchange != nullptr && call.exchange->slices > 1) leave_room(geometry);
+  require(geometry.patches * tactic_.cluster_size() <= std::numeric_limits<int>::max() / 2, "cannot run ",
+          call.x.rows, " rows of this layer in one call");
   Call allowed = call;
   allowed.dependent_launch = call.dependent_launch && target_ == Target::hopper;
 
@@ -97,14 +109,14 @@ void KernelExecutor::run(const Call& call) const {
   if (encode_ && !is_tiled(layout_.spec.scheme)) {
     const int tiles = geometry.schedule.channel_tiles.largest();
     maps.weights[0] = encode_->row_major_weights(layout_, call.packed, tiles);
-    if (tiles * geometry.schedule.channel_blocks > layout_.channel_tiles)
+    if (tiles * geometry.schedule.channel_blocks * tactic_.cluster_patches() > layout_.channel_tiles)
       maps.weights[1] = encode_->row_major_weights(layout_, call.packed, tiles - 1);
   }
   launch_kernel(tactic_.kernel.function,
-                {.grid = dim3(static_cast<unsigned>(geometry.schedule.clusters * tactic_.split)),
+                {.grid = dim3(static_cast<unsigned>(geometry.schedule.clusters * tactic_.cluster_size())),
                  .threads = tactic_.kernel.threads,
                  .shared_bytes = geometry.shared_bytes,
-                 .cluster_size = tactic_.split,
+                 .cluster_size = tactic_.cluster_size(),
                  // Even in a plain call, our own input stage is safe to overlap.
                  .dependent = target_ == Target::hopper && (call.dependent_launch || input.is_copy),
                  .stream = call.stream},

@@ -21,6 +21,7 @@ class KernelExecutor final : public Executor {
   [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override;
   [[nodiscard]] std::size_t workspace_used(const ConstMatrix& x, const ConstMatrix& y) const override;
   [[nodiscard]] std::string summation_order() const override;
+  [[nodiscard]] bool can_push(const Exchange& exchange) const override;
   void run(const Call& call) const override;
 
  private:

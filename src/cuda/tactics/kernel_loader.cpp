@@ -5,8 +5,8 @@
 #include <map>
 #include <mutex>
 #include <span>
+#include <tuple>
 #include <type_traits>
-#include <utility>
 
 #include "core/errors.hpp"
 #include "cuda/input/input_stage.hpp"
@@ -75,7 +75,8 @@ LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, Target target)
                                 .threads = kernel.threads,
                                 .shared_bytes = gpu.shared_bytes_per_block,
                                 .cluster_size = size};
-    loaded.clusters_at_once[size] = resident_clusters(kernel.function, one_block_each);
+    loaded.clusters_at_once[size] =
+        std::min(resident_clusters(kernel.function, one_block_each), gpu.multiprocessors / size);
   }
   return loaded;
 }
@@ -84,14 +85,14 @@ LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, Target target)
 
 std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLayout& layout, Target target) {
   static std::mutex mutex;
-  static std::map<std::pair<int, const void*>, LoadedKernel> cache;
+  static std::map<std::tuple<CUcontext, int, const void*>, LoadedKernel> cache;
   const std::scoped_lock lock(mutex);
 
   load_input_stage(layout.spec.activation_dtype);
   std::vector<LoadedKernel> kernels;
   for (const Kernel& kernel : compiled_kernels(layout.spec.scheme, target)) {
     if (!can_run(kernel, layout)) continue;
-    const std::pair key(gpu.index, kernel.function);
+    const std::tuple key(current_context(), gpu.multiprocessors, kernel.function);
     if (!cache.contains(key)) cache.emplace(key, load(gpu, kernel, target));
     kernels.push_back(cache.at(key));
   }

@@ -1,4 +1,4 @@
-#include "checkpoint/file.hpp"
+#include "files/file.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "checkpoint/file.hpp"
+#include "files/file.hpp"
 #include "garfish/tensor_file.hpp"
 
 // Outputs are written to unnamed files, which neither a failure nor a kill leaves behind. `commit` names them

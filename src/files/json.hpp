@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "checkpoint/file.hpp"
+#include "files/file.hpp"
 
 namespace garfish::detail {
 

@@ -1,4 +1,4 @@
-#include "checkpoint/atomic_output.hpp"
+#include "files/atomic_output.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -12,7 +12,7 @@
 namespace garfish::detail {
 namespace {
 
-/// A hidden folder beside `target`, removed with all that is left in it.
+/// A hidden folder beside `target`, removed with all that is left in it unless it is kept.
 class Staging {
  public:
   explicit Staging(const Path& target) {
@@ -26,13 +26,16 @@ class Staging {
   Staging& operator=(Staging&&) = delete;
   ~Staging() {
     std::error_code ignored;
-    remove_all(folder_, ignored);
+    if (!is_kept_) remove_all(folder_, ignored);
   }
 
   [[nodiscard]] Path output() const { return folder_ / "output"; }
+  [[nodiscard]] Path replaced() const { return folder_ / "replaced"; }
+  void keep() { is_kept_ = true; }
 
  private:
   Path folder_;
+  bool is_kept_ = false;
 };
 
 /// Makes a folder's entries survive a loss of power. Not every file system offers that.
@@ -101,15 +104,15 @@ bool try_to_move(const Path& from, const Path& to, unsigned flag) {
   return false;
 }
 
-void replace_folder(const Path& fresh, const Path& target) {
-  if (try_to_move(fresh, target, RENAME_EXCHANGE)) return;
-  const Path old = fresh.parent_path() / "replaced";
-  move(target, old);
+void replace_folder(Staging& staging, const Path& target) {
+  if (try_to_move(staging.output(), target, RENAME_EXCHANGE)) return;
+  move(target, staging.replaced());
   try {
-    move(fresh, target);
-  } catch (const Error&) {
-    move(old, target);
-    throw;
+    move(staging.output(), target);
+  } catch (const Error& error) {
+    if (std::rename(staging.replaced().c_str(), target.c_str()) == 0) throw;
+    staging.keep();
+    fail(error.code(), error.what(), "; what it held is now in ", shown(staging.replaced()));
   }
 }
 
@@ -142,13 +145,13 @@ const File& AtomicFolder::add(const std::string& name) {
 
 void AtomicFolder::commit() const {
   for (const auto& [name, file] : files_) file.flush();  // The slow step, so done while nothing has a name.
-  const Staging staging(target_);
+  Staging staging(target_);
   std::error_code error;
   if (create_directory(staging.output(), error); error) fail_io("create", target_, error);
   for (const auto& [name, file] : files_) file.name_as(staging.output() / name);
   try_to_flush(staging.output());
   if (check_folder_target(target_, if_exists_)) {
-    replace_folder(staging.output(), target_);
+    replace_folder(staging, target_);
   } else {
     move(staging.output(), target_);  // Fails if the target has just gained files.
   }

@@ -1,4 +1,4 @@
-#include "checkpoint/json.hpp"
+#include "files/json.hpp"
 
 #include <algorithm>
 #include <array>

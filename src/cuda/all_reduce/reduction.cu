@@ -1,0 +1,263 @@
+// The kernel that sums ranks' parts over peer memory; exchange.hpp has the protocol.
+//
+// After a product that pushes its own part, it starts while that is still running, and sums packets as they
+// land. A thread takes the same places in every slice, and a block's last warp compares signatures first.
+// A long product leaves room for a few blocks only. Those sum its finished tiles and send them on, in runs
+// that they draw tickets for, and the other blocks join them when it ends.
+
+#include "cuda/all_reduce/reduction.hpp"
+
+#include "cuda/all_reduce/receiver.cuh"
+#include "cuda/launch.hpp"
+#include "formats/tile.hpp"
+
+namespace garfish::detail::gpu {
+namespace {
+
+/// On Hopper, a block then fits on a multiprocessor beside one of a product that leaves half of it free.
+constexpr int block_warps = 16;
+constexpr int thread_registers = on_hopper ? 56 : 96;
+constexpr unsigned run_packets = 4 * warp_lanes;
+
+template <class Element>
+class Summer {
+ public:
+  __device__ __forceinline__ Summer(const Reduction& reduction, Receiver& receiver)
+      : reduction_(reduction), exchange_(reduction.exchange), receiver_(receiver) {}
+
+  __device__ __forceinline__ void send_part() const {
+    for_each_place([this](int index, Position at) {
+      if (exchange_.slices > 1) {
+        scatter(index, at);
+        return;
+      }
+      const Packet part = sendable(read_packet(reduction_.x, at));
+      if (!receiver_.failed()) post_to_others(exchange_.rank, index, part);
+    });
+  }
+
+  __device__ __forceinline__ void sum_parts() const {
+    const int slice = exchange_.slices == 1 ? 0 : exchange_.rank;
+    const auto sum_place = [this, slice](int index, Position at) {
+      if (!exists(slice, at)) return;
+      Packet sum = sum_in_rank_order(index, within(slice, at));
+      if (receiver_.failed()) {
+        sum = packet_of(nan_pair);
+      } else if (exchange_.slices > 1) {
+        post_to_others(exchange_.ranks + exchange_.rank, index, sum);
+      }
+      write_packet(reduction_.y, within(slice, at), sum);
+    };
+    if (reduction_.tickets != nullptr) {
+      for_each_drawn_place(sum_place);
+    } else {
+      for_each_place(sum_place);
+    }
+  }
+
+  __device__ __forceinline__ void sum_parts_in_switch() const {
+    const MulticastSlots& window = reduction_.multicast;
+    Packet* sums = window.sums + half_of(window) + exchange_.rank * exchange_.slice_packets;
+    for_each_place([&](int index, Position at) {
+      if (!exists(exchange_.rank, at) || receiver_.failed()) return;
+      const int slices_before = at.row * (exchange_.slices - 1) + exchange_.rank;
+      const Packet* parts = window.parts + index + slices_before * (exchange_.slice_columns / packet_columns);
+      post_to_all(sums + index, sendable(sum_in_switch<Element>(parts)));
+    });
+  }
+
+  __device__ __forceinline__ void collect_sums() const {
+    const MulticastSlots& window = reduction_.multicast;
+    const bool by_multicast = window.parts != nullptr;
+    Packet* slots = by_multicast ? window.own_sums + half_of(window) : slot(exchange_.rank, exchange_.ranks);
+    for_each_place([&](int index, Position at) {
+      for (int first = 0; first < exchange_.ranks; first += batch_packets) {
+        const unsigned wanted = batch_of(
+            first, [&](int rank) { return exists(rank, at) && (by_multicast || rank != exchange_.rank); });
+        Packet sums[batch_packets] = {};
+        receiver_.take(sums, slots + index, first, wanted);
+        if (receiver_.failed()) return;
+        for_each_in(wanted,
+                    [&](int each) { write_packet(reduction_.y, within(first + each, at), sums[each]); });
+      }
+    });
+  }
+
+  __device__ __forceinline__ void write_nans() const {
+    for_each_place([this](int /*index*/, Position at) {
+      for (int slice = 0; slice < exchange_.slices; ++slice)
+        write_packet(reduction_.y, within(slice, at), packet_of(nan_pair));
+    });
+  }
+
+ private:
+  /// Neighbouring warps' worth go to different blocks, so that a small call still uses many.
+  template <class Function>
+  __device__ __forceinline__ void for_each_place(const Function& function) const {
+    const unsigned first = (threadIdx.x / warp_lanes * gridDim.x + blockIdx.x) * warp_lanes + lane_index();
+#pragma unroll 1
+    for (unsigned index = first; index < places(); index += gridDim.x * block_warps * warp_lanes)
+      visit(index, function);
+  }
+
+  template <class Function>
+  __device__ __forceinline__ void for_each_drawn_place(const Function& function) const {
+#pragma unroll 1
+    for (unsigned first = draw_run(); first < places();) {
+      if (first + lane_index() < places()) visit(first + lane_index(), function);
+      first += warp_lanes;
+      if (first % run_packets == 0 || first >= places()) first = draw_run();
+    }
+  }
+
+  /// Every warp draws one ticket too many, and the last of those takes the counter back to 0.
+  [[nodiscard]] __device__ __forceinline__ unsigned draw_run() const {
+    const unsigned last_ticket = ceil_div(places(), run_packets) + gridDim.x * block_warps - 1;
+    const unsigned ticket = lane_index() == 0 ? atomicInc(reduction_.tickets, last_ticket) : 0;
+    return __shfl_sync(all_lanes, ticket, 0) * run_packets;
+  }
+
+  template <class Function>
+  __device__ __forceinline__ void visit(unsigned index, const Function& function) const {
+    const unsigned row_packets = exchange_.slice_columns / packet_columns;
+    function(static_cast<int>(index), Position{static_cast<int>(index / row_packets),
+                                               static_cast<int>(index % row_packets * packet_columns)});
+  }
+
+  [[nodiscard]] __device__ __forceinline__ unsigned places() const { return exchange_.slice_packets; }
+
+  /// A bit for each rank of a batch that is chosen.
+  template <class Choose>
+  [[nodiscard]] __device__ __forceinline__ unsigned batch_of(int first, const Choose& choose) const {
+    unsigned chosen = 0;
+#pragma unroll
+    for (int each = 0; each < batch_packets; ++each) {
+      if (first + each < exchange_.ranks && choose(first + each)) chosen |= 1U << each;
+    }
+    return chosen;
+  }
+
+  template <class Function>
+  static __device__ __forceinline__ void for_each_in(unsigned batch, const Function& function) {
+#pragma unroll
+    for (int each = 0; each < batch_packets; ++each) {
+      if ((batch >> each & 1) != 0) function(each);
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Position within(int slice, Position at) const {
+    return {at.row, slice * exchange_.slice_columns + at.column};
+  }
+
+  /// A product pushes whole tiles, and every packet that is sent has to be taken.
+  [[nodiscard]] __device__ __forceinline__ bool exists(int slice, Position at) const {
+    return (within(slice, at).column & -tile_channels) < static_cast<int>(reduction_.y.columns);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Packet* slot(int receiver, int number) const {
+    return inbox_slot(exchange_, receiver, receiver_.epoch(), number);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int half_of(const MulticastSlots& window) const {
+    return static_cast<int>(receiver_.epoch() % 2) * window.half_packets;
+  }
+
+  __device__ __forceinline__ void post_to_others(int slot_number, int index, const Packet& packet) const {
+#pragma unroll 1
+    for (int rank = exchange_.rank_after(exchange_.rank); rank != exchange_.rank;
+         rank = exchange_.rank_after(rank))
+      post(slot(rank, slot_number) + index, packet);
+  }
+
+  __device__ __forceinline__ void scatter(int index, Position at) const {
+#pragma unroll 1
+    for (int first = 0; first < exchange_.ranks; first += batch_packets) {
+      const unsigned others =
+          batch_of(first, [&](int rank) { return rank != exchange_.rank && exists(rank, at); });
+      Packet parts[batch_packets] = {};
+      for_each_in(others,
+                  [&](int each) { parts[each] = read_packet(reduction_.x, within(first + each, at)); });
+      for_each_in(receiver_.failed() ? 0 : others,
+                  [&](int each) { post(slot(first + each, exchange_.rank) + index, sendable(parts[each])); });
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Packet sum_in_rank_order(int index, Position at) const {
+    const int rank_in_x = reduction_.x.data != nullptr ? exchange_.rank : -1;
+    PacketSum<Element> sum;
+#pragma unroll 1
+    for (int first = 0; first < exchange_.ranks; first += batch_packets) {
+      const unsigned all = batch_of(first, [](int /*rank*/) { return true; });
+      const unsigned sent = batch_of(first, [&](int rank) { return rank != rank_in_x; });
+      const Packet own = sent != all ? read_packet(reduction_.x, at) : Packet{};
+      Packet parts[batch_packets] = {own, own, own, own};
+      receiver_.take(parts, slot(exchange_.rank, 0) + index, first, sent);
+      for_each_in(all, [&](int each) { sum.add(parts[each]); });
+    }
+    return sum.rounded();
+  }
+
+  const Reduction& reduction_;
+  const Exchange& exchange_;
+  Receiver& receiver_;
+};
+
+template <class Element>
+__device__ __forceinline__ void reduce(const Reduction& reduction) {
+  const Exchange& exchange = reduction.exchange;
+  const bool by_multicast = on_hopper && reduction.multicast.parts != nullptr;
+  const bool is_pushed = reduction.x.data == nullptr && !by_multicast;
+  if (reduction.releases_next_kernel) release_next_kernel();
+  // A product lets this kernel start only after its own wait, so all before the product has finished.
+  if (!is_pushed) wait_for_previous_kernel();
+
+  Receiver receiver(reduction);
+  const Summer<Element> summer(reduction, receiver);
+  const bool checks = threadIdx.x / warp_lanes == block_warps - 1;
+  if (by_multicast) fence_multicast();
+  if (checks && !is_pushed && blockIdx.x == 0 && !receiver.failed())
+    send_signature(exchange, receiver.epoch(), lane_index());
+  if (reduction.x.data != nullptr) summer.send_part();
+  if (checks && lane_index() < exchange.ranks) receiver.check_signature(lane_index());
+  // With multicast, a signature also says that its rank's part is in place. With tickets, a block could not
+  // take back the wrong sums that it had written.
+  if (by_multicast || reduction.tickets != nullptr) receiver.share_failure();
+  if (by_multicast) {
+    fence_multicast();
+    summer.sum_parts_in_switch();
+  } else {
+    summer.sum_parts();
+  }
+  if (exchange.slices > 1) summer.collect_sums();
+  receiver.share_failure();
+  if (receiver.failed()) summer.write_nans();
+
+  wait_for_previous_kernel();  // The product reads the epoch too.
+  if (threadIdx.x == 0) exchange.own().epochs[blockIdx.x] = receiver.epoch() + 1;
+}
+
+__global__ void __maxnreg__(thread_registers) reduction_kernel(const __grid_constant__ Reduction reduction) {
+  if (reduction.y.dtype == DType::f16) {
+    reduce<Half>(reduction);
+  } else {
+    reduce<BFloat16>(reduction);
+  }
+}
+
+}  // namespace
+
+void load_reduction() {
+  constexpr int shared_bytes = 1;  // It uses none, but has to overlap kernels that do.
+  load_kernel(reinterpret_cast<const void*>(&reduction_kernel), shared_bytes);
+}
+
+void launch_reduction(Reduction reduction, int blocks, bool dependent, Stream stream) {
+  launch_kernel(reinterpret_cast<const void*>(&reduction_kernel),
+                {.grid = dim3(static_cast<unsigned>(blocks)),
+                 .threads = block_warps * warp_lanes,
+                 .dependent = dependent,
+                 .stream = stream},
+                reduction);
+}
+
+}  // namespace garfish::detail::gpu

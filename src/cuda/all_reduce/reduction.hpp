@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/all_reduce/exchange.hpp"
+#include "garfish/matrix.hpp"
+
+namespace garfish::detail::gpu {
+
+enum class FaultKind : std::uint32_t { none, time_out, disagreement };
+
+/// Why a rank failed, in host memory. `kind` is written last.
+struct Fault {
+  FaultKind kind;
+  int rank;
+  std::uint64_t own_signature;
+  std::uint64_t other_signature;
+};
+
+/// Where parts are summed by the switch, and sums sent to all ranks by one store.
+struct MulticastSlots {
+  const Packet* parts = nullptr;  ///< The multicast address of rows that are as wide as all slices.
+  Packet* sums = nullptr;         ///< The multicast address of two halves, with a slot for each rank.
+  Packet* own_sums = nullptr;     ///< The same memory of this rank alone.
+  int half_packets = 0;
+};
+
+/// About a millisecond, so that a time fits in one register.
+inline constexpr std::uint64_t tick_ns = 1 << 20;
+
+struct Reduction {
+  Exchange exchange;
+  /// This rank's part. It is absent if the kernel before pushes it, or leaves it in `multicast.parts`.
+  ConstMatrix x = {};
+  Matrix y;
+  MulticastSlots multicast = {};
+  std::uint32_t timeout_ticks = 0;
+  Fault* fault = nullptr;
+  /// A counter that is 0 between calls. With it, blocks that start early can take more than their share.
+  std::uint32_t* tickets = nullptr;
+  /// Off where other ranks need the multiprocessors on which the next kernel would wait.
+  bool releases_next_kernel = true;
+};
+
+void load_reduction();
+
+/// `blocks` is the same in every call, and no more than fit on the GPU at once.
+void launch_reduction(Reduction reduction, int blocks, bool dependent, Stream stream);
+
+}  // namespace garfish::detail::gpu

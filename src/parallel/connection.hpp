@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "parallel/reducer.hpp"
+
+namespace garfish::detail {
+
+/// What copies of a communicator share.
+struct Connection {
+  int rank;
+  int ranks;
+  Request request;
+  Transport transport = Transport::none;
+  std::string description = "one rank";
+  std::unique_ptr<Reducer> reducer = {};  ///< Null for one rank.
+};
+
+using BackendFinder = const Backend& (*)(Device device);
+
+/// Every rank calls this. They check that they ask for the same, and take the best transport that all have.
+Connection connect(const Group& group, const Request& request, BackendFinder find_backend);
+
+}  // namespace garfish::detail

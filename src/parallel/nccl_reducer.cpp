@@ -1,0 +1,113 @@
+#include <algorithm>
+
+#include "core/sizes.hpp"
+#include "cuda/runtime.hpp"
+#include "parallel/reducer.hpp"
+#include "parallel/watched_nccl.hpp"
+#include "weights/fields.hpp"
+
+namespace garfish::detail {
+namespace {
+
+/// Swizzled scales come in tiles of so many rows.
+constexpr std::int64_t chunk_row_multiple = 128;
+constexpr std::int64_t most_chunks = 4;
+/// With fewer, a product would lose more by reading its weights again than the overlap gains.
+constexpr std::int64_t fewest_chunk_rows = 512;
+
+template <class Void>
+MatrixView<Void> rows_of(const MatrixView<Void>& matrix, std::int64_t first, std::int64_t count) {
+  return matrix.data != nullptr ? block_of(matrix, {first, first + count}, {0, matrix.columns}) : matrix;
+}
+
+Call rows_of(Call call, std::int64_t first, std::int64_t count) {
+  ConstMatrix& scales = call.given_scales.scales;
+  if (call.given_scales.swizzled) scales.row_stride = round_up(scales.columns, 4);
+  scales = rows_of(scales, first, count);
+  call.x = rows_of(call.x, first, count);
+  call.y = rows_of(call.y, first, count);
+  return call;
+}
+
+bool is_contiguous(const ConstMatrix& matrix) {
+  return matrix.rows == 1 || matrix.row_stride == matrix.columns;
+}
+
+class NcclReducer final : public Reducer {
+ public:
+  NcclReducer(const Meeting& meeting, const Backend& backend, const Request& request)
+      : device_(request.device.index()) {
+    const gpu::DeviceScope scope(device_);
+    Nccl::UniqueId id{};
+    meeting.together([&] {
+      const Nccl& library = nccl();
+      if (meeting.rank() == 0) library.check(library.get_unique_id(&id), "start");
+      staging_ = backend.allocate(2 * request.max_tokens * request.max_outputs);
+      side_stream_ = gpu::make_stream();
+      cudaEvent_t event = nullptr;
+      gpu::check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+      event_.reset(event);
+      gpu::load_progress_mark();
+    });
+    id = meeting.gather(id).front();
+    meeting.together(
+        [&] { nccl_ = std::make_unique<WatchedNccl>(id, meeting.rank(), meeting.ranks(), request.options); });
+  }
+
+  /// Each chunk of rows is summed on the side while the next is computed.
+  void forward(const Executor& executor, const Call& call) override {
+    const gpu::DeviceScope scope(device_);
+    const std::int64_t rows = call.y.rows;
+    const std::int64_t chunks = std::clamp<std::int64_t>(rows / fewest_chunk_rows, 1, most_chunks);
+    const std::int64_t chunk_rows = round_up(ceil_div(rows, chunks), chunk_row_multiple);
+    Call staged = call;
+    staged.y = contiguous(call.y);
+    for (std::int64_t first = 0; first < rows; first += chunk_rows) {
+      const Call chunk = rows_of(staged, first, std::min(chunk_rows, rows - first));
+      executor.run(chunk);
+      if (chunks > 1) order(call.stream, side_stream_.get());
+      nccl_->all_reduce(chunk.y.data, chunk.y, chunks > 1 ? side_stream_.get() : call.stream);
+    }
+    if (chunks > 1) order(side_stream_.get(), call.stream);
+    if (!is_contiguous(call.y)) gpu::copy_matrix(staged.y, call.y, call.stream);
+  }
+
+  void all_reduce(const ConstMatrix& x, const Matrix& y, Stream stream) override {
+    const gpu::DeviceScope scope(device_);
+    const Matrix sum = contiguous(y);
+    if (!is_contiguous(x)) gpu::copy_matrix(x, sum, stream);
+    nccl_->all_reduce(is_contiguous(x) ? x.data : sum.data, sum, stream);
+    if (!is_contiguous(y)) gpu::copy_matrix(sum, y, stream);
+  }
+
+  /// NCCL compares no calls.
+  void sum_nothing(const Matrix& /*y*/, Stream /*stream*/) override {}
+
+  [[nodiscard]] std::optional<std::string> fault() const override { return nccl_->fault(); }
+
+ private:
+  /// y itself, or a stand-in.
+  [[nodiscard]] Matrix contiguous(const Matrix& y) const {
+    return {is_contiguous(y) ? y.data : staging_.get(), y.dtype, {y.rows, y.columns}, y.device};
+  }
+
+  void order(Stream first, Stream then) const {
+    gpu::check(cudaEventRecord(event_.get(), first), "record an event");
+    gpu::check(cudaStreamWaitEvent(then, event_.get()), "wait for an event");
+  }
+
+  int device_;
+  std::shared_ptr<std::byte> staging_;
+  gpu::OwnedStream side_stream_;
+  gpu::OwnedEvent event_;
+  std::unique_ptr<WatchedNccl> nccl_;
+};
+
+}  // namespace
+
+std::unique_ptr<Reducer> make_nccl_reducer(const Meeting& meeting, const Backend& backend,
+                                           const Request& request) {
+  return std::make_unique<NcclReducer>(meeting, backend, request);
+}
+
+}  // namespace garfish::detail

@@ -1,0 +1,94 @@
+#include "api/random_problems.hpp"
+
+#include <algorithm>
+
+#include "core/sizes.hpp"
+#include "weights/float_quantizer.hpp"
+
+namespace garfish::testing {
+namespace {
+
+using detail::round_up;
+
+Scheme random_scheme(Dice& dice) {
+  using enum InputRounding;
+  Scheme scheme = Scheme::parse(dice.pick(
+      {"w4a16", "w4a16", "w4a16",  "w4a16", "w4a8",     "w4a8",     "w4a8", "w8a16", "w8a16", "w8a16",
+       "fp8",   "fp8",   "fp8a16", "nvfp4", "nvfp4a16", "mxfp4a16", "f16",  "bf16",  "f32",   "tf32"}));
+  if (scheme.input_rounding == fp8_per_token)
+    scheme.input_rounding = dice.pick({fp8_static, fp8_per_token, fp8_per_group});
+  if (scheme.weight_type == WeightType::fp8) {
+    scheme.group_size = dice.pick({128, 256, Scheme::whole_row});
+    scheme.group_outputs = dice.pick({1, 1, 24, 128, Scheme::all_outputs});
+  } else if (scheme.weight_type == WeightType::int4 || scheme.weight_type == WeightType::int8) {
+    scheme.group_size = dice.pick({16, 32, 64, 128, 128, 256, Scheme::whole_row});
+    scheme.zero_kind = dice.pick({ZeroKind::symmetric, ZeroKind::point, ZeroKind::offset});
+  }
+  return scheme;
+}
+
+/// Round sides take paths of their own, and chance alone would seldom give one.
+std::int64_t random_side(Dice& dice, std::int64_t least_limit, int doublings) {
+  if (dice.one_in(16)) return dice.size(2, 3);
+  const std::int64_t side = dice.size(least_limit, doublings);
+  return round_up(side, dice.pick({1, 1, 1, 8, 16, 128}));
+}
+
+std::int64_t most_products(Device device) {
+  return std::int64_t{1} << (device.is_cuda() ? 26 : 19);
+}
+
+}  // namespace
+
+LayerSpec random_spec(Dice& dice, Device device) {
+  LayerSpec spec{random_scheme(dice)};
+  do {
+    spec.outputs = random_side(dice, 32, 9);
+    spec.inputs = random_side(dice, 128, 6);
+  } while (16 * spec.outputs * spec.inputs > most_products(device));
+  const bool is_dense = spec.scheme.is_dense();
+  spec.activation_dtype = is_dense ? spec.scheme.dtype() : dice.pick({DType::f16, DType::bf16});
+  spec.scale_dtype = is_dense ? spec.scheme.dtype()
+                              : spec.scheme.scale_dtype(dice.pick({DType::f32, DType::f16, DType::bf16}));
+  spec.has_bias = dice.one_in(2);
+  spec.has_channel_scale = !is_dense && dice.one_in(4);
+  spec.has_pre_scale = dice.one_in(4);
+  if (spec.has_pre_scale && !dice.one_in(4)) spec.pre_scale_dtype = spec.activation_dtype;
+  if (!is_dense && dice.one_in(8)) spec.order_length = spec.inputs + (dice.one_in(2) ? 0 : dice.below(200));
+  return spec;
+}
+
+LinearOptions random_options(Dice& dice, const LayerSpec& spec) {
+  return {.dependent_launch = dice.one_in(2),
+          .portable = dice.one_in(6),
+          .batch_invariant = !spec.scheme.is_dense() && dice.one_in(12)};
+}
+
+std::int64_t random_tokens(Dice& dice, const LayerSpec& spec, Device device) {
+  // Each output's expectation takes 24 bytes, however few inputs there are.
+  const std::int64_t row_products = spec.outputs * std::max<std::int64_t>(spec.inputs, 64);
+  return 1 + (dice.size(4, 8) - 1) % detail::ceil_div(most_products(device), row_products);
+}
+
+Placement random_rows(Dice& dice, DType dtype, std::int64_t rows, std::int64_t columns) {
+  const std::int64_t element_bytes = bit_width(dtype) / 8;
+  const std::int64_t unit = dice.one_in(2) ? 16 / element_bytes : 1;
+  const std::int64_t stride = dice.one_in(3) ? columns : round_up(columns, unit) + unit * dice.below(5);
+  const std::int64_t offset = dice.one_in(2) ? 0 : unit * dice.below(16);
+  return {Matrix(nullptr, dtype, {rows, columns}).with_row_stride(stride),
+          static_cast<std::size_t>(offset * element_bytes)};
+}
+
+Placement random_strides(Dice& dice, DType dtype, std::int64_t rows, std::int64_t columns) {
+  const bool is_transposed = dice.one_in(10);
+  Placement placement =
+      is_transposed ? random_rows(dice, dtype, columns, rows) : random_rows(dice, dtype, rows, columns);
+  if (is_transposed) placement.shape = placement.shape.transposed();
+  if (dice.one_in(16)) {
+    placement.shape.row_stride *= 2;
+    placement.shape.column_stride *= 2;
+  }
+  return placement;
+}
+
+}  // namespace garfish::testing
