@@ -19,6 +19,7 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
 add_subdirectory(src)
 add_subdirectory(integrations/mpi)
+add_subdirectory(integrations/tensorrt)
 if(GARFISH_CLI)
   add_subdirectory(cli)
 endif()

@@ -13,6 +13,11 @@ if(TARGET garfish_cli)
   install(TARGETS garfish_cli)
 endif()
 
+if(TARGET garfish_tensorrt)
+  install(TARGETS garfish_tensorrt EXPORT garfish)
+  install(DIRECTORY integrations/tensorrt/include/garfish TYPE INCLUDE)
+endif()
+
 # Users need none of our dependencies, so the exported target is the whole package.
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/garfish)
 install(EXPORT garfish NAMESPACE garfish:: FILE garfishConfig.cmake DESTINATION ${package_folder})

@@ -6,6 +6,7 @@ list(FILTER sources EXCLUDE REGEX "/tests/(fuzz|mpi)/")
 if(NOT GARFISH_CUDA)
   list(FILTER sources EXCLUDE REGEX "/tests/cuda/")
 endif()
+list(FILTER sources EXCLUDE REGEX "/tests/tensorrt/shell_")
 add_executable(garfish_tests ${sources})
 garfish_compile_options(garfish_tests)
 garfish_precompile(garfish_tests <gmock/gmock.h> <random> <thread>)
@@ -15,7 +16,7 @@ foreach(function IN ITEMS cudaMalloc cudaFree pwrite fsync mkdtemp linkat rename
   target_link_options(garfish_tests PRIVATE LINKER:--wrap=${function})
 endforeach()
 target_link_libraries(garfish_tests PRIVATE
-  garfish_internal garfish_nlohmann_json GTest::gmock GTest::gtest_main)
+  garfish_tensorrt_logic garfish_internal garfish_nlohmann_json GTest::gmock GTest::gtest_main)
 # Tests spend their time in the library, and compile several times faster unoptimized.
 target_compile_options(garfish_tests PRIVATE -O0)
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=.*(address|thread)")
@@ -36,3 +37,6 @@ garfish_gpu_test(Gpu.Library $<TARGET_FILE:garfish_tests> --gtest_filter=*Gpu*-*
 
 add_subdirectory(mpi)
 add_subdirectory(package)
+if(TARGET garfish_tensorrt)
+  add_subdirectory(tensorrt)
+endif()

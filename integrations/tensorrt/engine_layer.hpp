@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "garfish/linear.hpp"
+#include "plugin.hpp"
+
+namespace garfish::tensorrt {
+
+/// What building an engine decides about a layer: its tactics, and the workspace of each profile.
+///
+/// TensorRT does not say which clone it will save, so all share one of these. Nor does it tell a call how
+/// large its workspace is, so every size that it was given is remembered, and none is ever exceeded.
+class EngineLayer {
+ public:
+  /// What a call may use. Its workspace starts with the scratch space.
+  struct Grant {
+    Linear layer;  ///< It has no weights until `with_buffer` gives it some.
+    std::size_t workspace_size = 0;
+    std::size_t scratch_size = 0;
+  };
+
+  explicit EngineLayer(const Host& host) : host_(host) {}
+
+  /// False if it is another layer already. All that follows but `load` needs a defined layer.
+  bool define(const LayerSpec& spec, std::size_t scratch_size);
+  [[nodiscard]] bool is_defined() const;
+  [[nodiscard]] LayerSpec spec() const;
+
+  void tune(std::int64_t least_tokens, std::int64_t most_tokens, double seconds);
+  /// Fixes the workspace of a profile with so many tokens.
+  void reserve(std::int64_t tokens);
+  std::size_t workspace_size(std::int64_t tokens);
+
+  /// Its fields include "outputs" and "inputs", from which the caller makes the spec for `load`.
+  [[nodiscard]] Fields save() const;
+  void load(const LayerSpec& spec, std::size_t scratch_size, const Fields& saved);
+
+  /// 0, unless the engine was built elsewhere and its workspace is too small for the tactics here.
+  [[nodiscard]] std::size_t own_workspace_size() const;
+  [[nodiscard]] Grant grant(std::int64_t tokens) const;
+
+ private:
+  [[nodiscard]] const Linear& layer() const;
+  [[nodiscard]] Linear make_layer(const LayerSpec& spec, const std::string& tactics) const;
+  [[nodiscard]] std::size_t needed(const Linear& layer, std::int64_t tokens) const;
+  [[nodiscard]] bool fits(const Linear& layer) const;
+
+  Host host_;
+  mutable std::mutex mutex_;
+  std::optional<Linear> layer_;
+  std::size_t scratch_size_ = 0;
+  std::string tactics_;                           ///< A tuning cache, or empty.
+  std::map<std::int64_t, std::size_t> reserved_;  ///< Bytes, by a profile's most tokens.
+};
+
+}  // namespace garfish::tensorrt
