@@ -1,0 +1,121 @@
+"""Changes the layers of a model in place."""
+
+import contextlib
+import fnmatch
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import torch
+
+from garfish import _core
+from garfish._core import Scheme, TuningReport, Weights
+from garfish.torch._fusion import families, install_fused
+from garfish.torch._linear import DEFAULT_SCHEME, Linear, weights_of
+
+
+def quantize_(
+    model: torch.nn.Module,
+    scheme: Scheme | str = DEFAULT_SCHEME,
+    *,
+    method: str = "search",
+    skip: Sequence[str] = (),
+    fuse: bool = True,
+    batch_invariant: bool = False,
+) -> list[str]:
+    """Replaces the model's `torch.nn.Linear` layers by quantized ones, and returns their names.
+
+    The head of a transformers model stays dense, and so do layers whose weights are tied and those that
+    `skip` matches: shell globs for whole parts of a dotted name. With `fuse`, projections that share an input
+    become one layer. After an error the model is as it was.
+    """
+    _refuse_experts(model)
+    dense = _dense_layers(model)
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        skipped = fnmatch.filter((f".{name}." for name, _ in model.named_modules()), f"*.{pattern}.*")
+        if not skipped:
+            raise ValueError(f"skip has {pattern!r}, which matches no module")
+        dense = {name: layer for name, layer in dense.items() if f".{name}." not in skipped}
+    if not dense:
+        raise ValueError(f"this {type(model).__name__} holds no torch.nn.Linear that can be quantized")
+
+    def make(name: str, weights: Weights) -> Linear:
+        return Linear(weights, dense[name].weight.dtype, batch_invariant=batch_invariant)
+
+    replace_layers(model, dense, lambda name: weights_of(dense[name], scheme, method), make, fuse)
+    return list(dense)
+
+
+def tune_(model: torch.nn.Module, *, max_tokens: int = 8192, budget_seconds: float = 5) -> list[TuningReport]:
+    """Runs `garfish.tune` once for each kind of Garfish layer in the model, which then uses the results."""
+    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    kinds = {(layer._description, layer.packed.device): layer for layer in layers}
+    reports = [
+        _core.tune(layer._core_layer(), max_tokens=max_tokens, budget_seconds=budget_seconds)
+        for layer in kinds.values()
+    ]
+    for layer in layers:
+        layer._settle()
+    return reports
+
+
+def replace_layers(
+    model: torch.nn.Module,
+    names: Collection[str],
+    read: Callable[[str], Weights],
+    make: Callable[[str, Weights], Linear],
+    fuse: bool,
+) -> None:
+    """Changes the model only once every new layer has been made."""
+    layers: list[tuple[dict[str, int], Linear]] = []
+    for family in families(names) if fuse else ([name] for name in names):
+        with _naming(family):
+            parts = {name: read(name) for name in family}
+            for members, weights in _fuse_if_exact(parts):
+                layers.append(({name: parts[name].outputs for name in members}, make(members[0], weights)))
+
+    for outputs, layer in layers:
+        first = next(iter(outputs))
+        layer.train(model.get_submodule(first).training)
+        if len(outputs) == 1:
+            model.set_submodule(first, layer)
+        else:
+            install_fused(model, layer, outputs)
+    if hasattr(model, "save_pretrained"):
+        from garfish.torch._quantizer import mark_as_quantized  # It imports transformers.
+
+        mark_as_quantized(model)
+
+
+def _fuse_if_exact(parts: dict[str, Weights]) -> list[tuple[list[str], Weights]]:
+    if len(parts) > 1:
+        with contextlib.suppress(ValueError, NotImplementedError):
+            return [(list(parts), _core.fuse(list(parts.values())))]
+    return [([name], weights) for name, weights in parts.items()]
+
+
+@contextlib.contextmanager
+def _naming(layers: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, NotImplementedError) as error:
+        raise type(error)(f"{', '.join(layers)}: {error}") from None
+
+
+def _dense_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
+    """Subclasses are left out, since they may compute anything, or lend their weights to their parent."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    # A classifier has no output embeddings, but like every head it is outside the base model.
+    base = getattr(model, "base_model", model) if hasattr(model, "base_model_prefix") else model
+    body = set(base.modules()) - {model, head}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if module in body and type(module) is torch.nn.Linear and uses[id(module.weight)] == 1
+    }
+
+
+def _refuse_experts(model: torch.nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if "expert" in name or ("moe" in name and parameter.ndim == 3):
+            raise NotImplementedError(f"mixture-of-experts weights, such as {name}, are not supported yet")

@@ -1,0 +1,162 @@
+"""The module that takes the place of `torch.nn.Linear`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from garfish import _core
+from garfish._core import Scheme, Weights
+from garfish.torch._operator import WithoutBackward, linear, settle
+from garfish.torch._tensors import dtype_name, finished, from_tensors, tensor_names, to_tensors
+
+DEFAULT_SCHEME = Scheme("w4a16", zero_kind="point")
+
+
+def weights_of(dense: torch.nn.Linear, scheme: Scheme | str, method: str) -> Weights:
+    scheme = Scheme(scheme) if isinstance(scheme, str) else scheme
+    bias = None if dense.bias is None else finished(dense.bias)
+    if scheme.is_dense:
+        return Weights(scheme, finished(dense.weight), bias=bias)
+    if scheme.input_rounding in ("fp8_static", "nvfp4"):
+        raise ValueError(f"the activations of {scheme} need calibration; give garfish.quantize their scale")
+    if dense.weight.dtype == torch.float32:
+        raise ValueError(
+            "the layer is torch.float32, but quantized layers take torch.bfloat16 or torch.float16"
+        )
+    return _core.quantize(finished(dense.weight), scheme, method=method, bias=bias)
+
+
+class Linear(torch.nn.Module):
+    """`torch.nn.Linear` for inference, with packed weights in PyTorch's memory.
+
+    `state_dict`, pickling and `deepcopy` unpack them, so what is saved does not depend on Garfish's version.
+    """
+
+    weight = None
+    """There is no dense matrix. Models that read its type, such as T5, first ask whether it is a tensor."""
+
+    packed: torch.Tensor
+
+    def __init__(
+        self,
+        weights: Weights,
+        dtype: torch.dtype,
+        device: torch.device | str | None = None,
+        *,
+        batch_invariant: bool = False,
+    ) -> None:
+        """Packs `weights` on `device`, or on their own, for inputs of `dtype`.
+
+        `batch_invariant` gives a row the same bits in any batch.
+        """
+        super().__init__()
+        self.in_features = weights.inputs
+        self.out_features = weights.outputs
+        self.scheme = weights.scheme
+        self._batch_invariant = batch_invariant
+        self._description = ""
+        self.register_buffer("packed", None, persistent=False)
+        self._pack(weights, dtype, torch.device(weights.device if device is None else device))
+
+    @classmethod
+    def from_linear(
+        cls,
+        dense: torch.nn.Linear,
+        scheme: Scheme | str = DEFAULT_SCHEME,
+        *,
+        method: str = "search",
+        batch_invariant: bool = False,
+    ) -> "Linear":
+        """Quantizes a copy of `dense`, with its type and on its device."""
+        return cls(weights_of(dense, scheme, method), dense.weight.dtype, batch_invariant=batch_invariant)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dtype != self.dtype:
+            if not torch.is_autocast_enabled(x.device.type):
+                raise ValueError(f"x is {x.dtype} but must be {self.dtype}")
+            x = x.to(self.dtype)
+        if x.requires_grad and torch.is_grad_enabled():
+            return WithoutBackward.apply(x, self._multiply(x.detach()))
+        return self._multiply(x)
+
+    def weights(self) -> Weights:
+        """Unpacks the weights on the layer's device, without loss."""
+        return self._core_layer().weights()
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, {self.scheme}, {self.dtype}"
+        )
+
+    def _multiply(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.packed, self._description)
+
+    def _core_layer(self) -> _core.Linear:
+        return _core.attach(self._description, finished(self.packed), settled=False)
+
+    def _settle(self) -> None:
+        self._settled = None if self.packed.is_meta else settle(self.packed, self._description)
+
+    def _pack(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> None:
+        description, size = _core.describe(weights, dtype_name(dtype), self._batch_invariant)
+        # Like a parameter, a layer is loaded in place, where CUDA graphs expect it.
+        in_place = description == self._description and device == self.packed.device
+        packed = self.packed if in_place else torch.empty(size, dtype=torch.uint8, device=device)
+        _core.pack(weights, dtype_name(dtype), finished(packed))
+        self.packed, self.dtype, self._description = packed, dtype, description
+        self._tensor_names = tensor_names(weights)
+        self._settle()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Linear":
+        dtype = fn(self.packed.new_empty(0, dtype=self.dtype)).dtype
+        if dtype != self.dtype:
+            self._pack(self.weights(), dtype, self.packed.device)
+        super()._apply(fn, recurse)  # The packed bytes are the same on every device.
+        self._settle()
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in to_tensors(self.weights()).items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        tensors = {
+            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+        }
+        unexpected_keys += [prefix + name for name in tensors if name not in self._tensor_names]
+        if missing := [prefix + name for name in self._tensor_names if name not in tensors]:
+            missing_keys += missing
+            return
+        try:
+            weights = from_tensors(
+                {name: tensors[name] for name in self._tensor_names}, self.scheme, self.in_features
+            )
+            if weights.outputs != self.out_features:
+                raise ValueError(f"codes has {weights.outputs} rows but must have {self.out_features}")
+            description, _ = _core.describe(weights, dtype_name(self.dtype), self._batch_invariant)
+            if description != self._description and not local_metadata.get("assign_to_params_buffers"):
+                raise ValueError(
+                    "its scales have another type, or its input order another length, so it needs new memory,"
+                    " which a CUDA graph would not see; pass assign=True"
+                )
+            self._pack(weights, self.dtype, self.packed.device)
+        except ValueError as error:
+            error_msgs.append(f"cannot load {prefix}codes: {error}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        unpacked = {"_buffers": self._buffers | {"packed": None}, "_description": "", "_settled": None}
+        return {**super().__getstate__(), **unpacked, "tensors": to_tensors(self.weights())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        tensors = state.pop("tensors")
+        super().__setstate__(state)
+        self._pack(from_tensors(tensors, self.scheme, self.in_features), self.dtype, tensors["codes"].device)

@@ -1,0 +1,156 @@
+"""Loads a quantized checkpoint as a model of transformers, which is imported only then.
+
+Garfish reads the files, and transformers loads the other tensors from memory. For a quantized layer it gets a
+stand-in: one number, expanded to the layer's shape. So transformers checks every name and shape by its own
+rules, and the layer's place in the model is wherever the stand-in ends up.
+"""
+
+import math
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from garfish import _core
+from garfish._core import Checkpoint, Weights
+from garfish.torch._conversion import replace_layers
+from garfish.torch._linear import Linear
+from garfish.torch._tensors import copy_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    model_class: "type[PreTrainedModel] | None" = None,
+    revision: str | None = None,
+    attn_implementation: str | None = None,
+    weight_only: bool = False,
+    fuse: bool = True,
+    batch_invariant: bool = False,
+) -> "PreTrainedModel":
+    """Loads a quantized checkpoint from a folder or the Hugging Face hub, and never holds its layers dense.
+
+    By default the model is on the first usable GPU, or else the CPU; of the class that its config names; and
+    in torch.float16 if its config says so, or else in torch.bfloat16. `weight_only` keeps activations in 16
+    bits whatever the checkpoint asks. With `fuse`, projections that share an input become one layer where
+    that is exact. A missing or unused tensor is an error.
+    """
+    import transformers
+
+    path = _local_path(name_or_path, revision)
+    checkpoint = Checkpoint(path, weight_only=weight_only)
+    folder = path if path.is_dir() else path.parent
+    config = _dense_config(folder)
+    dtype = dtype or (torch.float16 if config.dtype == torch.float16 else torch.bfloat16)
+    device = torch.device(_core.preferred_device() if device is None else device)
+
+    shapes = _core.layer_shapes(path)
+    stand_ins = {
+        layer: torch.full((), math.nan, dtype=dtype, device="cpu").expand(shapes[layer])
+        for layer in checkpoint.layers
+    }
+    model, report = (model_class or _model_class(config)).from_pretrained(
+        None,
+        config=config,
+        state_dict=_other_tensors(checkpoint)
+        | {f"{layer}.weight": each for layer, each in stand_ins.items()},
+        dtype=dtype,
+        attn_implementation=attn_implementation,
+        ignore_mismatched_sizes=True,  # They are errors below, where the message can name them.
+        output_loading_info=True,
+    )
+    _check_report(report, model, checkpoint)
+    places = _find_places(model, stand_ins)
+
+    def make(_: str, weights: Weights) -> Linear:
+        return Linear(weights, dtype, device, batch_invariant=batch_invariant)
+
+    replace_layers(model, places, lambda name: checkpoint.weights(places[name]), make, fuse)
+    model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
+    if model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return model.to(device)
+
+
+def _local_path(name_or_path: str | os.PathLike[str], revision: str | None) -> Path:
+    import huggingface_hub
+
+    path = Path(name_or_path)
+    if not isinstance(name_or_path, str) or path.exists() or name_or_path.startswith(("/", ".", "~")):
+        return path.expanduser()
+    patterns = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*"]}
+    return Path(huggingface_hub.snapshot_download(name_or_path, revision=revision, **patterns))
+
+
+def _dense_config(folder: Path) -> "PreTrainedConfig":
+    """The config without its quantization, for which transformers would want another package."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    for section in (config, config.get_text_config(decoder=True)):
+        vars(section).pop("quantization_config", None)
+    return config
+
+
+def _model_class(config: "PreTrainedConfig") -> "type[PreTrainedModel]":
+    import transformers
+
+    name = next(iter(config.architectures or []), "")
+    found = getattr(transformers, name, None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise ValueError(f"the config's architecture {name!r} is no model of transformers; pass model_class")
+    return found
+
+
+def _other_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """All but the quantized weights. Old models stored their `position_ids`, which transformers ignores."""
+    layers = set(checkpoint.layers)
+    parts = (name.rpartition(".") for name in checkpoint.tensor_names)
+    names = (
+        parent + dot + last
+        for parent, dot, last in parts
+        if (parent not in layers or last == "bias") and last != "position_ids"
+    )
+    return {name: copy_of(checkpoint.tensor(name)) for name in names}
+
+
+def _check_report(report: dict[str, Any], model: "PreTrainedModel", checkpoint: Checkpoint) -> None:
+    unused = [name for name in report["unexpected_keys"] if not _is_needless(name, checkpoint)]
+    model_name = type(model).__name__
+    _refuse(report["missing_keys"], f"the checkpoint lacks tensors that {model_name} needs")
+    _refuse(unused, f"the checkpoint has tensors that {model_name} does not use")
+    _refuse([name for name, *_ in report["mismatched_keys"]], "the config gives other shapes to tensors")
+
+
+def _is_needless(name: str, checkpoint: Checkpoint) -> bool:
+    """The key-value cache stays in 16 bits, and AutoGPTQ gave a bias of zeros to layers that have none."""
+    layer, _, last = name.rpartition(".")
+    if last == "bias" and layer in checkpoint.layers:
+        return not copy_of(checkpoint.tensor(name)).any()
+    return last in ("k_scale", "v_scale", "kv_scale", "k_bias", "v_bias")
+
+
+def _find_places(model: "PreTrainedModel", stand_ins: dict[str, torch.Tensor]) -> dict[str, str]:
+    """The checkpoint's name for each layer, by its name in the model."""
+    layers = {tensor.data_ptr(): layer for layer, tensor in stand_ins.items()}
+    places = {
+        name: layers[module.weight.data_ptr()]
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, torch.nn.Linear) and module.weight.data_ptr() in layers
+    }
+    lost = set(stand_ins) - set(places.values())
+    _refuse(lost, f"{type(model).__name__} has no torch.nn.Linear of {model.dtype} for quantized layers")
+    return places
+
+
+def _refuse(names: Collection[str], problem: str) -> None:
+    if names:
+        shown = ", ".join(map(repr, sorted(names)[:3]))
+        raise ValueError(f"{problem}: {shown}" + (f" and {len(names) - 3} more" if len(names) > 3 else ""))

@@ -1,0 +1,55 @@
+"""Passes tensors to the core, and weights back."""
+
+from collections.abc import Mapping
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from garfish._core import Array, Scheme, Weights
+from garfish._protocols import SupportsDLPack
+
+PARTS = ("codes", "scales", "zeros", "pre_scale", "bias", "channel_scale", "input_order")
+
+_DTYPE_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    if dtype not in _DTYPE_NAMES:
+        raise ValueError(f"dtype is {dtype} but must be torch.bfloat16, torch.float16 or torch.float32")
+    return _DTYPE_NAMES[dtype]
+
+
+def finished(tensor: torch.Tensor) -> SupportsDLPack:
+    """The tensor, once its GPU has nothing left to do with it on any stream."""
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)
+    capsule: SupportsDLPack = to_dlpack(tensor.detach())
+    return capsule
+
+
+def copy_of(array: Array) -> torch.Tensor:
+    return torch.from_dlpack(array).clone(memory_format=torch.contiguous_format)
+
+
+def tensor_names(weights: Weights) -> tuple[str, ...]:
+    """The keys of `to_tensors(weights)`."""
+    optional = (name for name in PARTS[1:] if getattr(weights, name) is not None)
+    return ("scheme", "input_scale", PARTS[0], *optional)
+
+
+def to_tensors(weights: Weights) -> dict[str, torch.Tensor]:
+    """The scheme comes too, as text, since the same bytes would pass for another scheme's."""
+    parts = {name: copy_of(array) for name in PARTS if (array := getattr(weights, name)) is not None}
+    return {
+        "scheme": torch.tensor(list(repr(weights.scheme).encode()), dtype=torch.uint8, device="cpu"),
+        "input_scale": torch.tensor(weights.input_scale, dtype=torch.float32, device="cpu"),
+        **parts,
+    }
+
+
+def from_tensors(tensors: Mapping[str, torch.Tensor], scheme: Scheme, inputs: int) -> Weights:
+    saved_scheme = bytes(tensors["scheme"].tolist()).decode(errors="replace")
+    if saved_scheme != repr(scheme):
+        raise ValueError(f"the saved scheme is {saved_scheme!r} but must be {repr(scheme)!r}")
+    parts = {name: finished(tensors[name].contiguous()) for name in PARTS if name in tensors}
+    return Weights(scheme, **parts, input_scale=tensors["input_scale"].item(), inputs=inputs)

@@ -1,0 +1,56 @@
+#include "garfish/checkpoint.hpp"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/vector.h>
+
+#include "arrays.hpp"
+
+namespace garfish::python {
+namespace {
+
+Array read_tensor(const Checkpoint& checkpoint, const std::string& name) {
+  const Tensor tensor = checkpoint.tensors().read(name);
+  return {.data = tensor.matrix.data,
+          .dtype = tensor.matrix.dtype,
+          .device = Device::cpu(),
+          .shape = tensor.shape,
+          .strides = {},
+          .owners = {tensor.owner}};
+}
+
+std::map<std::string, Shape> layer_shapes(const std::filesystem::path& path) {
+  std::map<std::string, Shape> shapes;
+  for (const InspectedLayer& layer : inspect(path, {.weight_only = true}).layers)
+    shapes[layer.name] = {layer.outputs, layer.inputs};
+  return shapes;
+}
+
+}  // namespace
+
+void bind_checkpoint(nb::module_& module) {
+  nb::class_<Checkpoint>(module, "Checkpoint", "A quantized Hugging Face model on disk.")
+      .def(
+          "__init__",
+          [](Checkpoint* self, const std::filesystem::path& path, bool weight_only) {
+            new (self) Checkpoint(Checkpoint::open(path, {.weight_only = weight_only}));
+          },
+          "path"_a, nb::kw_only(), "weight_only"_a = false, WithoutGil(),
+          nb::sig("def __init__(self, path: str | os.PathLike[str], *, weight_only: bool = False) -> None"),
+          "Checks the config against every layer's tensors, and reads no weights. `weight_only` keeps\n"
+          "activations in 16 bits, however the checkpoint asks for them to be rounded.")
+      .def_prop_ro("layers", &Checkpoint::layers, "The names of the quantized linear layers.")
+      .def(
+          "weights",
+          [](const Checkpoint& checkpoint, const std::string& layer) { return checkpoint.weights(layer); },
+          "layer"_a, WithoutGil(), "One of `layers`, on the CPU. It may outlive this object.")
+      .def_prop_ro(
+          "tensor_names", [](const Checkpoint& checkpoint) { return checkpoint.tensors().names(); },
+          "The names of all tensors in the files.")
+      .def("tensor", &read_tensor, "name"_a, WithoutGil(), "A tensor of f32, f16 or bf16, mapped read-only.");
+  module.def("layer_shapes", &layer_shapes, "path"_a, WithoutGil(),
+             nb::sig("def layer_shapes(path: str | os.PathLike[str]) -> dict[str, list[int]]"),
+             "N and K of each layer, from the headers alone. The package does not export this.");
+}
+
+}  // namespace garfish::python

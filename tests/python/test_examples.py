@@ -1,0 +1,112 @@
+"""The examples in the docs compile or run as they stand, and the docs' links lead somewhere."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from headers import CHECKOUT, compile_source
+
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in CHECKOUT.glob("docs/*.md"))]
+
+
+def examples_in(page, language):
+    """Each one's first line number and its text."""
+    text = (CHECKOUT / page).read_text()
+    found = re.finditer(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return [(text.count("\n", 0, each.start(1)) + 1, each[1]) for each in found]
+
+
+def run_python_examples(page, folder):
+    pytest.importorskip("transformers")
+    program = "\n".join(example for _, example in examples_in(page, "python"))
+    result = subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def as_functions(language, pages):
+    """One function for each example, whose errors name the page and the line."""
+    examples = [(page, *example) for page in pages for example in examples_in(page, language)]
+    assert examples
+    source = ""
+    for number, (page, line, example) in enumerate(examples):
+        include = r"#include .*"
+        source += "".join(f"{each}\n" for each in re.findall(include, example))
+        source += f'void example_{number}(void) {{\n#line {line} "{page}"\n{re.sub(include, "", example)}}}\n'
+    return source
+
+
+@pytest.fixture
+def with_sample_checkpoint(command, tmp_path):
+    """A folder with the checkpoint that the examples name, made without a download."""
+    command("sample-model", "-o", tmp_path / "model", "--hidden-size", 64, "--blocks", 1)
+    command("quantize", tmp_path / "model", "-o", tmp_path / "model-w4a16")
+    return tmp_path
+
+
+def test_readme(real_checkpoint):
+    assert re.match(r"The garfish is( \S+){3}", run_python_examples("README.md", real_checkpoint.parent))
+
+
+def test_manual(with_sample_checkpoint, monkeypatch):
+    """The variables are torchrun's, for one rank on a free port."""
+    for name, value in {
+        "RANK": "0",
+        "WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "0",
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    assert run_python_examples("docs/python.md", with_sample_checkpoint).startswith("(8, 512)")
+
+
+@pytest.mark.parametrize("with_mpi", [False, True])
+def test_cpp(with_mpi):
+    options = ["-fsyntax-only", "-include", Path(__file__).with_name("example_context.hpp")]
+    if with_mpi:
+        if not shutil.which("mpicc"):
+            pytest.skip("there is no MPI")
+        flags = subprocess.check_output(["mpicc", "-show"], text=True).split()
+        options += [flag for flag in flags if flag.startswith("-I")]
+    needs_mpi = {page: "#include <garfish/mpi.hpp>" in (CHECKOUT / page).read_text() for page in PAGES}
+    compile_source(
+        "c++", as_functions("cpp", [page for page in PAGES if needs_mpi[page] == with_mpi]), *options
+    )
+
+
+def test_c():
+    context = "#include <garfish/garfish.h>\n#include <stdio.h>\n"
+    compile_source("c", context + as_functions("c", PAGES), "-fsyntax-only", "-Werror")
+
+
+@pytest.mark.parametrize("page", ["docs/command-line.md", "docs/tuning.md"])
+def test_commands(command, page, with_sample_checkpoint, monkeypatch):
+    monkeypatch.chdir(with_sample_checkpoint)
+    lines = [shlex.split(line) for _, example in examples_in(page, "sh") for line in example.splitlines()]
+    assert {program for program, *_ in lines} == {"garfish"}
+    for _, *arguments in lines:
+        command(*arguments)
+
+
+def test_every_option_is_described():
+    options = set(re.findall(r"--[\w-]+", (CHECKOUT / "tests/released/command_line.txt").read_text()))
+    assert set(re.findall(r"--\w[\w-]*", (CHECKOUT / "docs/command-line.md").read_text())) == options
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    source = CHECKOUT / page
+    for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", source.read_text()):
+        target = source.parent / name if name else source
+        assert target.exists(), name
+        assert not anchor or anchor in anchors_in(target), f"{name}#{anchor}"
