@@ -6,6 +6,7 @@ option(GARFISH_CLI "Build the garfish command" ${PROJECT_IS_TOP_LEVEL})
 option(GARFISH_PYTHON "Build the Python package" OFF)
 option(GARFISH_INSTALL "Install Garfish and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(GARFISH_WERROR "Fail on compiler warnings, register spills and serialized wgmma" OFF)
+option(GARFISH_FUZZ "Build the fuzzers among the tests, with Clang" OFF)
 set(GARFISH_FORMATS "int4;int8;fp8;nvfp4;mxfp4;dense" CACHE STRING "The weight formats whose GPU kernels are built")
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -28,6 +28,7 @@ conclude() {
   say "Passed in $SECONDS s"
 }
 
+job_count() { echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"; }
 has_program() { command -v "$1" >/dev/null; }
 has_header() { [[ -e /usr/include/$1 || -e /usr/local/include/$1 || -e $unpacked/usr/include/$1 ]]; }
 
@@ -58,22 +59,30 @@ apt_install() {
   "${apt[@]}" install "$@"
 }
 
-pip_install() {
-  if [[ ! -x $deps/venv/bin/pip ]]; then
-    has_program python3 || apt_install python3
-    if python3 -m ensurepip --version &>/dev/null; then
-      python3 -m venv --system-site-packages "$deps/venv"
-    else
-      # Debian's ensurepip works only when installed for the whole system, but pip can run from its wheel.
-      local wheel=usr/share/python-wheels/pip-
-      compgen -G "/$wheel*" >/dev/null || apt_install python3-pip-whl
-      wheel=$(compgen -G "/$wheel*" || compgen -G "$unpacked/$wheel*")
-      python3 -m venv --system-site-packages --without-pip "$deps/venv"
-      "$deps/venv/bin/python3" "$wheel/pip" install --quiet --ignore-installed "$wheel"
-    fi
+# make_venv FOLDER OPTION...
+make_venv() {
+  has_program python3 || apt_install python3
+  if python3 -m ensurepip --version &>/dev/null; then
+    python3 -m venv "${@:2}" "$1"
+  else
+    # Debian's ensurepip works only when installed for the whole system, but pip can run from its wheel.
+    local wheel=usr/share/python-wheels/pip-
+    compgen -G "/$wheel*" >/dev/null || apt_install python3-pip-whl
+    wheel=$(compgen -G "/$wheel*" || compgen -G "$unpacked/$wheel*")
+    python3 -m venv "${@:2}" --without-pip "$1"
+    "$1/bin/python3" "$wheel/pip" install --quiet --ignore-installed "$wheel"
   fi
-  say "Installing $* into $deps/venv"
-  "$deps/venv/bin/pip" install --quiet --disable-pip-version-check "$@"
+}
+
+# install_into ENVIRONMENT PACKAGE...
+install_into() {
+  say "Installing ${*:2} into $1"
+  "$1/bin/python3" -m pip install --quiet --disable-pip-version-check --no-compile "${@:2}"
+}
+
+pip_install() {
+  [[ -x $deps/venv/bin/pip ]] || make_venv "$deps/venv" --system-site-packages
+  install_into "$deps/venv" "$@"
   hash -r
 }
 
@@ -95,6 +104,15 @@ need_headers() {
 need_python() {
   python3 -c 'import sys, importlib.metadata as m; list(map(m.version, sys.argv[1:]))' "$@" 2>/dev/null ||
     pip_install "$@"
+}
+
+# Sets `python_options` to the CMake arguments that build the Python package for python3.
+need_python_build() {
+  need_python nanobind
+  [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
+    compgen -G "$unpacked/usr/include/python3*/Python.h" >/dev/null || apt_install libpython3-dev
+  # shellcheck disable=SC2034  # The scripts use it.
+  python_options=(-DGARFISH_PYTHON=ON -DPython_EXECUTABLE="$(python3 -c 'import sys; print(sys.executable)')")
 }
 
 need_compiler() {
@@ -150,14 +168,18 @@ choose_device() {
   fi
 }
 
-# configure CMAKE_ARGUMENTS...: installs what the build needs, and prepares build/.
-configure() {
-  choose_device
+need_build_tools() {
   need_compiler
   need_headers nlohmann/json.hpp:nlohmann-json3-dev CLI/CLI.hpp:libcli11-dev fmt/format.h:libfmt-dev \
     gmock/gmock.h:libgmock-dev
   has_version 3.25 cmake --version || pip_install 'cmake>=3.25'
   has_program ninja || pip_install ninja
+}
+
+# configure CMAKE_ARGUMENTS...: installs what the build needs, and prepares build/.
+configure() {
+  choose_device
+  need_build_tools
   [[ $GARFISH_CUDA == OFF ]] || need_nvcc
 
   say "Configuring $build (device: $device, CUDA back end: $GARFISH_CUDA)"
@@ -165,8 +187,19 @@ configure() {
   CMAKE_GENERATOR=Ninja cmake -S "$checkout" -B "$build" --log-level=WARNING -DGARFISH_CUDA="$GARFISH_CUDA" "$@"
 }
 
+# configure_sanitized PRESET CMAKE_ARGUMENTS...: the same for a preset with sanitizers, whose folder becomes `build`.
+configure_sanitized() {
+  need_build_tools
+  need_programs clang-22
+  compgen -G "$(clang-22 -print-resource-dir)/lib/*/libclang_rt.fuzzer*" >/dev/null || apt_install libclang-rt-22-dev
+  has_program llvm-symbolizer-22 || apt_install llvm-22 # Reports would have no names or lines.
+  build=$checkout/build-$1
+  say "Configuring $build"
+  cmake -S "$checkout" --preset "$@" --log-level=WARNING
+}
+
 # compile TARGET
 compile() {
   say "Building $1"
-  cmake --build "$build" --target "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
+  cmake --build "$build" --target "$1" --parallel "$(job_count)"
 }

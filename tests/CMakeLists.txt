@@ -35,6 +35,7 @@ endfunction()
 # The GPU cases share one process, because starting CUDA takes a second.
 garfish_gpu_test(Gpu.Library $<TARGET_FILE:garfish_tests> --gtest_filter=*Gpu*-*Long* --gtest_brief=1)
 
+add_subdirectory(fuzz)
 add_subdirectory(mpi)
 add_subdirectory(package)
 if(TARGET garfish_tensorrt)
