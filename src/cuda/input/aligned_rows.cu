@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <limits>
 
+#include "backend/executor.hpp"
 #include "core/elements.hpp"
 #include "core/sizes.hpp"
 #include "cuda/launch.hpp"
-#include "cuda/ptx/control.cuh"
 
 namespace garfish::detail::gpu {
 namespace {
@@ -18,8 +18,6 @@ constexpr std::int64_t most_block_rows = 1024;
 /// A thread has one column of every `gridDim.y`-th row.
 __global__ void __launch_bounds__(block_threads)
     copy_kernel(ConstMatrix from, const float* factors, Matrix to) {
-  release_next_kernel();
-  wait_for_previous_kernel();
   const std::int64_t column = std::int64_t{blockIdx.x} * block_threads + threadIdx.x;
   if (column >= from.columns) return;
   const float factor = factors != nullptr ? factors[column] : 1.0F;
@@ -57,13 +55,11 @@ void load_row_copy() {
   load_kernel(reinterpret_cast<const void*>(&copy_kernel));
 }
 
-void copy_rows(ConstMatrix from, const float* factors, Matrix to, const Call& call) {
+void copy_rows(ConstMatrix from, const float* factors, Matrix to, Stream stream) {
   const dim3 grid(static_cast<unsigned>(ceil_div(from.columns, block_threads)),
                   static_cast<unsigned>(std::min(ceil_div(from.rows, 4), most_block_rows)));
-  launch_kernel(
-      reinterpret_cast<const void*>(&copy_kernel),
-      {.grid = grid, .threads = block_threads, .dependent = call.dependent_launch, .stream = call.stream},
-      from, factors, to);
+  launch_kernel(reinterpret_cast<const void*>(&copy_kernel),
+                {.grid = grid, .threads = block_threads, .stream = stream}, from, factors, to);
 }
 
 }  // namespace garfish::detail::gpu

@@ -3,7 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backend/executor.hpp"
+#include "garfish/device.hpp"
+#include "garfish/matrix.hpp"
 
 // The copy engine and cuBLASLt need rows that are contiguous and aligned to 16 bytes. Other matrices pass
 // through a copy in the workspace.
@@ -21,8 +22,7 @@ Matrix aligned_copy_at(std::byte* address, const ConstMatrix& matrix);
 
 /// Loads the kernel of `copy_rows` onto the current GPU.
 void load_row_copy();
-/// Enqueues a copy on the call's stream, with each column times its factor unless those are null. The rows of
-/// `to` are contiguous.
-void copy_rows(ConstMatrix from, const float* factors, Matrix to, const Call& call);
+/// Enqueues a copy, with each column times its factor unless those are null. The rows of `to` are contiguous.
+void copy_rows(ConstMatrix from, const float* factors, Matrix to, Stream stream);
 
 }  // namespace garfish::detail::gpu

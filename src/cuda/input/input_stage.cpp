@@ -70,7 +70,7 @@ StagedInput InputStage::prepare(const Call& call) const {
   }
   if (x.dtype == DType::f32) {
     const Matrix copy = aligned_copy_at(call.workspace, x);
-    copy_rows(x, layout_.pre_scale(call.packed), copy, call);
+    copy_rows(x, layout_.pre_scale(call.packed), copy, call.stream);
     return with_scales(copy, nullptr, true);
   }
 

@@ -115,6 +115,10 @@ class GatherSource {
         row_(static_cast<const Element*>(staging.x.data) + blockIdx.x * staging.x.row_stride) {
     if (!in_shared) return;
     extern __shared__ uint4 shared_row[];
+    // Otherwise each turn would wait for DRAM, after the row has come.
+#pragma unroll 1
+    for (int position = first_position(); has_order(position); position += position_step())
+      prefetch(staging.order + position);
     wait_for_previous_kernel();
 #pragma unroll 4
     for (int input = first_position(); input < staging.x.columns; input += position_step())
@@ -155,8 +159,12 @@ class GatherSource {
     return {position, position + 1, position + 2, position + 3};
   }
 
+  /// Padding reads the last input and drops it. Loads with no condition are quicker to issue.
   [[nodiscard]] __device__ __forceinline__ float value_of(int input) const {
-    return exists(input) ? row_[input * staging_.x.column_stride].to_float() : 0;
+    const unsigned read =
+        std::min(static_cast<unsigned>(input), static_cast<unsigned>(staging_.x.columns) - 1);
+    const float value = row_[read * staging_.x.column_stride].to_float();
+    return exists(input) ? value : 0;
   }
 
   [[nodiscard]] __device__ __forceinline__ bool exists(int input) const {

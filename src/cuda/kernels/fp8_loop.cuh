@@ -109,7 +109,6 @@ class Fp8Loop {
       return;
     }
     const float2* scales = reinterpret_cast<const float2*>(ring.input_factors(share_.row)) + lane_index() % 4;
-    __syncwarp();
     wgmma_wait<0>();
     pin(product);
 #pragma unroll

@@ -134,7 +134,7 @@ void CublasExecutor::run(const Call& call) const {
                    .weight_scales = call.packed + layout_.cublas_scales_offset,
                    .x_scales = scaling_ == Scaling::blocks ? input.group_scales : input.token_scales},
                   call.stream);
-  if (y.data != call.y.data) copy_rows(y, nullptr, call.y, plain);
+  if (y.data != call.y.data) copy_rows(y, nullptr, call.y, call.stream);
 }
 
 }  // namespace garfish::detail::gpu
