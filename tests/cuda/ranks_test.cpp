@@ -27,14 +27,17 @@ class GpuRanks : public GpuTest {};
 constexpr std::int64_t outputs = 272;
 constexpr std::int64_t most_tokens = 66;
 
-/// No other thread may allocate while one captures.
+/// No other thread may allocate or wait for a stream while one captures.
 Graph capture(const Rank& rank, const std::function<void(Stream)>& enqueue) {
   static std::mutex capturing;
   std::optional<Graph> graph;
   rank.together([&](Stream /*stream*/) {
-    const std::scoped_lock lock(capturing);
-    const detail::gpu::DeviceScope scope(rank.device().index());
-    graph.emplace(enqueue);
+    {
+      const std::scoped_lock lock(capturing);
+      const detail::gpu::DeviceScope scope(rank.device().index());
+      graph.emplace(enqueue);
+    }
+    rank.wait_for_all();
   });
   return std::move(*graph);
 }

@@ -38,6 +38,8 @@ class Rank {
   /// It returns when all ranks have finished.
   void together(const std::function<void(Stream)>& enqueue) const;
 
+  void wait_for_all() const { meeting_.wait_for_all(); }
+
   /// What a communicator should make of every rank's part, worked out on the host.
   [[nodiscard]] std::vector<float> sum_of(const ConstMatrix& part) const;
 
