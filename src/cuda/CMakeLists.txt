@@ -29,12 +29,13 @@ garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
   tactics/cost_model.cpp
   tactics/cublas_executor.cpp
   tactics/executors.cpp
-  tactics/expanding_executor.cu
   tactics/geometry.cpp
   tactics/kernel_executor.cpp
   tactics/kernel_loader.cpp
   tensor_map.cpp
   timing.cpp)
+garfish_cuda_objects(lean_staging "${hopper_architectures}" input/reordering.cu input/token_rounding.cu)
+garfish_cuda_objects(expanding "${portable_architectures}" tactics/expanding_executor.cu)
 # The quantizer must round as the CPU does.
 set_source_files_properties(quantize/quantize.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 

@@ -2,6 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include <cmath>
+#include <limits>
+
 #include "api/output_check.hpp"
 #include "core/random.hpp"
 #include "support/environment.hpp"
@@ -53,6 +56,39 @@ TEST_P(LinearInputs, PreScaledLayersAreWithinTheBound) {
 TEST_P(LinearInputs, WideRowsAreRoundedAsOne) {
   const LayerSpec spec{Scheme::parse("w4a8"), 16, 70'000};
   expect_all_tactics_right(random_weights(spec), DType::bf16, device(), {2});
+}
+
+/// On Hopper, aligned rows take a lean kernel where there is one, and others take the general one.
+void expect_same_bits_unaligned(const LayerSpec& spec, std::int64_t tokens, Device device) {
+  const ValueAt input = [](auto token, auto column) {
+    if (token == 1) return 0.0F;
+    if (token == 2 && column == 0) return std::nanf("");
+    if (token == 3 && column == 9) return std::numeric_limits<float>::infinity();
+    return detail::random_normal(token, column) / static_cast<float>(1 + token % 7);
+  };
+  const Tensor aligned(spec.activation_dtype, tokens, spec.inputs, input, device);
+  const Tensor shifted(
+      spec.activation_dtype, tokens, spec.inputs + 1,
+      [&](auto token, auto column) { return input(token, column - 1); }, device);
+  for (const Linear& layer : all_tactics(random_weights(spec), spec.activation_dtype, device)) {
+    ASSERT_TRUE(
+        are_identical(outputs_of(layer, aligned.view()), outputs_of(layer, shifted.columns(1, spec.inputs))))
+        << describe(spec) << ", " << tokens << " rows, " << layer.tactic(1).name();
+  }
+}
+
+/// Gathered from global memory, from shared memory in slices, and in several turns.
+TEST_P(LinearInputs, AlignmentDoesNotChangeWhatAnOrderGives) {
+  for (const auto& [inputs, length, tokens] : {std::tuple{1096, 1130, 5}, {4096, 4096, 40}, {8200, 8300, 70}})
+    expect_same_bits_unaligned({.scheme = {}, .outputs = 3, .inputs = inputs, .order_length = length}, tokens,
+                               device());
+}
+
+TEST_P(LinearInputs, AlignmentDoesNotChangeHowTokensAreRounded) {
+  for (const char* name : {"w4a8", "fp8"}) {
+    expect_same_bits_unaligned({Scheme::parse(name), 3, 1040, DType::f16}, 5, device());
+    expect_same_bits_unaligned({Scheme::parse(name), 3, 4112}, 40, device());
+  }
 }
 
 void expect_rounded_input_right(const LayerSpec& spec, std::int64_t tokens, bool swizzled, Device device) {

@@ -146,6 +146,11 @@ TEST_F(GpuSanitizer, InputStages) {
   const LayerSpec ordered{.scheme = w4a8.scheme, .outputs = 7, .inputs = 136, .order_length = 150};
   for (const LayerSpec& spec : {LayerSpec{{}, 7, 141}, w4a8, nvfp4, ordered})
     expect_stage_right(spec, random_input(spec, spec == ordered ? 35 : 3));
+  // Those that Hopper's lean kernels take.
+  const LayerSpec reordered{.scheme = {}, .outputs = 7, .inputs = 136, .order_length = 150};
+  for (const std::int64_t tokens : {3, 140}) expect_stage_right(reordered, random_input(reordered, tokens));
+  const LayerSpec whole_pieces{w4a8.scheme, 7, 144};
+  expect_stage_right(whole_pieces, random_input(whole_pieces, 3));
   const ValueAt level = [](auto row, auto column) { return 3 * detail::random_normal(row, column); };
   expect_stage_right(w4a8, {DType::e4m3, 5, w4a8.inputs, level});
   expect_stage_right(nvfp4, {DType::e2m1, 5, nvfp4.inputs, level});

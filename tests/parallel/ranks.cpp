@@ -91,18 +91,6 @@ std::vector<LayerSpec> operand_types(std::int64_t outputs, std::int64_t inputs) 
           {Scheme::parse("nvfp4"), outputs, inputs, DType::bf16, DType::e4m3, false, true}};
 }
 
-::testing::AssertionResult are_identical(const std::vector<float>& values,
-                                         const std::vector<float>& expected) {
-  const auto are_same = [](float one, float other) {
-    return std::isnan(one) ? std::isnan(other) : one == other && std::signbit(one) == std::signbit(other);
-  };
-  if (values.size() != expected.size()) return ::testing::AssertionFailure() << "the sizes differ";
-  const auto [value, wanted] = std::ranges::mismatch(values, expected, are_same);
-  if (value == values.end()) return ::testing::AssertionSuccess();
-  return ::testing::AssertionFailure()
-         << "element " << value - values.begin() << " is " << *value << ", not " << *wanted;
-}
-
 bool is_all_nan(const ConstMatrix& matrix) {
   return std::ranges::all_of(values_of(matrix), [](float value) { return std::isnan(value); });
 }

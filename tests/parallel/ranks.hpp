@@ -72,10 +72,6 @@ struct ShardCall {
 /// A layer of each type of operand, with a bias.
 std::vector<LayerSpec> operand_types(std::int64_t outputs, std::int64_t inputs);
 
-/// Whether the values are the same, down to the signs of zeros. Any NaN equals any other.
-::testing::AssertionResult are_identical(const std::vector<float>& values,
-                                         const std::vector<float>& expected);
-
 bool is_all_nan(const ConstMatrix& matrix);
 
 }  // namespace garfish::testing

@@ -204,6 +204,18 @@ void expect_every_output(const Weights& weights, const Tensor& x, float expected
   }
 }
 
+::testing::AssertionResult are_identical(const std::vector<float>& values,
+                                         const std::vector<float>& expected) {
+  const auto are_same = [](float one, float other) {
+    return std::isnan(one) ? std::isnan(other) : one == other && std::signbit(one) == std::signbit(other);
+  };
+  if (values.size() != expected.size()) return ::testing::AssertionFailure() << "the sizes differ";
+  const auto [value, wanted] = std::ranges::mismatch(values, expected, are_same);
+  if (value == values.end()) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure()
+         << "element " << value - values.begin() << " is " << *value << ", not " << *wanted;
+}
+
 void expect_all_tactics_right(const Weights& weights, DType activation_dtype, Device device,
                               const std::vector<std::int64_t>& token_counts, float alpha) {
   const Weights local = weights.to(device);

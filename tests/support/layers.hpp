@@ -47,6 +47,10 @@ std::vector<float> outputs_of(const Linear& layer, const ConstMatrix& x, float a
 
 ::testing::AssertionResult passed(const Verification& verification);
 
+/// Whether the values are the same, down to the signs of zeros. Any NaN equals any other.
+::testing::AssertionResult are_identical(const std::vector<float>& values,
+                                         const std::vector<float>& expected);
+
 /// Checks every output of every tactic against the reference, for random inputs of each number of rows.
 void expect_all_tactics_right(const Weights& weights, DType activation_dtype, Device device,
                               const std::vector<std::int64_t>& token_counts, float alpha = 1);

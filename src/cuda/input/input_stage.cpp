@@ -4,14 +4,28 @@
 #include "core/sizes.hpp"
 
 namespace garfish::detail::gpu {
+namespace {
 
-void load_input_stage(DType activation_dtype) {
+bool has_lean_kernels(const GpuProperties& gpu) {
+  return gpu.capability == 90;
+}
+
+}  // namespace
+
+void load_input_stage(const GpuProperties& gpu, DType activation_dtype) {
   load_row_copy();
-  if (activation_dtype != DType::f32) load_staging(activation_dtype);
+  if (activation_dtype == DType::f32) return;
+  load_staging(activation_dtype);
+  if (!has_lean_kernels(gpu)) return;
+  load_reordering();
+  load_token_rounding(activation_dtype);
 }
 
 InputStage::InputStage(const GpuProperties& gpu, const PackedLayout& layout, InputForm form)
-    : layout_(layout), form_(form), multiprocessors_(gpu.multiprocessors) {}
+    : layout_(layout),
+      form_(form),
+      multiprocessors_(gpu.multiprocessors),
+      has_lean_kernels_(has_lean_kernels(gpu)) {}
 
 bool InputStage::always_runs(const LayerSpec& spec, InputForm form) {
   return (spec.has_pre_scale && !form.applies_pre_scale) || spec.order_length > 0 ||
@@ -57,6 +71,16 @@ bool InputStage::serves_as_given(const ConstMatrix& x, const ConstMatrix& scales
          (!has_group_scales() || (scales.column_stride == x.rows && x.rows % group_token_multiple == 0));
 }
 
+void InputStage::launch(const Staging& staging, bool dependent, Stream stream) const {
+  if (has_lean_kernels_ && suits_reordering(staging)) {
+    launch_reordering(staging, multiprocessors_, dependent, stream);
+  } else if (has_lean_kernels_ && suits_token_rounding(staging, multiprocessors_)) {
+    launch_token_rounding(staging, dependent, stream);
+  } else {
+    launch_staging(staging, multiprocessors_, dependent, stream);
+  }
+}
+
 StagedInput InputStage::prepare(const Call& call) const {
   const ConstMatrix& x = call.x;
   const auto with_scales = [this](const ConstMatrix& rows, const void* scales, bool is_copy) {
@@ -75,20 +99,21 @@ StagedInput InputStage::prepare(const Call& call) const {
   }
 
   auto* scales = reinterpret_cast<float*>(call.workspace + rows_size(x.rows));
-  launch_staging({.x = x,
-                  .given_scales = call.given_scales,
-                  .pre_scale = form_.applies_pre_scale ? nullptr : layout_.pre_scale(call.packed),
-                  .order = layout_.order(call.packed),
-                  .constants = layout_.constants(call.packed),
-                  .rounding = layout_.spec.scheme.input_rounding,
-                  .settled = call.settled,
-                  .type = form_.type,
-                  .positions = staged_positions(),
-                  .staged = call.workspace,
-                  .token_scales = has_token_scales() ? scales : nullptr,
-                  .group_scales = has_group_scales() ? scales : nullptr,
-                  .group_stride = round_up(x.rows, group_token_multiple)},
-                 layout_.spec.activation_dtype, multiprocessors_, call.dependent_launch, call.stream);
+  launch({.x = x,
+          .given_scales = call.given_scales,
+          .pre_scale = form_.applies_pre_scale ? nullptr : layout_.pre_scale(call.packed),
+          .order = layout_.order(call.packed),
+          .constants = layout_.constants(call.packed),
+          .rounding = layout_.spec.scheme.input_rounding,
+          .settled = call.settled,
+          .type = form_.type,
+          .activation_dtype = layout_.spec.activation_dtype,
+          .positions = staged_positions(),
+          .staged = call.workspace,
+          .token_scales = has_token_scales() ? scales : nullptr,
+          .group_scales = has_group_scales() ? scales : nullptr,
+          .group_stride = round_up(x.rows, group_token_multiple)},
+         call.dependent_launch, call.stream);
   return with_scales({call.workspace, staged_dtype(), {x.rows, staged_positions()}, x.device}, scales, true);
 }
 

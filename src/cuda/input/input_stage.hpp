@@ -28,7 +28,7 @@ struct StagedInput {
 inline constexpr int group_token_multiple = 4;
 
 /// Loads the kernels of `InputStage` and `copy_rows` onto the current GPU.
-void load_input_stage(DType activation_dtype);
+void load_input_stage(const GpuProperties& gpu, DType activation_dtype);
 
 /// All that happens to activations before a product: the pre-scale, the order, rounding, and a copy of any
 /// that are not in aligned rows.
@@ -52,10 +52,12 @@ class InputStage {
   [[nodiscard]] bool has_token_scales() const;
   [[nodiscard]] std::size_t rows_size(std::int64_t tokens) const;
   [[nodiscard]] bool serves_as_given(const ConstMatrix& x, const ConstMatrix& scales) const;
+  void launch(const Staging& staging, bool dependent, Stream stream) const;
 
   PackedLayout layout_;
   InputForm form_;
   int multiprocessors_;
+  bool has_lean_kernels_;
 };
 
 }  // namespace garfish::detail::gpu

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "cuda/input/rounding.cuh"
 #include "cuda/input/staging.hpp"
 #include "cuda/ptx/control.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -16,7 +17,7 @@ namespace garfish::detail::gpu {
 
 /// The activations that a thread handles at a time.
 struct Run {
-  static constexpr int length = 8;
+  static constexpr int length = run_length;
   float values[length];
 
   [[nodiscard]] __device__ __forceinline__ float largest() const {
@@ -33,6 +34,18 @@ __device__ __forceinline__ int first_position() {
 
 __device__ __forceinline__ int position_step() {
   return static_cast<int>(blockDim.x) * Run::length;
+}
+
+/// The whole block copies an aligned row of whole runs, since scattered reads are far quicker from there.
+template <class Element>
+__device__ __forceinline__ const Element* copy_to_shared(const Element* row, int inputs) {
+  extern __shared__ uint4 shared_row[];
+#pragma unroll 4
+  for (int input = first_position(); input < inputs; input += position_step())
+    copy_16_async_if(true, shared_address(shared_row + input / Run::length), row + input);
+  wait_for_copies();
+  __syncthreads();
+  return reinterpret_cast<const Element*>(shared_row);
 }
 
 template <class Source>
@@ -53,6 +66,8 @@ class RowSource {
   __device__ __forceinline__ RowSource(const Staging& staging, bool /*in_shared*/)
       : staging_(staging),
         row_(static_cast<const std::uint16_t*>(staging.x.data) + blockIdx.x * staging.x.row_stride) {}
+
+  [[nodiscard]] static constexpr bool is_for_f16() { return is_half<Element>; }
 
   [[nodiscard]] __device__ __forceinline__ Run run_at(int position) const {
     Run run{};
@@ -76,7 +91,6 @@ class RowSource {
     return run;
   }
 
-  /// Magnitudes order as their bits do. A NaN wins, but its row is NaN with any scale.
   [[nodiscard]] __device__ __forceinline__ float largest() const {
     if (staging_.pre_scale != nullptr) return largest_of_runs(*this, inputs());
     wait_for_previous_kernel();
@@ -86,10 +100,8 @@ class RowSource {
     for (int first = first_position(); first < inputs(); first += loads_at_once * position_step()) {
 #pragma unroll
       for (int turn = 0; turn < loads_at_once; ++turn) {
-        const auto loaded =
-            load<uint4>(row_ + std::min(first + turn * position_step(), inputs() - Run::length));
-        for (const std::uint32_t more : {loaded.x, loaded.y, loaded.z, loaded.w})
-          pair = __vmaxu2(pair, more & 0x7FFF7FFF);
+        const int input = std::min(first + turn * position_step(), inputs() - Run::length);
+        pair = larger_magnitudes(pair, load<uint4>(row_ + input));
       }
     }
     const float2 both = floats_from_pair<Element>(pair);
@@ -103,8 +115,7 @@ class RowSource {
   const std::uint16_t* row_;
 };
 
-/// 16-bit, with any strides and any order. Scattered reads are far quicker from shared memory, so with
-/// `in_shared`, for aligned rows of whole runs, the block first copies its row there.
+/// 16-bit, with any strides and any order. With `in_shared` it reads a copy in shared memory.
 template <class Element>
 class GatherSource {
  public:
@@ -114,19 +125,15 @@ class GatherSource {
       : staging_(staging),
         row_(static_cast<const Element*>(staging.x.data) + blockIdx.x * staging.x.row_stride) {
     if (!in_shared) return;
-    extern __shared__ uint4 shared_row[];
     // Otherwise each turn would wait for DRAM, after the row has come.
 #pragma unroll 1
     for (int position = first_position(); has_order(position); position += position_step())
       prefetch(staging.order + position);
     wait_for_previous_kernel();
-#pragma unroll 4
-    for (int input = first_position(); input < staging.x.columns; input += position_step())
-      copy_16_async_if(true, shared_address(shared_row + input / Run::length), row_ + input);
-    wait_for_copies();
-    __syncthreads();
-    row_ = reinterpret_cast<const Element*>(shared_row);
+    row_ = copy_to_shared(row_, static_cast<int>(staging.x.columns));
   }
+
+  [[nodiscard]] static constexpr bool is_for_f16() { return is_half<Element>; }
 
   [[nodiscard]] __device__ __forceinline__ Run run_at(int position) const {
     const int4 first = inputs_at(position);
@@ -176,12 +183,15 @@ class GatherSource {
 };
 
 /// e4m3 or e2m1, with any strides. Runs are levels, and `largest` is of the scales.
-template <class Element>
 class RoundedSource {
  public:
   static constexpr bool is_rounded = true;
 
   __device__ __forceinline__ RoundedSource(const Staging& staging, bool /*in_shared*/) : staging_(staging) {}
+
+  [[nodiscard]] __device__ __forceinline__ bool is_for_f16() const {
+    return staging_.activation_dtype == DType::f16;
+  }
 
   [[nodiscard]] __device__ __forceinline__ Run run_at(int position) const {
     wait_for_previous_kernel();

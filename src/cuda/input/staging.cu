@@ -2,21 +2,16 @@
 #include <array>
 
 #include "core/sizes.hpp"
-#include "cuda/input/aligned_rows.hpp"
+#include "cuda/input/rounding.cuh"
 #include "cuda/input/sources.cuh"
 #include "cuda/input/staging.hpp"
 #include "cuda/launch.hpp"
 
-// A block has a token, or a slice of one, and a thread has runs of it. Blocks that share a token each find
-// its scale for themselves.
+// The kernel for any staging. A block has a token, or a slice of one, and a thread has runs of it. Blocks
+// that share a token each find its scale for themselves.
 
 namespace garfish::detail::gpu {
 namespace {
-
-constexpr int most_threads = 1024;
-/// So many threads with 32 registers each are what two blocks of a product leave room for.
-constexpr int least_threads = 128;
-constexpr int most_shared_row_bytes = 64 << 10;
 
 /// Over each `Lanes` neighbouring lanes.
 template <int Lanes>
@@ -27,43 +22,15 @@ __device__ __forceinline__ float largest_in_lanes(float value) {
   return value;
 }
 
-/// Magnitudes order as their bits do.
-__device__ __forceinline__ float largest_in_block(float magnitude) {
-  __shared__ std::uint32_t of_warps[most_threads / warp_lanes];
-  of_warps[threadIdx.x / warp_lanes] = __reduce_max_sync(all_lanes, bits_of(magnitude));
-  __syncthreads();
-  const bool exists = lane_index() < static_cast<int>(blockDim.x) / warp_lanes;
-  return float_from_bits(__reduce_max_sync(all_lanes, exists ? of_warps[lane_index()] : 0));
-}
-
-/// Corrects a product with the reciprocal to the rounded quotient, wherever that matters to e4m3.
-__device__ __forceinline__ void divide(Run& run, float divisor) {
-  const float reciprocal = 1 / divisor;
+/// A static scale can be small enough for a quotient to overflow.
+__device__ __forceinline__ void divide(Run& run, float scale) {
+  const Divisor divisor(scale);
 #pragma unroll
   for (float& value : run.values) {
-    const float estimate = value * reciprocal;
-    const float corrected = fmaf(fmaf(-estimate, divisor, value), reciprocal, estimate);
-    value = std::isinf(estimate) ? estimate : corrected;
+    const float estimate = divisor.estimate(value);
+    const float quotient = divisor.quotient(value);
+    value = std::isinf(estimate) ? estimate : quotient;
   }
-}
-
-/// Two levels, with the first in the low byte.
-__device__ __forceinline__ std::uint32_t fp8_pair(float first, float second) {
-  if constexpr (!on_hopper) return E4m3::from(first).bits | E4m3::from(second).bits << 8;
-  std::uint16_t pair = 0;
-  if constexpr (on_hopper)
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-  return pair;
-}
-
-__device__ __forceinline__ float2 fp8_levels(float first, float second) {
-  if constexpr (!on_hopper) return {E4m3::from(first).to_float(), E4m3::from(second).to_float()};
-  std::uint32_t halves = 0;
-  if constexpr (on_hopper)
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
-        : "=r"(halves)
-        : "h"(static_cast<std::uint16_t>(fp8_pair(first, second))));
-  return floats_from_pair<Half>(halves);
 }
 
 /// Floats from 2^22 times a power of two on are spaced as e2m1 is from that power on, so an addition rounds.
@@ -107,13 +74,13 @@ __device__ __forceinline__ void round_and_scale(Run& run, InputRounding rounding
   }
 }
 
-template <class Element>
-__device__ __forceinline__ void store_run(const Run& run, const Staging& staging, int position) {
+__device__ __forceinline__ void store_run(const Run& run, const Staging& staging, int position, bool as_f16) {
   const std::int64_t index = (std::int64_t{blockIdx.x} * staging.positions + position) / Run::length;
   const float* values = run.values;
   if (staging.type == StagedType::wide) {
-    const auto pair = [values](int first) {
-      return pair_from_floats<Element>(values[first], values[first + 1]);
+    const auto pair = [&](int first) {
+      return as_f16 ? pair_from_floats<Half>(values[first], values[first + 1])
+                    : pair_from_floats<BFloat16>(values[first], values[first + 1]);
     };
     if (position < staging.positions) store(staging.staged, index, uint4{pair(0), pair(2), pair(4), pair(6)});
     return;
@@ -144,8 +111,8 @@ constexpr bool needs_whole_row(const Staging& staging) {
          (staging.rounding == InputRounding::fp8_per_group && staging.type == StagedType::wide);
 }
 
-template <class Element, class Source>
-__global__ void __launch_bounds__(most_threads, 2)
+template <class Source>
+__global__ void __launch_bounds__(most_staging_threads, 2)
     staging_kernel(const __grid_constant__ Staging staging, bool in_shared) {
   release_next_kernel();
   if (!staging.settled) wait_for_previous_kernel();
@@ -174,7 +141,7 @@ __global__ void __launch_bounds__(most_threads, 2)
       }
       store_scales(staging, position, token_scale, scale);
     }
-    store_run<Element>(run, staging, position);
+    store_run(run, staging, position, source.is_for_f16());
   }
 }
 
@@ -185,9 +152,9 @@ struct Kernels {
 
   template <class Element>
   static Kernels of() {
-    return {reinterpret_cast<const void*>(&staging_kernel<Element, RowSource<Element>>),
-            reinterpret_cast<const void*>(&staging_kernel<Element, GatherSource<Element>>),
-            reinterpret_cast<const void*>(&staging_kernel<Element, RoundedSource<Element>>)};
+    return {reinterpret_cast<const void*>(&staging_kernel<RowSource<Element>>),
+            reinterpret_cast<const void*>(&staging_kernel<GatherSource<Element>>),
+            reinterpret_cast<const void*>(&staging_kernel<RoundedSource>)};
   }
 };
 
@@ -203,27 +170,25 @@ void load_staging(DType activation_dtype) {
     load_kernel(kernel, most_shared_row_bytes);
 }
 
-void launch_staging(Staging staging, DType activation_dtype, int multiprocessors, bool dependent,
-                    Stream stream) {
+void launch_staging(Staging staging, int multiprocessors, bool dependent, Stream stream) {
   const ConstMatrix& x = staging.x;
-  const Kernels kernels = kernels_of(activation_dtype);
-  const bool has_whole_runs = !is_rounded(x.dtype) && has_aligned_rows(x) && x.columns % Run::length == 0;
-  const void* kernel = has_whole_runs && staging.order == nullptr ? kernels.rows : kernels.gather;
+  const Kernels kernels = kernels_of(staging.activation_dtype);
+  const void* kernel = has_whole_runs(x) && staging.order == nullptr ? kernels.rows : kernels.gather;
   if (is_rounded(x.dtype)) kernel = kernels.rounded;
   // Few tokens are spread over all multiprocessors, in blocks that fit beside those of products.
-  const bool has_few_tokens = x.rows * 4 <= multiprocessors;
+  const bool are_few = has_few_tokens(x, multiprocessors);
   const int runs = staging.positions / Run::length;
   // A thread's runs follow each other, so it has just one as long as all blocks can start at once.
-  const int thread_runs = x.rows * runs <= std::int64_t{multiprocessors} * 2 * most_threads ? 1 : 2;
-  const int threads = has_few_tokens
-                          ? least_threads
-                          : std::clamp(round_up(runs / thread_runs, warp_lanes), least_threads, most_threads);
+  const int thread_runs = x.rows * runs <= std::int64_t{multiprocessors} * 2 * most_staging_threads ? 1 : 2;
+  const int threads = are_few ? least_staging_threads
+                              : std::clamp(round_up(runs / thread_runs, warp_lanes), least_staging_threads,
+                                           most_staging_threads);
   // Gathering is slow enough to be worth more blocks than fit at once, unless each must read the whole row.
   const int most_blocks = multiprocessors * (kernel == kernels.gather && !needs_whole_row(staging) ? 4 : 1);
-  const auto slices = static_cast<int>(
-      has_few_tokens ? std::min<std::int64_t>(ceil_div(runs, threads), most_blocks / x.rows) : 1);
+  const auto slices =
+      static_cast<int>(are_few ? std::min<std::int64_t>(ceil_div(runs, threads), most_blocks / x.rows) : 1);
   bool in_shared =
-      kernel == kernels.gather && has_whole_runs && !has_few_tokens && x.columns * 2 <= most_shared_row_bytes;
+      kernel == kernels.gather && has_whole_runs(x) && !are_few && x.columns * 2 <= most_shared_row_bytes;
   launch_kernel(kernel,
                 {.grid = dim3(static_cast<unsigned>(x.rows), static_cast<unsigned>(slices)),
                  .threads = threads,

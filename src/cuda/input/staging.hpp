@@ -3,11 +3,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/elements.hpp"
+#include "cuda/input/aligned_rows.hpp"
 #include "formats/input_rounding.hpp"
 #include "garfish/device.hpp"
 #include "weights/layout.hpp"
 
-// The kernel of the input stage, as the host sees it.
+// The kernels of the input stage, as the host sees them.
 
 namespace garfish::detail::gpu {
 
@@ -32,6 +34,7 @@ struct Staging {
   bool settled;
 
   StagedType type;
+  DType activation_dtype;
   int positions;  ///< Of a staged row, with its padding.
   std::byte* staged;
   float* token_scales;  ///< Or null.
@@ -42,11 +45,35 @@ struct Staging {
 /// What a product's blocks leave of a multiprocessor's shared memory, so that a block of the stage fits
 /// beside them. Otherwise it would keep one out, which would later join another on some other multiprocessor.
 inline constexpr int staging_shared_bytes = 2048;
+/// So many threads with 32 registers each are what two blocks of a product leave room for.
+inline constexpr int least_staging_threads = 128;
+inline constexpr int most_staging_threads = 1024;
+inline constexpr int most_shared_row_bytes = 64 << 10;
+/// The 16-bit activations of one load.
+inline constexpr int run_length = 8;
 
-/// Loads the kernels for this activation type onto the current GPU.
+/// With so few, a product is short enough that the blocks of the stage must fit beside its own.
+inline bool has_few_tokens(const ConstMatrix& x, int multiprocessors) {
+  return x.rows * 4 <= multiprocessors;
+}
+
+inline bool has_whole_runs(const ConstMatrix& x) {
+  return !is_rounded(x.dtype) && has_aligned_rows(x) && x.columns % run_length == 0;
+}
+
+// A product waits for the whole of its stage, so every instruction there adds to the call. Hopper therefore
+// has lean kernels for the two commonest jobs, which give the same bits as the general one. Each `load_`
+// function loads kernels onto the current GPU.
+
 void load_staging(DType activation_dtype);
+void launch_staging(Staging staging, int multiprocessors, bool dependent, Stream stream);
 
-void launch_staging(Staging staging, DType activation_dtype, int multiprocessors, bool dependent,
-                    Stream stream);
+void load_reordering();
+[[nodiscard]] bool suits_reordering(const Staging& staging);
+void launch_reordering(Staging staging, int multiprocessors, bool dependent, Stream stream);
+
+void load_token_rounding(DType activation_dtype);
+[[nodiscard]] bool suits_token_rounding(const Staging& staging, int multiprocessors);
+void launch_token_rounding(Staging staging, bool dependent, Stream stream);
 
 }  // namespace garfish::detail::gpu

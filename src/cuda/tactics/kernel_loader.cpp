@@ -88,7 +88,7 @@ std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLay
   static std::map<std::tuple<CUcontext, int, const void*>, LoadedKernel> cache;
   const std::scoped_lock lock(mutex);
 
-  load_input_stage(layout.spec.activation_dtype);
+  load_input_stage(gpu, layout.spec.activation_dtype);
   std::vector<LoadedKernel> kernels;
   for (const Kernel& kernel : compiled_kernels(layout.spec.scheme, target)) {
     if (!can_run(kernel, layout)) continue;

@@ -1,0 +1,126 @@
+// Rounds activations to FP8 with a scale for each token, and does nothing else. A block holds a token in its
+// registers, so it reads x once.
+
+#include <algorithm>
+
+#include "core/sizes.hpp"
+#include "cuda/input/rounding.cuh"
+#include "cuda/input/staging.hpp"
+#include "cuda/launch.hpp"
+
+namespace garfish::detail::gpu {
+namespace {
+
+/// The activations that `StagedType::interleaved_fp8` mixes.
+struct Piece {
+  static constexpr int length = 2 * run_length;
+  uint4 first;
+  uint4 second;
+};
+
+/// As many as 32 registers have room for.
+constexpr int thread_pieces = 2;
+
+template <class Element>
+__device__ __forceinline__ float2 quotients(std::uint32_t pair, const Divisor& divisor) {
+  const float2 values = floats_from_pair<Element>(pair);
+  return {divisor.quotient(values.x), divisor.quotient(values.y)};
+}
+
+template <class Element>
+__device__ __forceinline__ uint4 wide_levels(const uint4& run, const Divisor& divisor) {
+  const auto pair_of = [&](std::uint32_t pair) {
+    const float2 values = quotients<Element>(pair, divisor);
+    const float2 levels = fp8_levels(values.x, values.y);
+    return pair_from_floats<Element>(levels.x, levels.y);
+  };
+  return {pair_of(run.x), pair_of(run.y), pair_of(run.z), pair_of(run.w)};
+}
+
+template <class Element>
+__device__ __forceinline__ uint4 fp8_codes(const Piece& piece, const Divisor& divisor, bool interleaves) {
+  const auto word = [&](std::uint32_t low, std::uint32_t high) {
+    const float2 first = quotients<Element>(low, divisor);
+    const float2 second = quotients<Element>(high, divisor);
+    return interleaves ? __byte_perm(fp8_pair(first.x, second.x), fp8_pair(first.y, second.y), 0x5410)
+                       : __byte_perm(fp8_pair(first.x, first.y), fp8_pair(second.x, second.y), 0x5410);
+  };
+  const auto& [first, second] = piece;
+  if (interleaves)
+    return {word(first.x, second.x), word(first.y, second.y), word(first.z, second.z),
+            word(first.w, second.w)};
+  return {word(first.x, first.y), word(first.z, first.w), word(second.x, second.y), word(second.z, second.w)};
+}
+
+template <class Element>
+__global__ void __launch_bounds__(most_staging_threads, 2)
+    token_rounding_kernel(const __grid_constant__ Staging staging) {
+  release_next_kernel();
+  const auto* row = static_cast<const std::uint16_t*>(staging.x.data) + blockIdx.x * staging.x.row_stride;
+  const unsigned row_pieces = static_cast<unsigned>(staging.positions) / Piece::length;
+  const auto index_of = [](int turn) { return threadIdx.x + turn * blockDim.x; };
+  wait_for_previous_kernel();
+
+  Piece pieces[thread_pieces];
+  std::uint32_t magnitudes = 0;
+#pragma unroll
+  for (int turn = 0; turn < thread_pieces; ++turn) {
+    // Threads past the end read the last piece again, so that no load has a condition.
+    pieces[turn] = load<Piece>(row, std::min(index_of(turn), row_pieces - 1));
+    magnitudes = larger_magnitudes(larger_magnitudes(magnitudes, pieces[turn].first), pieces[turn].second);
+  }
+  const float2 both = floats_from_pair<Element>(magnitudes);
+  const float scale =
+      InputGrid::of(InputRounding::fp8_per_token, largest_in_block(std::fmax(both.x, both.y)), 1).scale;
+  if (threadIdx.x == 0) staging.token_scales[blockIdx.x] = scale;
+
+  const Divisor divisor(scale);
+#pragma unroll
+  for (int turn = 0; turn < thread_pieces; ++turn) {
+    if (index_of(turn) >= row_pieces) return;
+    const std::int64_t index = std::int64_t{blockIdx.x} * row_pieces + index_of(turn);
+    const Piece& piece = pieces[turn];
+    if (staging.type == StagedType::wide) {
+      store(staging.staged, 2 * index, wide_levels<Element>(piece.first, divisor));
+      store(staging.staged, 2 * index + 1, wide_levels<Element>(piece.second, divisor));
+    } else {
+      store(staging.staged, index,
+            fp8_codes<Element>(piece, divisor, staging.type == StagedType::interleaved_fp8));
+    }
+  }
+}
+
+const void* kernel_of(DType dtype) {
+  return dtype == DType::f16 ? reinterpret_cast<const void*>(&token_rounding_kernel<Half>)
+                             : reinterpret_cast<const void*>(&token_rounding_kernel<BFloat16>);
+}
+
+int count_threads(const Staging& staging) {
+  return round_up(ceil_div(staging.positions, thread_pieces * Piece::length), warp_lanes);
+}
+
+}  // namespace
+
+void load_token_rounding(DType activation_dtype) {
+  // Asking for shared memory makes it divide a multiprocessor's as the products do.
+  load_kernel(kernel_of(activation_dtype), staging_shared_bytes);
+}
+
+bool suits_token_rounding(const Staging& staging, int multiprocessors) {
+  const int most_threads =
+      has_few_tokens(staging.x, multiprocessors) ? least_staging_threads : most_staging_threads;
+  return staging.rounding == InputRounding::fp8_per_token && staging.order == nullptr &&
+         staging.pre_scale == nullptr && has_whole_runs(staging.x) &&
+         staging.x.columns == staging.positions && count_threads(staging) <= most_threads;
+}
+
+void launch_token_rounding(Staging staging, bool dependent, Stream stream) {
+  launch_kernel(kernel_of(staging.activation_dtype),
+                {.grid = dim3(static_cast<unsigned>(staging.x.rows)),
+                 .threads = count_threads(staging),
+                 .dependent = dependent,
+                 .stream = stream},
+                staging);
+}
+
+}  // namespace garfish::detail::gpu
