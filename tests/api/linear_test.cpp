@@ -2,6 +2,7 @@
 
 #include <numeric>
 #include <random>
+#include <tuple>
 
 #include "core/float16.hpp"
 #include "core/random.hpp"
@@ -26,6 +27,17 @@ TEST_P(LinearResult, IsWithinTheBoundForOddShapes) {
     // The reference would take a CPU minutes for the whole of the large ones.
     const LayerSpec spec{{.group_size = group}, device().is_cuda() ? outputs : std::min(outputs, 40), inputs};
     expect_all_tactics_right(random_weights(spec), DType::bf16, device(), {1, 17, 257});
+  }
+}
+
+/// These have a few more patches than an H100 has multiprocessors, so warpgroups sit out the last round.
+TEST_P(LinearResult, IsWithinTheBoundWhenTheLastPatchesAreNarrow) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only GPU kernels work in rounds";
+  for (const auto& [scheme, outputs, tokens] :
+       {std::tuple{"w4a16", 4500, 500}, {"w4a16", 17500, 40}, {"w4a8", 4500, 500}}) {
+    const LayerSpec spec{
+        .scheme = Scheme::parse(scheme), .outputs = outputs, .inputs = 1100, .has_bias = true};
+    expect_all_tactics_right(random_weights(spec), DType::bf16, device(), {tokens});
   }
 }
 

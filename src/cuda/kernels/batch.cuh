@@ -33,6 +33,16 @@ struct Batch {
   static constexpr int warp_tiles = Tile.warp_tiles;
   static constexpr int consumer_warps = Tile.warpgroups * 4;
 
+  /// Releases the stages of a patch unread. Waiting for each keeps the warp from arriving a lap early.
+  static __device__ __forceinline__ void pass_over(const ProductParams& params, Ring& ring, int input_tiles) {
+#pragma unroll 1
+    for (int left = input_tiles; left > 0; left -= params.schedule.stage_rows, ring.advance()) {
+      ring.wait_for_weights();
+      ring.wait_for_activations();
+      ring.release();
+    }
+  }
+
   static __device__ __forceinline__ void consume(const ProductParams& params, const SharedMemory& shared,
                                                  int warp) {
     Ring ring(shared);
@@ -47,9 +57,14 @@ struct Batch {
       wait_for_previous_kernel();
       begin_push(params.y.exchange, shared);
 
+      const int tiles_before_warpgroup = share.first_tile - warp % 4 * warp_tiles;
+      const bool sits_out =
+          tokens >= least_tapered_tokens && tiles_before_warpgroup >= patch.channel_tiles.count;
+      if (sits_out) pass_over(params, ring, patch.input_tiles.count - row);
+
       WarpTokenFactors<Tile.tokens> token_factors(params.y.factors, patch);
       typename Loop::Sums sums = {};
-      loop.multiply(sums, ring, patch.input_tiles.count);
+      loop.multiply(sums, ring, sits_out ? 0 : patch.input_tiles.count);
       token_factors.apply(sums);
 
       if (params.schedule.split * params.schedule.stage_rows > 1) {

@@ -29,8 +29,8 @@ struct BatchTile {
   }
 };
 
-/// A consumer warp's share of each stage. A warp whose tiles lie past the patch multiplies stale bytes, which
-/// reach only sums that it never stores.
+/// A consumer warp's share of each stage. A warp whose tiles lie past the patch multiplies stale bytes,
+/// unless its whole warpgroup sits out. They reach only sums that it never stores.
 struct WarpShare {
   int row;
   int first_tile;

@@ -2,12 +2,12 @@
 
 #include <cuda.h>
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 
 #include "cuda/all_reduce/exchange.hpp"
+#include "cuda/kernels/splits.hpp"
 #include "weights/layout.hpp"
 
 // What the host and the kernels agree on.
@@ -61,27 +61,6 @@ constexpr int tile_boxes(InputKind input) {
 
 inline constexpr int tile_scale_bytes = tile_channels * sizeof(float);
 inline constexpr int tile_pre_scale_bytes = tile_inputs * 2;
-
-struct Range {
-  int begin;
-  int count;
-};
-
-/// Cuts a count into parts whose sizes differ by at most one.
-class EvenSplit {
- public:
-  EvenSplit() = default;
-  constexpr EvenSplit(int total, int parts) : size_(total / parts), larger_parts_(total % parts) {}
-
-  constexpr Range operator[](int part) const {
-    return {part * size_ + std::min(part, larger_parts_), size_ + (part < larger_parts_ ? 1 : 0)};
-  }
-  [[nodiscard]] constexpr int largest() const { return (*this)[0].count; }
-
- private:
-  int size_ = 0;
-  int larger_parts_ = 0;
-};
 
 struct PackedWeights {
   const std::byte* tiles;
@@ -137,10 +116,17 @@ struct Destination {
 /// Narrower kernels read too few activations to gain from sharing them.
 inline constexpr int least_paired_tokens = 128;
 
+/// Narrower kernels mostly wait for DRAM. Their patches are all even, and no warpgroup sits one out.
+inline constexpr int least_tapered_tokens = 48;
+
+/// Patches run through a band of tokens before they move along the channels, so that those in progress at one
+/// time share both weights and activations in L2.
+inline constexpr int band_tokens = 1024;
+
 /// The output is cut into patches, a run of channel tiles by a block of tokens. The blocks of a cluster share
 /// a patch and divide the inputs, unless they are a pair.
 struct Schedule {
-  EvenSplit channel_tiles;
+  TaperedSplit channel_tiles;
   EvenSplit input_tiles;
   int channel_blocks;  ///< A pair's two count as one.
   int token_blocks;

@@ -30,11 +30,9 @@ struct Patch {
   Range input_tiles;
   Range tokens;
 
-  /// Patches run through a band of tokens before they move along the channels, so that those in progress at
-  /// one time share both weights and activations in L2.
   template <int BlockTokens>
   static __device__ __forceinline__ Patch at(const ProductParams& params, int index) {
-    constexpr int band_blocks = 1024 / BlockTokens;
+    constexpr int band_blocks = band_tokens / BlockTokens;
     const Schedule& schedule = params.schedule;
     int channel_block = index;
     int token_block = 0;
@@ -47,10 +45,11 @@ struct Patch {
     }
     const int first_token = token_block * schedule.block_tokens;
     const bool paired = is_paired<BlockTokens>(params);
-    return {
-        .channel_tiles = schedule.channel_tiles[paired ? 2 * channel_block + cluster_rank() : channel_block],
-        .input_tiles = schedule.input_tiles[paired ? 0 : cluster_rank()],
-        .tokens = {first_token, std::min(schedule.block_tokens, params.x.tokens - first_token)}};
+    const int part = paired ? 2 * channel_block + cluster_rank() : channel_block;
+    return {.channel_tiles = BlockTokens >= least_tapered_tokens ? schedule.channel_tiles[part]
+                                                                 : schedule.channel_tiles.rest()[part],
+            .input_tiles = schedule.input_tiles[paired ? 0 : cluster_rank()],
+            .tokens = {first_token, std::min(schedule.block_tokens, params.x.tokens - first_token)}};
   }
 
   [[nodiscard]] __device__ __forceinline__ const std::byte* first_tile(const PackedWeights& weights) const {

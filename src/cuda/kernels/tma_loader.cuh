@@ -126,7 +126,7 @@ struct TmaLoader {
   static __device__ __forceinline__ const CUtensorMap* weights_map(const ProductParams& params,
                                                                    const TensorMaps& maps,
                                                                    const Patch& patch) {
-    return &maps.weights[params.schedule.channel_tiles.largest() - patch.channel_tiles.count];
+    return &maps.weights[params.schedule.channel_tiles.rest().largest() - patch.channel_tiles.count];
   }
 };
 

@@ -80,14 +80,11 @@ struct Occupancy {
 };
 
 /// Clocks that a multiprocessor spends on one input tile of a patch, with `concurrent` blocks hiding latency.
-double row_clocks(const KernelTactic& tactic, const Geometry& geometry, const Scheme& scheme,
+double row_clocks(const KernelTactic& tactic, const Geometry& geometry, const Scheme& scheme, double tiles,
                   double concurrent) {
   const Kernel& kernel = tactic.kernel;
-  const bool is_decode = kernel.family == Family::decode;
-  const LoopCosts costs = is_decode ? decode_costs : batch_costs;
+  const LoopCosts costs = kernel.family == Family::decode ? decode_costs : batch_costs;
   const double work = conversion_work(kernel, scheme);
-  const double tiles = is_decode ? round_up(geometry.schedule.channel_tiles.largest(), tactic.warp_columns)
-                                 : tactic.tile_capacity();
   const double tensor_clocks = kernel.tokens * tensor_clocks_per_tile_and_token;
   const double rows_at_once = tactic.stage_rows() * concurrent;
   return soft_maximum({tiles * costs.tile * work,
@@ -111,17 +108,24 @@ double estimate_us(const KernelTactic& tactic, const PackedLayout& layout, const
                    std::int64_t tokens) {
   const Geometry geometry = plan_geometry(tactic, layout, tokens);
   const Occupancy occupancy(tactic, geometry, gpu);
-  const double rows =
-      occupancy.patches * round_up(geometry.schedule.input_tiles.largest(), tactic.stage_rows());
-  const double row_us =
-      row_clocks(tactic, geometry, layout.spec.scheme, occupancy.concurrent) / clocks_per_us;
+  const auto row_us = [&](int tiles) {
+    return row_clocks(tactic, geometry, layout.spec.scheme, tiles, occupancy.concurrent) / clocks_per_us;
+  };
+  const TaperedSplit& tiles = geometry.schedule.channel_tiles;
+  const double first_row_us =
+      row_us(tactic.kernel.family == Family::decode ? round_up(tiles.largest(), tactic.warp_columns)
+                                                    : tactic.tile_capacity());
+  const double last_row_us =
+      tiles.tapers() ? row_us(round_up(tiles.rest().largest(), tactic.warpgroup_tiles())) : first_row_us;
+  const double loop_us = round_up(geometry.schedule.input_tiles.largest(), tactic.stage_rows()) *
+                         ((occupancy.patches - 1) * first_row_us + last_row_us);
   const double patch_overhead_us =
-      filling_stages * tactic.stage_rows() * row_us + adding_us(tactic, geometry, occupancy.concurrent);
+      filling_stages * tactic.stage_rows() * first_row_us + adding_us(tactic, geometry, occupancy.concurrent);
   const double memory_us = static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
   const bool leaves_room = occupancy.concurrent < tactic.blocks_per_multiprocessor;
   const bool follows_stage = InputStage::always_runs(layout.spec, input_form(tactic.kernel, layout));
   const double us = (follows_stage ? input_stage_us : 0) + (leaves_room ? 0 : no_room_for_next_kernel_us) +
-                    soft_maximum({rows * row_us, memory_us}, 5.77) *
+                    soft_maximum({loop_us, memory_us}, 5.77) *
                         (tactic.blocks_per_multiprocessor > 1 ? doubling_up_ratio : 1) +
                     occupancy.rounds * patch_overhead_us;
   return tactic.paired ? paired_ratio * us + pairing_us : us;

@@ -85,6 +85,40 @@ int count_channel_blocks(const KernelTactic& tactic, const PackedLayout& layout,
   return std::clamp(filling, least, layout.channel_tiles / tactic.cluster_patches());
 }
 
+/// Tapering needs whole rounds of blocks, and the last channels in the last round. Row-major weights have
+/// tensor maps for only two sizes of patch.
+bool can_taper(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t token_blocks) {
+  return tactic.kernel.tokens >= least_tapered_tokens && tactic.blocks_per_multiprocessor == 1 &&
+         token_blocks * tactic.kernel.tokens <= band_tokens && is_tiled(layout.spec.scheme);
+}
+
+struct ChannelCut {
+  int blocks;
+  TaperedSplit tiles;
+};
+
+/// A warpgroup takes as long for one tile as for all of its own, but no time for none. So all rounds but the
+/// last get full patches, if that leaves the last one little enough to spare a warpgroup.
+ChannelCut cut_channels(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t token_blocks) {
+  const int patches = tactic.cluster_patches();
+  const int blocks = count_channel_blocks(tactic, layout, token_blocks);
+  const ChannelCut even{blocks, {layout.channel_tiles, blocks * patches}};
+  if (!can_taper(tactic, layout, token_blocks)) return even;
+
+  const auto blocks_in = [&](std::int64_t rounds) {
+    return static_cast<int>(rounds * tactic.clusters_at_once() / token_blocks);
+  };
+  const std::int64_t rounds = ceil_div(blocks * token_blocks, tactic.clusters_at_once());
+  const int full = blocks_in(rounds - 1);
+  const int tiles_left = layout.channel_tiles - full * patches * tactic.tile_capacity();
+  const int narrow = std::min(blocks_in(rounds) - full, tiles_left / patches);
+  if (full == 0 || narrow < 1) return even;
+  const TaperedSplit tapered(layout.channel_tiles, narrow * patches, full * patches, tactic.tile_capacity());
+  const bool spares_a_warpgroup =
+      tapered.rest().largest() <= tactic.tile_capacity() - tactic.warpgroup_tiles();
+  return spares_a_warpgroup ? ChannelCut{full + narrow, tapered} : even;
+}
+
 /// About 32 KiB on each multiprocessor keep an H100's DRAM busy. A block that has one to itself can ask for
 /// more, since no other kernel waits behind it there.
 int count_stages_in_flight(const KernelTactic& tactic, const SharedLayout& shared) {
@@ -96,11 +130,11 @@ int count_stages_in_flight(const KernelTactic& tactic, const SharedLayout& share
 
 Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t tokens) {
   const std::int64_t token_blocks = ceil_div(tokens, tactic.kernel.tokens);
-  const int channel_blocks = count_channel_blocks(tactic, layout, tactic.fixed_patches ? 1 : token_blocks);
+  const auto [channel_blocks, channel_tiles] =
+      cut_channels(tactic, layout, tactic.fixed_patches ? 1 : token_blocks);
   const std::int64_t patches = channel_blocks * token_blocks;
   const std::int64_t resident = std::int64_t{tactic.clusters_at_once()} * tactic.blocks_per_multiprocessor;
   const std::int64_t clusters = tactic.adds_partial_sums() ? patches : std::min(patches, resident);
-  const EvenSplit channel_tiles(layout.channel_tiles, channel_blocks * tactic.cluster_patches());
   const EvenSplit input_tiles(layout.input_tiles, tactic.split);
   const SharedLayout shared =
       lay_out_shared(tactic, layout, channel_tiles.largest(), count_box_tokens(tactic.kernel, tokens));

@@ -34,6 +34,7 @@ struct KernelTactic {
   }
   /// The most channel tiles in a patch.
   [[nodiscard]] int tile_capacity() const { return warp_columns * kernel.warp_tiles; }
+  [[nodiscard]] int warpgroup_tiles() const { return 4 * kernel.warp_tiles; }
 };
 
 /// How a tactic lays one call out over the GPU.
