@@ -46,7 +46,8 @@ class Executor {
 
   /// Unique among a layer's executors. The tuning cache stores it.
   [[nodiscard]] virtual std::string name() const = 0;
-  /// The cost model. It ranks a layer's executors, and paces the tuner.
+  /// The cost model. It ranks a layer's executors, and paces the tuner. Should it fall with more tokens, the
+  /// executor may be passed over where it would have won.
   [[nodiscard]] virtual double estimated_us(std::int64_t tokens) const = 0;
   /// Never less for more tokens.
   [[nodiscard]] virtual std::size_t workspace_size(std::int64_t tokens) const = 0;

@@ -10,8 +10,9 @@ namespace garfish::detail {
 
 TacticTable::TacticTable(Executors executors) : executors_(std::move(executors)) {
   constexpr std::int64_t last_modelled_tokens = 16384;
+  std::vector<Estimate> latest = estimates(1);
   for (std::int64_t end = 1; end <= last_modelled_tokens; end = modelled_range_end(end + 1)) {
-    const Executor* best = std::ranges::min(estimates(end), {}, &Estimate::us).executor;
+    const Executor* best = cheapest(latest, end);
     if (ranges_.empty() || ranges_.back().executor != best) ranges_.push_back({end, best});
     ranges_.back().last_tokens = end;
   }
@@ -40,6 +41,18 @@ std::vector<TacticTable::Estimate> TacticTable::estimates(std::int64_t tokens) c
   result.reserve(executors_.size());
   for (const auto& executor : executors_) result.push_back({executor->estimated_us(tokens), executor.get()});
   return result;
+}
+
+/// More tokens take no less time, so an executor need not be asked again until the best has caught up with
+/// it.
+const Executor* TacticTable::cheapest(std::vector<Estimate>& earlier, std::int64_t tokens) {
+  double least_us = std::ranges::min(earlier, {}, &Estimate::us).executor->estimated_us(tokens);
+  for (Estimate& estimate : earlier) {
+    if (estimate.us > least_us) continue;
+    estimate.us = estimate.executor->estimated_us(tokens);
+    least_us = std::min(least_us, estimate.us);
+  }
+  return std::ranges::min(earlier, {}, &Estimate::us).executor;
 }
 
 std::vector<const Executor*> TacticTable::ranked(std::int64_t tokens) const {

@@ -41,6 +41,8 @@ class TacticTable {
   };
 
   [[nodiscard]] std::vector<Estimate> estimates(std::int64_t tokens) const;
+  /// Takes estimates for fewer tokens, and renews those that might win.
+  static const Executor* cheapest(std::vector<Estimate>& earlier, std::int64_t tokens);
 
   Executors executors_;
   std::vector<Range> ranges_;  ///< Ascending; the last has no end.

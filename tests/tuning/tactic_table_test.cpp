@@ -28,6 +28,23 @@ TEST(TacticTable, ChoosesTheCheapestForEachRange) {
   EXPECT_EQ(table.choice(std::int64_t{1} << 30).name(), "many");
 }
 
+TEST(TacticTable, ChoosesAsIfItHadAskedEveryExecutor) {
+  std::mt19937 random(7);
+  for (int round = 0; round < 50; ++round) {
+    Executors executors;
+    for (int index = 0; index < 30; ++index) {
+      const auto fixed_us = static_cast<double>(1 + random() % 1000);
+      executors.push_back(
+          std::make_unique<Modelled>("any", fixed_us, static_cast<double>(1 + random() % 100) / fixed_us));
+    }
+    const TacticTable table(std::move(executors));
+    for (std::int64_t tokens = 1; tokens <= 16384; tokens = modelled_range_end(tokens + 1)) {
+      const std::vector<const Executor*> ranked = table.ranked(tokens);
+      ASSERT_LE(ranked[0]->estimated_us(tokens), ranked[1]->estimated_us(tokens)) << tokens << " tokens";
+    }
+  }
+}
+
 TEST(TacticTable, RanksTheChoiceFirstAndTheRestByCost) {
   const TacticTable table = few_and_many();
   const std::vector<const Executor*> ranked = table.ranked(17);
