@@ -108,11 +108,13 @@ TEST_F(GpuSanitizer, ProductsOfFp8Activations) {
       {{WeightType::fp8, 128, ZeroKind::symmetric, InputRounding::fp8_per_group, 128}, 23, 392}, 7);
 }
 
-/// The first has more patches than an H100 has room for, so that blocks take several. The others take the
-/// widest tiles, whose kernels move registers between warps, alone and in a pair.
+/// The first two have more patches than an H100 has room for, so that blocks take several, and in the second
+/// a warpgroup sits out the last. The others take the widest tiles, whose kernels move registers between
+/// warps, alone and in a pair.
 TEST_F(GpuSanitizer, ProductsOfManyTokens) {
   for (const auto& [name, outputs, inputs, tokens] :
        {std::tuple{"batch 256x16, warps 16x1, split 1", 7, 136, 2200},
+        {"batch 128x48, warps 8x1, split 1", 775, 136, 1000},
         {"batch 128x256, warps 8x1, split 1", 7, 136, 250},
         {"batch 128x256, warps 8x1, split 1, paired", 135, 520, 130}}) {
     const LayerSpec spec{{}, outputs, inputs};

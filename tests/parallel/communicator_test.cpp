@@ -102,6 +102,13 @@ TEST_P(Ranks, LongEveryTacticSums) {
   }
 }
 
+/// These have a few more patches than half of an H100 has multiprocessors, so warpgroups sit out the last
+/// round.
+TEST_P(Ranks, LongEveryTacticSumsWhenTheLastPatchesAreNarrow) {
+  expect_tactics_to_sum(device(), {{}, 9000, 512}, 40, 1);
+  expect_tactics_to_sum(device(), {{}, 4500, 512}, 250, 1);
+}
+
 TEST_P(Ranks, OneMayFuseWhileAnotherDoesNot) {
   on_ranks(device(), 2, [](const Rank& rank) {
     const Communicator communicator = rank.connect(70, 80);
