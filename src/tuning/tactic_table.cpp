@@ -43,8 +43,8 @@ std::vector<TacticTable::Estimate> TacticTable::estimates(std::int64_t tokens) c
   return result;
 }
 
-/// More tokens take no less time, so an executor need not be asked again until the best has caught up with
-/// it.
+/// More tokens hardly ever take less time, so an executor is not asked again until the best has caught up
+/// with it.
 const Executor* TacticTable::cheapest(std::vector<Estimate>& earlier, std::int64_t tokens) {
   double least_us = std::ranges::min(earlier, {}, &Estimate::us).executor->estimated_us(tokens);
   for (Estimate& estimate : earlier) {
