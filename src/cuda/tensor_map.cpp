@@ -12,9 +12,15 @@ TensorMapEncoder::TensorMapEncoder() {
   encode_ = function;
 }
 
-CUtensorMap TensorMapEncoder::activations(const Activations& x, int box_tokens) const {
-  return encode(x.data, std::array{Dimension{x.row_bytes, 1, box_row_bytes},
-                                   Dimension{x.tokens, x.stride_bytes, box_tokens}});
+CUtensorMap TensorMapEncoder::activations(const ProductParams& params) const {
+  const Activations& x = params.x;
+  const Dimension tokens{x.tokens, x.stride_bytes, params.schedule.block_tokens};
+  if (!x.copies_whole_stages)
+    return encode(x.data, std::array{Dimension{x.row_bytes, 1, box_row_bytes}, tokens});
+  const Dimension bytes{box_row_bytes, 1, box_row_bytes};
+  const Dimension boxes{x.row_bytes / box_row_bytes, box_row_bytes,
+                        params.shared.activations.stage_bytes / params.shared.box_bytes};
+  return encode(x.data, std::array{bytes, tokens, boxes});
 }
 
 CUtensorMap TensorMapEncoder::row_major_weights(const PackedLayout& layout, const std::byte* packed,

@@ -15,7 +15,7 @@ class TensorMapEncoder {
   /// Finds the driver's function, so that a call does not have to.
   TensorMapEncoder();
 
-  [[nodiscard]] CUtensorMap activations(const Activations& x, int box_tokens) const;
+  [[nodiscard]] CUtensorMap activations(const ProductParams& params) const;
   /// One copy through this map is so many neighbouring tiles, as their readers take them.
   [[nodiscard]] CUtensorMap row_major_weights(const PackedLayout& layout, const std::byte* packed,
                                               int tiles) const;

@@ -41,6 +41,16 @@ TEST_P(LinearResult, IsWithinTheBoundWhenTheLastPatchesAreNarrow) {
   }
 }
 
+/// Hopper's kernels copy a stage of activations at once where the tokens fill their tiles, and rows are whole
+/// boxes of 128 bytes. These rows end inside a stage, and the shorter ones inside a tile.
+TEST_P(LinearResult, IsWithinTheBoundWhenAStageIsOneCopy) {
+  for (const auto& [scheme, inputs] :
+       {std::pair{"w4a16", 4416}, {"bf16", 1088}, {"w4a8", 1152}, {"fp8", 1152}}) {
+    const Weights weights = random_weights({Scheme::parse(scheme), 40, inputs});
+    expect_all_tactics_right(weights, DType::bf16, device(), {3, 16, 192});
+  }
+}
+
 TEST_P(LinearResult, IsWithinTheBoundForRandomProblems) {
   std::mt19937 random(2026);
   const auto up_to = [&](int most) { return static_cast<int>(random() % most) + 1; };

@@ -70,7 +70,9 @@ TEST_F(GpuOrdering, LongReplaysOfEveryTacticGiveTheSameBits) {
                   .has_pre_scale = true,
                   .pre_scale_dtype = DType::bf16}}) {
     const Weights weights = random_weights(spec).to(gpu);
-    const Tensor x = Tensor::random(spec.activation_dtype, 13, spec.inputs, gpu);
+    // Tokens that fill a tile are copied by stages, and others by boxes.
+    const std::int64_t tokens = spec.activation_dtype == DType::f16 ? 13 : 16;
+    const Tensor x = Tensor::random(spec.activation_dtype, tokens, spec.inputs, gpu);
     const detail::OutputCheck check(weights, x.view(), 1, every_output);
     for (const Linear& layer : all_tactics(weights, spec.activation_dtype, gpu)) {
       expect_equal_replays(layer, x, check, 200, load);

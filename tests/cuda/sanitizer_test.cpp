@@ -95,6 +95,7 @@ constexpr LayerSpec deep_layer{.scheme = {}, .outputs = 23, .inputs = 3336, .has
 
 TEST_F(GpuSanitizer, FourBitProducts) {
   expect_each_kind_right(deep_layer, 7);
+  expect_each_kind_right({{}, 23, 3392}, 16);  // A stage of activations is one copy.
   expect_each_kind_right({{}, 23, 392, DType::f16, DType::f32, true, false, false, DType::f16}, 13);
 }
 

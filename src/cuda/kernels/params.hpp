@@ -77,6 +77,9 @@ struct PackedWeights {
   bool settled;
 };
 
+/// Wider kernels take longer to multiply a box than their loader takes to ask for one.
+inline constexpr int most_whole_stage_tokens = 64;
+
 /// Rows are aligned to 16 bytes.
 struct Activations {
   const std::byte* data;
@@ -86,6 +89,7 @@ struct Activations {
   /// For FP8 with a scale for each input tile: [input tile][token], in rows aligned to 16 bytes. Or null.
   const float* group_scales;
   std::int64_t group_stride;
+  bool copies_whole_stages = false;  ///< One copy through the tensor map is a stage, not a box.
 };
 
 /// What multiplies each token's sums, besides an alpha that came by value. Either may be null.

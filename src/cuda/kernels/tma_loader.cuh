@@ -20,7 +20,7 @@ struct TmaLoader {
 
   /// Needs no barrier, so DRAM can start while the block sets them up. Nor can what L2 holds go stale.
   static __device__ __forceinline__ void prefetch_weights(const ProductParams& params, const Maps& maps) {
-    constexpr int wanted_bytes = 16 << 10;
+    constexpr int wanted_bytes = 32 << 10;
     if (lane_index() != 0) return;
     const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
     const int row_bytes = patch.channel_tiles.count * params.weights.tile_bytes;
@@ -87,42 +87,66 @@ struct TmaLoader {
                                                           Ring ring) {
     if (lane_index() != 0) return;
     prefetch_tensor_map(&maps.activations);
-    wait_for_previous_kernel();
-    if (params.schedule.fits_in_ring) release_next_kernel();
-    const bool paired = is_paired<BlockTokens>(params);
     Pair pair(ring.shared());
     for_each_patch<BlockTokens>(params, [&](const Patch& patch) {
-      constexpr int boxes = tile_boxes(Input);
-      const bool has_scales = Input == InputKind::fp8 && params.x.group_scales != nullptr;
-      const int scale_bytes = has_scales ? round_up(patch.tokens.count * 4, 16) : 0;
-      std::int32_t corner[] = {patch.input_tiles.begin * boxes * box_row_bytes, patch.tokens.begin};
-      for_each_stage(params, patch, ring, [&](int rows) {
-        std::uint64_t* barrier = ring.activations_barrier();
-        expect_bytes(barrier, rows * (boxes * params.schedule.block_tokens * box_row_bytes + scale_bytes));
-        if (paired) pair.wait_for_other();
-#pragma unroll 1
-        for (int row = 0; row < rows; ++row) {
-          if (has_scales) {
-            const float* scales = params.x.group_scales + corner[0] / tile_inputs * params.x.group_stride;
-            copy_bulk(ring.input_factors(row), scales + corner[1], scale_bytes, barrier, l2_policy(false));
-          }
-#pragma unroll
-          for (int box = 0; box < boxes; ++box, corner[0] += box_row_bytes) {
-            std::byte* to = ring.activations(row) + box * params.shared.box_bytes;
-            if (paired) {
-              Pair::copy_in_turn(to, &maps.activations, corner, barrier);
-            } else {
-              ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &maps.activations, corner,
-                                        barrier);
-            }
-          }
-        }
-      });
+      wait_for_previous_kernel();  // Only now, since all that follows it adds to a chained call's time.
+      if (params.schedule.fits_in_ring) release_next_kernel();
+      if (BlockTokens <= most_whole_stage_tokens && params.x.copies_whole_stages) {
+        copy_whole_stages(params, &maps.activations, patch, ring);
+      } else {
+        copy_single_boxes(params, &maps.activations, patch, ring, pair);
+      }
     });
     release_next_kernel();
   }
 
  private:
+  static constexpr int boxes = tile_boxes(Input);
+
+  /// The last stage is whole too. No warp reads what it has past the patch's inputs.
+  static __device__ __forceinline__ void copy_whole_stages(const ProductParams& params,
+                                                           const CUtensorMap* map, const Patch& patch,
+                                                           Ring& ring) {
+    std::int32_t corner[] = {0, patch.tokens.begin, patch.input_tiles.begin * boxes};
+    for_each_stage(params, patch, ring, [&](int rows) {
+      std::uint64_t* barrier = ring.activations_barrier();
+      expect_bytes(barrier, params.shared.activations.stage_bytes);
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, ring.activations(0), map, corner,
+                                barrier);
+      corner[2] += rows * boxes;
+    });
+  }
+
+  static __device__ __forceinline__ void copy_single_boxes(const ProductParams& params,
+                                                           const CUtensorMap* map, const Patch& patch,
+                                                           Ring& ring, Pair& pair) {
+    const bool paired = is_paired<BlockTokens>(params);
+    const bool has_scales = Input == InputKind::fp8 && params.x.group_scales != nullptr;
+    const int scale_bytes = has_scales ? round_up(patch.tokens.count * 4, 16) : 0;
+    std::int32_t corner[] = {patch.input_tiles.begin * boxes * box_row_bytes, patch.tokens.begin};
+    for_each_stage(params, patch, ring, [&](int rows) {
+      std::uint64_t* barrier = ring.activations_barrier();
+      expect_bytes(barrier, rows * (boxes * params.schedule.block_tokens * box_row_bytes + scale_bytes));
+      if (paired) pair.wait_for_other();
+#pragma unroll 1
+      for (int row = 0; row < rows; ++row) {
+        if (has_scales) {
+          const float* scales = params.x.group_scales + corner[0] / tile_inputs * params.x.group_stride;
+          copy_bulk(ring.input_factors(row), scales + corner[1], scale_bytes, barrier, l2_policy(false));
+        }
+#pragma unroll
+        for (int box = 0; box < boxes; ++box, corner[0] += box_row_bytes) {
+          std::byte* to = ring.activations(row) + box * params.shared.box_bytes;
+          if (paired) {
+            Pair::copy_in_turn(to, map, corner, barrier);
+          } else {
+            ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, map, corner, barrier);
+          }
+        }
+      }
+    });
+  }
+
   static __device__ __forceinline__ const CUtensorMap* weights_map(const ProductParams& params,
                                                                    const TensorMaps& maps,
                                                                    const Patch& patch) {

@@ -21,6 +21,14 @@ Activations activations_of(const StagedInput& input) {
           .group_stride = round_up(x.rows, group_token_multiple)};
 }
 
+/// One copy leaves no gap between boxes, and cannot see a row end inside of one. Group scales come row by
+/// row.
+bool can_copy_whole_stages(const Kernel& kernel, const ProductParams& params) {
+  return kernel.tokens <= most_whole_stage_tokens &&
+         params.schedule.block_tokens * box_row_bytes == params.shared.box_bytes &&
+         params.x.row_bytes % box_row_bytes == 0 && params.x.group_scales == nullptr;
+}
+
 Destination destination_of(const Call& call, const StagedInput& input) {
   const Matrix& y = call.y;
   Destination destination{.data = static_cast<std::uint16_t*>(y.data),
@@ -104,8 +112,9 @@ void KernelExecutor::run(const Call& call) const {
                        .y = destination_of(call, input),
                        .schedule = geometry.schedule,
                        .shared = geometry.shared};
+  params.x.copies_whole_stages = can_copy_whole_stages(tactic_.kernel, params);
   TensorMaps maps{};
-  if (encode_) maps.activations = encode_->activations(params.x, geometry.schedule.block_tokens);
+  if (encode_) maps.activations = encode_->activations(params);
   if (encode_ && !is_tiled(layout_.spec.scheme)) {
     const int tiles = geometry.schedule.channel_tiles.largest();
     maps.weights[0] = encode_->row_major_weights(layout_, call.packed, tiles);
