@@ -103,10 +103,15 @@ Matrix Trial::random_input(const Weights& weights, DType dtype, std::int64_t tok
 ConstMatrix Trial::constant_scales(const Weights& weights) {
   const InputRounding rounding = weights.scheme.input_rounding;
   if (!is_rounded(x_.dtype) || rounding == InputRounding::fp8_static) return {};
-  const Matrix scales = allocate(rounds_to_fp8(rounding) ? DType::f32 : DType::e4m3, x_.rows,
-                                 ceil_div(x_.columns, rounding_group(rounding, x_.columns)), x_.device);
+  Matrix scales = allocate(rounds_to_fp8(rounding) ? DType::f32 : DType::e4m3, x_.rows,
+                           ceil_div(x_.columns, rounding_group(rounding, x_.columns)), x_.device);
   constexpr std::uint8_t modest_scale = 0x3C;  // 1.5 as e4m3, and about 0.01 as each byte of an f32.
   backend_of(x_.device).fill(scales.data, modest_scale, extent_bytes(scales), nullptr);
+  if (rounding == InputRounding::fp8_per_group) {
+    // The only order that cuBLASLt takes, and the one that needs no copy.
+    scales.row_stride = 1;
+    scales.column_stride = x_.rows;
+  }
   return scales;
 }
 

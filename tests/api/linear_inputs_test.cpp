@@ -91,14 +91,21 @@ TEST_P(LinearInputs, AlignmentDoesNotChangeHowTokensAreRounded) {
   }
 }
 
-void expect_rounded_input_right(const LayerSpec& spec, std::int64_t tokens, bool swizzled, Device device) {
+enum class ScaleOrder { by_token, by_group, swizzled };
+
+void expect_rounded_input_right(const LayerSpec& spec, std::int64_t tokens, ScaleOrder order, Device device) {
+  const bool swizzled = order == ScaleOrder::swizzled;
   const InputRounding rounding = spec.scheme.input_rounding;
   const Weights weights = random_weights(spec).to(device);
   const Tensor x(
       rounding == InputRounding::nvfp4 ? DType::e2m1 : DType::e4m3, tokens, spec.inputs,
       [](auto row, auto column) { return 3 * detail::random_normal(row, column); }, device);
   const InputScales scales(spec, tokens, swizzled, device);
-  const ForwardOptions options{.alpha = 0.25F, .input_scales = scales.view(), .swizzled_scales = swizzled};
+  ForwardOptions options{.alpha = 0.25F, .input_scales = scales.view(), .swizzled_scales = swizzled};
+  if (order == ScaleOrder::by_group) {
+    options.input_scales.row_stride = 1;
+    options.input_scales.column_stride = tokens;
+  }
   const Tensor y(spec.activation_dtype, tokens, spec.outputs, device);
   const detail::OutputCheck check(weights, x.view(), {options.input_scales, swizzled}, spec.activation_dtype,
                                   options.alpha, every_output);
@@ -114,9 +121,13 @@ TEST_P(LinearInputs, MayComeRounded) {
     if (spec.scheme.input_rounding == InputRounding::none) continue;
     // Rows of 333 are not aligned, and those of FP4 start inside a byte.
     if (spec.activation_dtype == DType::f16) spec.inputs = 333;
-    expect_rounded_input_right(spec, 21, false, device());
+    expect_rounded_input_right(spec, 21, ScaleOrder::by_token, device());
     if (spec.scheme.input_rounding == InputRounding::nvfp4)
-      expect_rounded_input_right(spec, 130, true, device());
+      expect_rounded_input_right(spec, 130, ScaleOrder::swizzled, device());
+    if (spec.scheme.input_rounding != InputRounding::fp8_per_group) continue;
+    // FP8 kernels read these in place if the tokens are a multiple of four.
+    for (const int tokens : {21, 84})
+      expect_rounded_input_right(spec, tokens, ScaleOrder::by_group, device());
   }
 }
 
