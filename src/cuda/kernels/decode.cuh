@@ -127,7 +127,7 @@ struct Decode {
       ring.wait_for_weights();
       ring.wait_for_activations();
       if (cursor.row < left && tile_count > 0) multiply(sums, readers, params, ring, cursor);
-      // Releasing takes a fence, and no loader waits for the stages of the last lap.
+      // Releasing takes a fence. A block has one patch, so no loader waits for the stages of its last lap.
       if (left > params.shared.stages * params.schedule.stage_rows) ring.release();
     }
 #pragma unroll

@@ -119,6 +119,7 @@ struct Destination {
 
 /// Narrower kernels read too few activations to gain from sharing them.
 inline constexpr int least_paired_tokens = 128;
+static_assert(most_whole_stage_tokens < least_paired_tokens, "a pair shares single boxes, not whole stages");
 
 /// Narrower kernels mostly wait for DRAM. Their patches are all even, and no warpgroup sits one out.
 inline constexpr int least_tapered_tokens = 48;
