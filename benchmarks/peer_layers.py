@@ -1,7 +1,6 @@
 """The peers that peers.py times, each made from the same dense bf16 weights."""
 
 import json
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +20,8 @@ class Peer:
     bind: Callable[[torch.Tensor, list[torch.Tensor]], Call]
     """Makes a call from an input and a copy of the parts."""
     round_input: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.bfloat16
-    most_tokens: int = sys.maxsize
+    takes: Callable[[int], bool] = lambda _: True
+    """Whether it is timed on so many tokens."""
 
 
 HUMMING_INT4 = {"dtype": "int4", "group_size": GROUP_SIZE}
@@ -94,39 +94,43 @@ def pytorch_int4(dense: torch.Tensor, _: list[int]) -> Peer:
         (levels * scales).flatten(1),
         [packed, scales_and_offsets],
         lambda x, parts: partial(torch._weight_int4pack_mm, x, parts[0], GROUP_SIZE, parts[1]),
-        most_tokens=128,
+        takes=lambda tokens: tokens <= 128,
     )
 
 
-def cublas_fp8(dense: torch.Tensor, _: list[int], *, fast_accumulation: bool) -> Peer:
-    """With one scale for all weights, on input that is already FP8."""
-    scale = dense.abs().max().float() / 448
-    codes = (dense.float() / scale).to(torch.float8_e4m3fn)
-    multiply = partial(
-        torch._scaled_mm,
-        scale_a=torch.ones_like(scale),
-        scale_b=scale,
-        out_dtype=dense.dtype,
-        use_fast_accum=fast_accumulation,
-    )
+def cublas_fp8(dense: torch.Tensor, _: list[int], *, scale_per: str, fast_accumulation: bool = False) -> Peer:
+    """On input that is already FP8, with a scale for all of it, for each token, or for each group of one."""
+    n, k = dense.shape
+    rows, columns = {"tensor": (n, k), "output": (1, k), "block": (GROUP_SIZE, GROUP_SIZE)}[scale_per]
+    blocks = dense.float().reshape(n // rows, rows, k // columns, columns)
+    scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+    codes = (blocks / scales).to(torch.float8_e4m3fn)
+    multiply = partial(torch._scaled_mm, out_dtype=dense.dtype, use_fast_accum=fast_accumulation)
+
+    def bind(x: torch.Tensor, parts: list[torch.Tensor]) -> Call:
+        ones = torch.ones(k // columns, 1 if scale_per == "tensor" else len(x), device=x.device)
+        return partial(multiply, x, parts[0].T, ones.T, parts[1].T)
+
     return Peer(
-        codes.float() * scale,
-        [codes],
-        lambda x, parts: partial(multiply, x, parts[0].T),
+        (codes.float() * scales).reshape(n, k),
+        [codes.reshape(n, k), scales.reshape(n // rows, k // columns)],
+        bind,
         round_input=lambda x: x.to(torch.float8_e4m3fn),
+        takes=lambda tokens: scale_per != "block" or tokens % 4 == 0,  # cuBLASLt takes no others.
     )
 
 
 MakePeer = Callable[[torch.Tensor, list[int]], Peer]
 
 
-def peers_of(scheme: str) -> dict[str, MakePeer]:
-    peers: dict[str, MakePeer] = {
-        "Humming": partial(humming, scheme=scheme, chained=False),
-        "Humming, chained": partial(humming, scheme=scheme, chained=True),
-    }
+def peers_of(scheme: str, scale_per: str) -> dict[str, MakePeer]:
+    peers: dict[str, MakePeer] = {}
+    if scale_per == "output":  # HUMMING_WEIGHTS has no other FP8 scales.
+        peers["Humming"] = partial(humming, scheme=scheme, chained=False)
+        peers["Humming, chained"] = partial(humming, scheme=scheme, chained=True)
     if scheme == "w4a16":
         peers["PyTorch int4"] = pytorch_int4
-    if scheme in ("w4a16", "fp8"):
-        peers["cuBLASLt FP8"] = partial(cublas_fp8, fast_accumulation=scheme == "w4a16")
+        peers["cuBLASLt FP8"] = partial(cublas_fp8, scale_per="tensor", fast_accumulation=True)
+    if scheme == "fp8":
+        peers["cuBLASLt FP8"] = partial(cublas_fp8, scale_per=scale_per)
     return peers

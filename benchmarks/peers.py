@@ -72,7 +72,7 @@ def add_peers(rows: list[Row], peers: dict[str, MakePeer]) -> None:
         try:
             peer = make(dense, [row["m"] for row in rows])
             for row in rows:
-                if row["m"] <= peer.most_tokens:
+                if peer.takes(row["m"]):
                     row[name] = round(time_peer(peer, row["m"]), 2)
         except (AssertionError, ImportError, RuntimeError, ValueError) as error:
             print(f"{name} is left out: {error}", file=sys.stderr)
@@ -113,10 +113,13 @@ def main() -> None:
     parser.add_argument("garfish", type=Path, help="the garfish program")
     parser.add_argument("-o", "--output", type=Path, required=True, help="the JSON file to write")
     parser.add_argument("--scheme", choices=HUMMING_WEIGHTS, default="w4a16")
+    parser.add_argument("--scale-per", choices=["output", "block", "tensor"], help="for the scheme fp8")
     parser.add_argument("--runs", type=int, choices=range(1, 10), default=1, help="of garfish bench")
     parser.add_argument("--peer", action="append", help="time only this peer; may be repeated")
     arguments, bench_arguments = parser.parse_known_args()
-    peers = peers_of(arguments.scheme)
+    if arguments.scale_per:
+        bench_arguments += ["--scale-per", arguments.scale_per]
+    peers = peers_of(arguments.scheme, arguments.scale_per or "output")
     if unknown := set(arguments.peer or []) - set(peers):
         parser.error(f"unknown peer {min(unknown)!r}; {arguments.scheme} has {list(peers)}")
     peers = {name: peers[name] for name in arguments.peer or peers}
