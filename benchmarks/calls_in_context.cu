@@ -1,8 +1,7 @@
 // Usage: calls_in_context
 // What a W4A16 call costs in an engine, with the tactics of the default tuning cache:
 //  - Llama-3-8B's four layers in turn, each followed by an ordinary small kernel that makes the next one's
-//  input.
-//    The last layer's output is checked.
+//    input. The last layer's output is checked.
 //  - The host's time for `forward`, beside that for launching an empty kernel in the same way.
 
 #include <cuda_runtime.h>
@@ -28,8 +27,8 @@ namespace {
 
 constexpr std::array<std::array<int, 2>, 4> shapes{
     {{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}}};
-/// Their weights are several times the size of L2.
-constexpr int blocks = 3;
+/// As many as the model has, so that L2 keeps no more of their weights than it would there.
+constexpr int blocks = 32;
 
 /// Stands for a norm or an activation: takes the first columns of y, and keeps their size steady.
 __global__ void squash(const BFloat16* y, int outputs, BFloat16* x, int inputs) {
@@ -46,10 +45,10 @@ Weights layer_weights(const Scheme& scheme, std::size_t index) {
 class Sequence {
  public:
   Sequence(const Scheme& scheme, const LinearOptions& options) {
-    for (std::size_t index = 0; index < blocks * shapes.size(); ++index) {
-      last_weights_ = layer_weights(scheme, index % shapes.size());
-      layers_.emplace_back(last_weights_, DType::bf16, Device::cuda(), options);
-    }
+    for (std::size_t index = 0; index < shapes.size(); ++index)
+      weights_[index] = layer_weights(scheme, index);
+    for (std::size_t index = 0; index < blocks * shapes.size(); ++index)
+      layers_.emplace_back(weights_[index % shapes.size()], DType::bf16, Device::cuda(), options);
   }
 
   /// Microseconds for a block, or for just its small kernels.
@@ -80,14 +79,14 @@ class Sequence {
     };
     std::this_thread::sleep_for(std::chrono::milliseconds(80));
     const double us = backend_of(device).time_us(call, std::ssize(layers_), Effort::thorough);
-    const OutputCheck check(last_weights_, matrix(inputs[1], shapes.back()[1]), 1, std::int64_t{1} << 28);
+    const OutputCheck check(weights_.back(), matrix(inputs[1], shapes.back()[1]), 1, std::int64_t{1} << 28);
     if (multiplies && !check(matrix(outputs, shapes.back()[0])).passed)
       fail(ErrorCode::internal, "the output for ", tokens, " rows is wrong");
     return us * shapes.size();
   }
 
  private:
-  Weights last_weights_;
+  std::array<Weights, shapes.size()> weights_;
   std::vector<Linear> layers_;
 };
 

@@ -12,15 +12,15 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from peer_layers import HUMMING_WEIGHTS, MakePeer, Peer, peers_of
+from peer_layers import HUMMING_WEIGHTS, Call, MakePeer, Peer, peers_of
 
 # The method is that of `garfish bench`.
-ROTATED_BYTES = 256 << 20
+LEAST_COPIED_BYTES = 256 << 20
 SHORTEST_REPLAY_US = 1000
 REST_SECONDS = 0.08
 
@@ -29,7 +29,7 @@ COLUMNS = {"Garfish": "us", "Garfish, chained": "chained_us", "cuBLASLt bf16": "
 Row = dict[str, Any]
 
 
-def replay(calls: Sequence[Callable[[], torch.Tensor]], replays: int) -> tuple[float, torch.Tensor]:
+def replay(calls: Sequence[Call], replays: int) -> tuple[float, torch.Tensor]:
     """The median microseconds of a graph of the calls, and the last call's output."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -49,11 +49,14 @@ def replay(calls: Sequence[Callable[[], torch.Tensor]], replays: int) -> tuple[f
 
 def time_peer(peer: Peer, tokens: int) -> float:
     x = peer.round_input(torch.randn(tokens, peer.weights.shape[1], device="cuda"))
-    copies = math.ceil(ROTATED_BYTES / sum(part.nbytes for part in peer.parts))
-    period = [peer.bind(x, [part.clone() for part in peer.parts]) for _ in range(copies)]
-    period[0]()  # Compiles and loads what it needs, which a capture cannot.
+
+    def bind_copies(count: int) -> list[Call]:
+        return [peer.bind(x, [part.clone() for part in peer.parts]) for _ in range(count)]
+
+    calls = bind_copies(math.ceil(LEAST_COPIED_BYTES / sum(part.nbytes for part in peer.parts)))
+    calls[0]()  # Compiles and loads what it needs, which a capture cannot.
+    calls += bind_copies(int(len(calls) * SHORTEST_REPLAY_US / replay(calls, 3)[0]) + 1 - len(calls))
     time.sleep(REST_SECONDS)
-    calls = period * math.ceil(SHORTEST_REPLAY_US / replay(period, 1)[0])
     us, y = replay(calls, 5)
 
     rows = torch.linspace(0, tokens - 1, min(tokens, 64), device="cuda").long()

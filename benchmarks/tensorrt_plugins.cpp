@@ -73,7 +73,8 @@ class Layer {
   std::deque<Context> contexts_;
 };
 
-/// Prints the median time of each way, taking them in turns. A block's weights are twice an H100's cache.
+/// Prints the median time of each way, taking them in turns. L2 keeps a part of the block's weights, for all
+/// alike.
 void compare(std::deque<Layer>& block, Device device, Stream stream, bool in_graph) {
   constexpr int blocks = 20;
   constexpr int rounds = 15;

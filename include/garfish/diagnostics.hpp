@@ -37,7 +37,7 @@ struct Timing {
   std::optional<double> cublas_us;  ///< cuBLASLt on dense weights of the activation type, where available.
   /// The longer of reading the weights and doing the arithmetic at the device's usual rates, where known.
   std::optional<double> floor_us;
-  std::string tactic;  ///< The name of the one behind `chained_us`.
+  std::string tactic;  ///< The name of the one behind `chained_us`, or if that is not timed, `plain_us`.
   bool tuned = false;  ///< Whether the tuning cache had a result for so many rows, plain or chained.
 };
 

@@ -17,6 +17,7 @@ class Workload {
  public:
   Workload(const Weights& weights, DType activation_dtype, std::int64_t tokens, bool rounded_input = false)
       : spec_(LayerSpec::of(weights, activation_dtype)),
+        weights_(weights),
         packed_(weights, activation_dtype),
         trial_(weights, activation_dtype, weights.device(), tokens, Effort::thorough, rounded_input) {}
 
@@ -25,25 +26,37 @@ class Workload {
   }
 
   [[nodiscard]] double time_us(const Linear& layer) const {
+    if (!layer.device().is_cuda()) return checked_us(layer, packed_);
+    // A rough time says how many calls a replay has, and so how many copies it needs.
+    const double calls = shortest_replay_us / series_us(layer, packed_, Effort::quick);
+    return checked_us(layer, ColdCopies(weights_, spec_.activation_dtype, 1 + static_cast<int>(calls)));
+  }
+
+ private:
+  [[nodiscard]] double checked_us(const Linear& layer, const ColdCopies& packed) const {
     const std::int64_t tokens = trial_.x().rows;
-    const Buffer workspace(layer.workspace_size(tokens), layer.device());
-    const auto call = [&](std::int64_t index, Stream stream) {
-      layer.with_buffer(packed_[index])
-          .settled()
-          .forward(trial_.x(), trial_.y(), workspace.bytes(), stream,
-                   {.input_scales = trial_.input_scales()});
-    };
     trial_.poison();
     // A GPU's clocks sag under load, so each reported time starts from rest.
     if (layer.device().is_cuda()) std::this_thread::sleep_for(std::chrono::milliseconds(80));
-    const double us = backend_of(layer.device()).time_us(call, packed_.count(), Effort::thorough);
+    const double us = series_us(layer, packed, Effort::thorough);
     if (!trial_.judge().passed)
       fail(ErrorCode::internal, layer.tactic(tokens).name(), " gave a wrong result for ", tokens, " rows");
     return us;
   }
 
- private:
+  [[nodiscard]] double series_us(const Linear& layer, const ColdCopies& packed, Effort effort) const {
+    const Buffer workspace(layer.workspace_size(trial_.x().rows), layer.device());
+    const auto call = [&](std::int64_t index, Stream stream) {
+      layer.with_buffer(packed[index])
+          .settled()
+          .forward(trial_.x(), trial_.y(), workspace.bytes(), stream,
+                   {.input_scales = trial_.input_scales()});
+    };
+    return backend_of(layer.device()).time_us(call, packed.count(), effort);
+  }
+
   LayerSpec spec_;
+  Weights weights_;
   ColdCopies packed_;
   Trial trial_;
 };
@@ -106,7 +119,7 @@ Timing benchmark(const Weights& weights, DType activation_dtype, Device device, 
   if (options.cublas && device.is_cuda())
     timing.cublas_us = detail::time_cublas(local, activation_dtype, tokens);
   timing.floor_us = detail::floor_us(layer.spec(), device, tokens);
-  timing.tactic = layer.tactic(tokens).name();
+  timing.tactic = (options.chained ? layer : plain_layer).tactic(tokens).name();
   timing.tuned = plain_layer.is_tuned(tokens);  // It also takes the results for chained calls.
   return timing;
 }

@@ -73,7 +73,7 @@ class RankBench {
             const LinearOptions& options)
       : meeting_(group, meeting_seconds),
         shard_(shard),
-        packed_(shard, dtype),
+        packed_(shard, dtype, shard.device().is_cuda() ? short_calls : 1),
         layer_(LayerSpec::of(shard, dtype), packed_[0], shard.device(), options),
         workspace_(layer_.workspace_size(max_tokens), shard.device()),
         communicator_(group, shard.device(), max_tokens, shard.outputs()) {
@@ -132,11 +132,15 @@ class RankBench {
   }
 
  private:
+  /// The fewest in a series on a GPU, with few tokens and with many.
+  static constexpr std::int64_t short_calls = 100;
+  static constexpr std::int64_t long_calls = 8;
+
   [[nodiscard]] double slowest_us(std::int64_t tokens, const TimedCall& call) const {
     const Device device = shard_.device();
-    const std::int64_t least_calls = tokens <= 256 ? 100 : 8;
-    const std::int64_t calls =
-        meeting_.gather(device.is_cuda() ? round_up(least_calls, packed_.count()) : 4).front();
+    const std::int64_t gpu_calls =
+        tokens <= 256 ? round_up(short_calls, packed_.count()) : std::max(long_calls, packed_.fewest());
+    const std::int64_t calls = meeting_.gather(device.is_cuda() ? gpu_calls : 4).front();
     // A GPU's clocks sag under load, so each time starts from rest.
     if (device.is_cuda()) std::this_thread::sleep_for(std::chrono::milliseconds(20));
     const double us = backend_of(device).time_together_us(call, calls, [this] { meeting_.wait_for_all(); });

@@ -18,10 +18,16 @@ namespace garfish {
 namespace detail {
 namespace {
 
+/// How many calls make a series that is long enough to time.
+std::int64_t series_calls(const Executor& executor, std::int64_t tokens) {
+  constexpr double shortest_series_us = 400;
+  return 1 + std::llround(shortest_series_us / executor.estimated_us(tokens));
+}
+
 /// The random layer that every candidate runs.
 struct SampleLayer {
-  SampleLayer(const LayerSpec& spec, Device device)
-      : weights(sample_weights(spec, device)), packed(weights, spec.activation_dtype) {}
+  SampleLayer(const LayerSpec& spec, Device device, std::int64_t calls)
+      : weights(sample_weights(spec, device)), packed(weights, spec.activation_dtype, calls) {}
 
   Weights weights;
   ColdCopies packed;
@@ -33,15 +39,14 @@ class LayerStopwatch {
   LayerStopwatch(const SampleLayer& layer, DType dtype, bool dependent_launch, std::int64_t tokens)
       : layer_(layer),
         dependent_launch_(dependent_launch),
-        trial_(layer.weights, dtype, layer.weights.device(), tokens, Effort::quick),
-        copies_(count_copies()) {}
+        trial_(layer.weights, dtype, layer.weights.device(), tokens, Effort::quick) {}
 
   double operator()(const Executor& executor) {
     const Device device = trial_.x().device;
     const std::size_t needed = executor.workspace_used(trial_.x(), trial_.y());
     if (workspace_.size() < needed) workspace_ = Buffer(needed, device);
     const auto call = [&](std::int64_t /*index*/, Stream stream) {
-      executor.run({.packed = layer_.packed[next_copy_++ % copies_].data(),
+      executor.run({.packed = layer_.packed[next_copy_++].data(),
                     .x = trial_.x(),
                     .y = trial_.y(),
                     .alpha = 1,
@@ -51,10 +56,8 @@ class LayerStopwatch {
                     .settled = true});
     };
     // Every candidate gets as many calls as the first, so that what a series costs to start weighs the same.
-    constexpr double shortest_series_us = 200;
     if (calls_ == 0)
-      calls_ =
-          round_up(1 + std::llround(shortest_series_us / executor.estimated_us(trial_.x().rows)), copies_);
+      calls_ = std::clamp(series_calls(executor, trial_.x().rows), fewest_calls(), layer_.packed.count());
 
     trial_.poison();
     const double us = backend_of(device).time_us(call, calls_, Effort::quick);
@@ -67,7 +70,7 @@ class LayerStopwatch {
 
  private:
   /// Long calls would take too long to go through all copies, and their x and y clear the cache anyway.
-  [[nodiscard]] std::int64_t count_copies() const {
+  [[nodiscard]] std::int64_t fewest_calls() const {
     constexpr std::int64_t cycled_bytes = std::int64_t{128} << 20;
     const auto operand_bytes = static_cast<std::int64_t>(extent_bytes(trial_.x()) + extent_bytes(trial_.y()));
     return std::clamp<std::int64_t>(ceil_div(cycled_bytes - operand_bytes, layer_.packed[0].size()), 1,
@@ -77,7 +80,6 @@ class LayerStopwatch {
   const SampleLayer& layer_;
   bool dependent_launch_;
   Trial trial_;
-  std::int64_t copies_;
   std::int64_t next_copy_ = 0;
   std::int64_t calls_ = 0;
   Buffer workspace_;
@@ -105,17 +107,19 @@ TuningReport tune(const LayerSpec& spec, Device device, const LinearOptions& lay
     if (!layer_options.batch_invariant && contest.is_open())
       backend.search(layout, layer_options, tokens, contest);
   };
+  const auto prepare = [&] {
+    sample = std::make_unique<detail::SampleLayer>(spec, device, detail::series_calls(untuned.choice(1), 1));
+  };
   const auto stopwatch = [&](std::int64_t tokens) {
     return detail::LayerStopwatch(*sample, spec.activation_dtype, layer_options.dependent_launch, tokens);
   };
-  const detail::Operation operation{
-      .untuned = untuned,
-      .baseline = untuned.find(detail::heuristic_tactic),
-      .can_run = can_run,
-      .prepare = [&] { sample = std::make_unique<detail::SampleLayer>(spec, device); },
-      .search = search,
-      .stopwatch = stopwatch,
-      .clock = detail::steady_seconds};
+  const detail::Operation operation{.untuned = untuned,
+                                    .baseline = untuned.find(detail::heuristic_tactic),
+                                    .can_run = can_run,
+                                    .prepare = prepare,
+                                    .search = search,
+                                    .stopwatch = stopwatch,
+                                    .clock = detail::steady_seconds};
   const detail::TuningKey key{detail::describe_problem(spec, layer_options), backend.tuning_environment()};
   return detail::tune_operation(operation, key, detail::TuningStore::of(layer_options.cache), options);
 }

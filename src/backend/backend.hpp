@@ -37,6 +37,9 @@ inline constexpr std::string_view heuristic_tactic = "cuBLASLt heuristic";
 /// How much time a measurement deserves: a candidate's among many, or a figure to report.
 enum class Effort { quick, thorough };
 
+/// Of a thorough measurement on a GPU.
+inline constexpr double shortest_replay_us = 1000;
+
 /// What a device reaches in practice.
 struct DeviceRates {
   double bytes_per_us;

@@ -58,7 +58,6 @@ double median_replay_us(const OwnedExecutable& graph, cudaStream_t stream) {
 }  // namespace
 
 double time_in_graph(const TimedCall& call, std::int64_t period, Effort effort) {
-  constexpr double shortest_replay_us = 1000;
   const OwnedStream stream = make_stream();
   if (effort == Effort::quick)
     return median_replay_us<3>(capture(call, period, stream.get()), stream.get()) /
