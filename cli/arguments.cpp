@@ -83,7 +83,8 @@ void add_checkpoint(CLI::App& app, CheckpointChoice& checkpoint) {
   add_checkpoint_options(app, checkpoint.options);
 }
 
-void add_scheme(CLI::App& app, SchemeChoice& scheme, const std::string& names) {
+void add_scheme(CLI::App& app, SchemeChoice& scheme, const std::string& names,
+                std::initializer_list<InputRounding> roundings) {
   app.add_option("--scheme", scheme.name, "Of the weights (default w4a16)")
       ->check(accepted_by(Scheme::parse))
       ->type_name(names);
@@ -101,9 +102,7 @@ void add_scheme(CLI::App& app, SchemeChoice& scheme, const std::string& names) {
       {"output", ScaleSpan::output}, {"block", ScaleSpan::block}, {"tensor", ScaleSpan::tensor}};
   add_choice(app, "--scale-per", scheme.scale_span, spans,
              "The FP8 weights that share a scale; a block is 128 x 128 (default output)");
-  const auto roundings = named(input_rounding_names, {InputRounding::fp8_static, InputRounding::fp8_per_token,
-                                                      InputRounding::fp8_per_group});
-  add_choice(app, "--input-rounding", scheme.input_rounding, roundings,
+  add_choice(app, "--input-rounding", scheme.input_rounding, named(input_rounding_names, roundings),
              "How FP8 activations are scaled (default: per group beside blocks, or per token)");
 }
 
@@ -134,14 +133,15 @@ void add_workloads(CLI::App& app, WorkloadChoice& layers, const std::string& mod
       ->type_name("MODEL");
   add_checkpoint_options(app, layers.checkpoint_options);
   add_repeatable(app, "--shape", layers.shapes, "NxK", "A layer with N outputs and K inputs");
-  add_scheme(app, layers.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4|nvfp4a16|mxfp4a16|f32|tf32|f16|bf16");
+  add_scheme(app, layers.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4|nvfp4a16|mxfp4a16|f32|tf32|f16|bf16",
+             {InputRounding::fp8_static, InputRounding::fp8_per_token, InputRounding::fp8_per_group});
   const auto zero_kinds = named(zero_kind_names, {ZeroKind::symmetric, ZeroKind::point, ZeroKind::offset});
   add_choice(app, "--zero-kind", layers.scheme.zero_kind, zero_kinds,
              "Of integer weights (default symmetric)");
   app.add_flag("--bias", layers.has_bias, "Give every layer a bias");
   app.add_flag("--pre-scale", layers.has_pre_scale, "Give every layer a pre-scale, in the activations' type");
   app.add_flag("--act-order", layers.has_input_order, "Shuffle the inputs among the groups");
-  add_dtype(app, layers.dtype, {DType::f32, DType::f16, DType::bf16},
+  add_dtype(app, layers.dtype, {DType::f16, DType::bf16},
             "Of activations (default: that of dense weights, f16 beside f16 scales, or bf16)");
 }
 
@@ -150,11 +150,14 @@ void describe(CLI::App& app, QuantizeCommand& command) {
       ->required()
       ->type_name("");
   add_output(app, command.output, "OUT_DIR", "The checkpoint's folder");
-  add_scheme(app, command.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4a16|mxfp4a16");
+  add_scheme(app, command.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4a16|mxfp4a16",
+             {InputRounding::fp8_per_token, InputRounding::fp8_per_group});
   const auto methods =
       named(quantize_method_names, {QuantizeMethod::absmax, QuantizeMethod::minmax, QuantizeMethod::search});
   add_choice(app, "--method", command.method, methods, "How each group's range is chosen (default search)");
-  app.add_flag("--symmetric", command.symmetric, "Search without zero points");
+  add_choice(app, "--zero-kind", command.scheme.zero_kind,
+             named(zero_kind_names, {ZeroKind::symmetric, ZeroKind::point}),
+             "Of integer weights (default: symmetric for absmax, or point)");
   add_repeatable(app, "--skip", command.skip, "PATTERN",
                  "Layers to leave dense, such as down_proj or layers.0");
   add_repeatable(app, "--include", command.include, "PATTERN",

@@ -76,7 +76,6 @@ struct QuantizeCommand {
   Output output;
   SchemeChoice scheme;
   QuantizeMethod method = QuantizeModelOptions().method;
-  bool symmetric = false;
   std::vector<std::string> include;
   std::vector<std::string> skip;
 };

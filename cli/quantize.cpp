@@ -9,11 +9,11 @@ namespace garfish::cli {
 namespace {
 
 Scheme scheme_of(const QuantizeCommand& command) {
-  if (command.symmetric && command.method == QuantizeMethod::minmax) {
-    throw UsageError("--method minmax uses zero points, so it excludes --symmetric");
-  }
-  const bool symmetric = command.symmetric || command.method == QuantizeMethod::absmax;
-  return command.scheme.applied_to({.zero_kind = symmetric ? ZeroKind::symmetric : ZeroKind::point});
+  const ZeroKind usual = command.method == QuantizeMethod::absmax ? ZeroKind::symmetric : ZeroKind::point;
+  if (command.method != QuantizeMethod::search && command.scheme.zero_kind.value_or(usual) != usual)
+    throw UsageError(
+        "--method absmax is symmetric and minmax has zero points; only search takes either --zero-kind");
+  return command.scheme.applied_to({.zero_kind = usual});
 }
 
 ModelReport quantize_with_progress(const QuantizeCommand& command, Device device) {

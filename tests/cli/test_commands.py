@@ -185,7 +185,7 @@ def test_bench_sums_over_the_layers_of_a_checkpoint(garfish, tmp_path):
         ("bench --ranks 9", "--ranks"),
         ("bench --ranks 2 --only plain", "--ranks"),
         ("bench --model llama3-7b", "must be llama3-8b, llama3-70b, "),
-        ("bench --dtype f32", "must be f16 or bf16"),
+        ("bench --dtype f32", "must be one of f16|bf16"),
         ("sample-model -o unused --hidden-size 100", "multiple of 64"),
     ],
 )

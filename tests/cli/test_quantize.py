@@ -20,7 +20,7 @@ def relative_error(weights, original):
 @pytest.mark.parametrize("group", ["32", "128", "row"])
 @pytest.mark.parametrize(
     ("method", "has_zeros"),
-    [("absmax", False), ("minmax", True), ("search", True), ("search --symmetric", False)],
+    [("absmax", False), ("minmax", True), ("search", True), ("search --zero-kind symmetric", False)],
 )
 def test_layers_decode_as_dequantize_and_the_report_say(
     garfish, model, output, tmp_path, bits, most_error, group, method, has_zeros
@@ -196,7 +196,9 @@ def test_refused_models(garfish, tmp_path, output, config, tensors, cause):
         ("--scheme w3a16", "unknown scheme 'w3a16'"),
         ("--group-size 96", "--group-size is '96'"),
         ("--method best", "absmax|minmax|search"),
-        ("--method minmax --symmetric", "excludes --symmetric"),
+        ("--method minmax --zero-kind symmetric", "only search takes either"),
+        ("--method absmax --zero-kind point", "only search takes either"),
+        ("--scheme fp8 --zero-kind point", "fp8 weights have no --zero-kind"),
         ("--skip down", "'down' matches no layer"),
         ("--skip re:(", "cannot read the pattern"),
         ("--skip mlp", "nothing to quantize"),

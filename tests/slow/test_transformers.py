@@ -8,7 +8,7 @@ pytest.importorskip("compressed_tensors")
 load_file = pytest.importorskip("safetensors.torch").load_file
 save_file = pytest.importorskip("safetensors.torch").save_file
 
-METHODS = ["absmax", "minmax", "search", "search --symmetric"]
+METHODS = ["absmax", "minmax", "search", "search --zero-kind symmetric"]
 
 # 128 does not divide the hidden size, so each checkpoint has two group sizes.
 DECODER = {
@@ -116,7 +116,7 @@ def test_floating_point_weights(garfish, tmp_path, scheme):
 
 
 @pytest.mark.parametrize(
-    "scheme", ["w4a8", "w4a8 --symmetric", "fp8", "fp8 --scale-per tensor", "fp8 --scale-per block"]
+    "scheme", ["w4a8", "w4a8 --zero-kind symmetric", "fp8", "fp8 --scale-per tensor", "fp8 --scale-per block"]
 )
 def test_activations_are_rounded_alike(garfish, tmp_path, scheme):
     model = save_random_model(tmp_path / "model", "llama", hidden_size=384)
