@@ -92,7 +92,7 @@ class Receiver {
     fault.rank = sender;
     fault.own_signature = reduction_.exchange.signature;
     fault.other_signature = signature;
-    __threadfence_system();
+    __threadfence_system();  // The host reads the rest once it sees a kind.
     fault.kind = kind;
   }
 

@@ -214,7 +214,7 @@ __device__ __forceinline__ void reduce(const Reduction& reduction) {
   Receiver receiver(reduction);
   const Summer<Element> summer(reduction, receiver);
   const bool checks = threadIdx.x / warp_lanes == block_warps - 1;
-  if (by_multicast) fence_multicast();
+  if (by_multicast) fence_multicast();  // Our part must be in place before our signature says so.
   if (checks && !is_pushed && blockIdx.x == 0 && !receiver.failed())
     send_signature(exchange, receiver.epoch(), lane_index());
   if (reduction.x.data != nullptr) summer.send_part();
@@ -223,7 +223,7 @@ __device__ __forceinline__ void reduce(const Reduction& reduction) {
   // take back the wrong sums that it had written.
   if (by_multicast || reduction.tickets != nullptr) receiver.share_failure();
   if (by_multicast) {
-    fence_multicast();
+    fence_multicast();  // The switch must read no part before its signature has come.
     summer.sum_parts_in_switch();
   } else {
     summer.sum_parts();

@@ -23,7 +23,7 @@ __device__ __forceinline__ std::uint32_t larger_magnitudes(std::uint32_t pair, c
 __device__ __forceinline__ float largest_in_block(float magnitude) {
   __shared__ std::uint32_t of_warps[most_staging_threads / warp_lanes];
   of_warps[threadIdx.x / warp_lanes] = __reduce_max_sync(all_lanes, bits_of(magnitude));
-  __syncthreads();
+  __syncthreads();  // Each warp reads the magnitudes of all.
   const bool exists = lane_index() < static_cast<int>(blockDim.x) / warp_lanes;
   return float_from_bits(__reduce_max_sync(all_lanes, exists ? of_warps[lane_index()] : 0));
 }

@@ -76,7 +76,7 @@ struct Batch {
         partial_sums.add_and_store(warp);
       } else {
         wait_for_copies();
-        __syncwarp();
+        __syncwarp();  // Lanes read epilogues that others have copied.
 #pragma unroll
         for (int tile = 0; tile < warp_tiles; ++tile) {
           if (tile < own_tiles.count)

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(expand_warps* warp_lanes)
     __shared__ __align__(box_row_bytes) std::byte boxes[expand_warps][tile_channels * box_row_bytes];
     copy_fp8_tile(boxes[warp_index()], tile.data, weights);
     wait_for_copies();
-    __syncwarp();
+    __syncwarp();  // Lanes read what others have copied.
     tile.data = boxes[warp_index()];
   }
   const std::int64_t stride = std::int64_t{params.input_tiles} * tile_inputs;
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(expand_warps* warp_lanes)
       store(rows[position.channel], position.input / 2, fragment.pairs[reg]);
     }
   }
-  __syncwarp();
+  __syncwarp();  // A row holds the fragments of several lanes.
 #pragma unroll
   for (int first = 0; first < tile_channels; first += warp_lanes / row_vectors) {
     const int channel = first + lane_index() / row_vectors;

@@ -66,7 +66,7 @@ class PartialSums {
     } else if constexpr (on_hopper) {
       const int remote_bytes =
           owned_pieces_ * (parts_ - params_.schedule.stage_rows) * piece_octets * sum_fragment_bytes;
-      __syncwarp();
+      __syncwarp();  // A lane may arrive for the stores and copies of its whole warp.
       if (shared_.arrives()) expect_bytes(barrier(), threadIdx.x == 0 ? remote_bytes : 0);
       while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, barrier(), 0)) {
       }

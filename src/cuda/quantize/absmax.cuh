@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(absmax_threads)
   const auto first_channel = static_cast<int>(blockIdx.x % patches_in_row * ColumnPatch::channels);
   const auto first_input = static_cast<int>(blockIdx.x / patches_in_row * ColumnPatch::inputs);
   patch.fill(job.dense, first_channel, first_input);
-  __syncthreads();
+  __syncthreads();  // The patch is filled along channels, and read along inputs.
 
   constexpr int pairs_at_once = absmax_threads / ColumnPatch::runs;
   const unsigned run = threadIdx.x % ColumnPatch::runs;
