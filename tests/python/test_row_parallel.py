@@ -32,6 +32,7 @@ class Rank:
         )
 
     def check_sums(self):
+        assert self.layer.communicator is self.communicator
         assert self.communicator.transport == ("all_gather" if self.device == "cpu" else "peer_memory")
         weights = garfish.torch.Linear.from_linear(self.dense).weights()
         for rows in ((1,), (3, 100)):
@@ -110,6 +111,8 @@ def be_rank(index, device, store):
 
 def test_two_processes(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    # Such memory cannot be shared over CUDA IPC, and no operand may need to be.
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     torch.multiprocessing.spawn(be_rank, (device, tmp_path / "store"), RANKS)
 
 

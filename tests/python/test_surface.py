@@ -47,3 +47,11 @@ def test_schemes_that_were_saved():
     )
     described = "Scheme('fp8', group_size=128, input_rounding='fp8_per_group', group_outputs=128)"
     assert repr(pickle.loads(pickled)) == described
+
+
+def test_what_signatures_do_not_show():
+    torch = pytest.importorskip("torch")
+    linear = pytest.importorskip("garfish.torch").Linear
+    layer = linear.from_linear(torch.nn.Linear(128, 16, dtype=torch.bfloat16))
+    assert (layer.in_features, layer.out_features, layer.dtype) == (128, 16, torch.bfloat16)
+    assert layer.scheme == garfish.Scheme("w4a16", zero_kind="point")
