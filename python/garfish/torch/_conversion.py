@@ -27,6 +27,8 @@ def quantize_(
     The head of a transformers model stays dense, and so do layers whose weights are tied and those that
     `skip` matches: shell globs for whole parts of a dotted name. With `fuse`, projections that share an input
     become one layer. After an error the model is as it was.
+
+    The default scheme has zero points. The name "w4a16" alone is symmetric, which loses more.
     """
     _refuse_experts(model)
     dense = _dense_layers(model)
@@ -118,4 +120,4 @@ def _dense_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
 def _refuse_experts(model: torch.nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if "expert" in name or ("moe" in name and parameter.ndim == 3):
-            raise NotImplementedError(f"mixture-of-experts weights, such as {name}, are not supported yet")
+            raise NotImplementedError(f"mixture-of-experts weights, such as {name}, are not supported")
