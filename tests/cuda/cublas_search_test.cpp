@@ -102,6 +102,20 @@ TEST_F(GpuSearch, Fp8AlgorithmsAreRightForEachKindOfScales) {
   }
 }
 
+TEST_F(GpuSearch, BlockScalesKeepToTheTileThatIsAlwaysRight) {
+  const LayerSpec spec{
+      {WeightType::fp8, 128, ZeroKind::symmetric, InputRounding::fp8_per_group, 128}, 4096, 4096};
+  for (const std::int64_t tokens : {4, 128, 256}) {
+    const std::vector<std::string> names = search(spec, tokens);
+    EXPECT_FALSE(names.empty()) << tokens;
+    EXPECT_THAT(names, ::testing::Each(::testing::HasSubstr("tile 20,")));
+  }
+  const std::string sometimes_wrong =
+      "cuBLASLt algorithm 66, tile 18, stages 36, cluster 2, inner 0, option 0, swizzle 0, split 1, "
+      "reduction 0";
+  EXPECT_EQ(restore(spec, 256, sometimes_wrong), nullptr);
+}
+
 TEST_F(GpuSearch, AlgorithmsCanDoWithoutAWorkspace) {
   expect_found_tactics_right({Scheme::parse("bf16"), 64, 8192}, {16, 9}, {.cublas_workspace_size = 0});
 }

@@ -8,6 +8,10 @@
 namespace garfish::detail::gpu {
 namespace {
 
+/// With block scales, cuBLASLt 13.1 also offers tiles of 64 tokens. 256 x 64 gives wrong sums, and 128 x 64
+/// does so in some runs only, so that checking a candidate cannot rule it out.
+constexpr int safe_block_tile = CUBLASLT_MATMUL_TILE_128x128;
+
 cublasLtMatrixLayoutOpaque_t row_major(DType dtype, std::int64_t rows, std::int64_t columns,
                                        std::int64_t stride) {
   cublasLtMatrixLayoutOpaque_t layout{};
@@ -95,7 +99,11 @@ std::span<cublasLtMatmulHeuristicResult_t> CublasProduct::suggest(
   check(cublas().heuristic(handle_, &operation_, &weights_, &x_, &y_, &y_, &preference,
                            static_cast<int>(results.size()), results.data(), &found),
         "choose an algorithm");
-  return results.first(static_cast<std::size_t>(found));
+  results = results.first(static_cast<std::size_t>(found));
+  for (cublasLtMatmulHeuristicResult_t& result : results) {
+    if (!follows_scales(result.algo)) give_safe_tile(result.algo);
+  }
+  return results;
 }
 
 cublasLtMatmulAlgo_t CublasProduct::first_choice() {
@@ -108,14 +116,29 @@ cublasLtMatmulAlgo_t CublasProduct::first_choice() {
   return choice->algo;
 }
 
-/// With block scales, cuBLASLt 13.1 accepts a tile of 256 outputs by 64 tokens, and gets wrong sums from it.
 bool CublasProduct::follows_scales(const cublasLtMatmulAlgo_t& algorithm) const {
   if (shape_.scaling != Scaling::blocks) return true;
   int tile = 0;
   std::size_t written = 0;
   check(cublas().get_setting(&algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile, sizeof tile, &written),
         "describe an algorithm");
-  return tile == CUBLASLT_MATMUL_TILE_128x64 || tile == CUBLASLT_MATMUL_TILE_128x128;
+  return tile == safe_block_tile;
+}
+
+/// Each tile exists with only some custom options. The algorithm stays as it is if none fits.
+void CublasProduct::give_safe_tile(cublasLtMatmulAlgo_t& algorithm) {
+  constexpr int options = 8;
+  cublasLtMatmulAlgo_t changed = algorithm;
+  const auto change = [&](cublasLtMatmulAlgoConfigAttributes_t attribute, int value) {
+    return cublas().set_setting(&changed, attribute, &value, sizeof value) == CUBLAS_STATUS_SUCCESS;
+  };
+  if (!change(CUBLASLT_ALGO_CONFIG_TILE_ID, safe_block_tile)) return;
+  for (int option = 0; option < options; ++option) {
+    if (change(CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, option) && accepts(changed)) {
+      algorithm = changed;
+      return;
+    }
+  }
 }
 
 bool CublasProduct::accepts(const cublasLtMatmulAlgo_t& algorithm) {

@@ -78,6 +78,7 @@ class CublasProduct {
 
   void set_scales(const void* weights, const void* x);
   [[nodiscard]] bool follows_scales(const cublasLtMatmulAlgo_t& algorithm) const;
+  void give_safe_tile(cublasLtMatmulAlgo_t& algorithm);
 
   cublasLtHandle_t handle_;
   DenseShape shape_;
