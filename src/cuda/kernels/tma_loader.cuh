@@ -20,7 +20,7 @@ struct TmaLoader {
 
   /// Needs no barrier, so DRAM can start while the block sets them up. Nor can what L2 holds go stale.
   static __device__ __forceinline__ void prefetch_weights(const ProductParams& params, const Maps& maps) {
-    constexpr int wanted_bytes = 32 << 10;
+    constexpr int wanted_bytes = 16 << 10;  // More makes a chained call slower after an ordinary kernel.
     if (lane_index() != 0) return;
     const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
     const int row_bytes = patch.channel_tiles.count * params.weights.tile_bytes;
