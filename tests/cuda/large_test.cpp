@@ -25,15 +25,17 @@ TEST_F(GpuLarge, EveryTacticIsRightAcrossBandsAndChunksOfTokens) {
 }
 
 TEST_F(GpuLarge, OffsetsPass32Bits) {
-  for (const char* scheme : {"w4a16", "w8a16", "w4a8", "fp8", "nvfp4a16", "mxfp4a16", "bf16"}) {
-    const Weights weights = sample_weights({Scheme::parse(scheme), 65536, 128}, gpu);
+  for (const char* name : {"w4a16", "w8a16", "w4a8", "fp8", "nvfp4a16", "mxfp4a16", "bf16"}) {
+    const Scheme scheme = Scheme::parse(name);
+    const Weights weights =
+        sample_weights({scheme, 65536, 128, DType::bf16, scheme.scale_dtype(DType::bf16)}, gpu);
     const detail::Trial trial(weights, DType::bf16, gpu, 32776);
     const Linear usual(weights, DType::bf16, gpu);
     for (const Linear& layer :
          {usual, usual.with_tactic(usual.tactic(1)), Linear(weights, DType::bf16, gpu, {.portable = true})}) {
       trial.poison();
       run(layer, trial.x(), trial.y());
-      EXPECT_TRUE(passed(trial.judge())) << scheme << ", " << layer.tactic(32776).name();
+      EXPECT_TRUE(passed(trial.judge())) << name << ", " << layer.tactic(32776).name();
     }
   }
 }
