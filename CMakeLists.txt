@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(garfish VERSION 0.1.0 DESCRIPTION "Fast linear layers for language models" LANGUAGES C CXX)
+project(garfish VERSION 0.2.0 DESCRIPTION "Fast linear layers for language models" LANGUAGES C CXX)
 
 option(GARFISH_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(GARFISH_CLI "Build the garfish command" ${PROJECT_IS_TOP_LEVEL})

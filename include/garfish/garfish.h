@@ -5,8 +5,8 @@
 // - A function that can fail returns a status, and garfish_last_error() then gives the cause.
 // - Results go through the last parameter. After a failure, a handle there is null.
 // - No pointer may be null unless its description says so. Destroying a null handle does nothing.
-// - Start every struct from zeros, as an initializer does. Later versions give meanings to the `reserved`
-//   members, in which zero keeps today's behaviour.
+// - Start every struct from zeros, as an initializer does. Zero is the default of each member that a later
+//   version adds.
 
 // NOLINTBEGIN(modernize-*, readability-identifier-naming): this is C, even when C++ includes it.
 
@@ -34,6 +34,7 @@ enum {
   GARFISH_ERROR_DEVICE = 7,         ///< CUDA or cuBLASLt reported a failure.
   GARFISH_ERROR_INTERNAL = 8,       ///< A defect in Garfish.
   GARFISH_ERROR_COMMUNICATION = 9,  ///< Another rank did not answer in time, or made a different call.
+  GARFISH_ERROR_INTERRUPTED = 10,   ///< The check that C++'s set_interrupt_check took has ended a wait.
 };
 
 /// One line that names the cause of this thread's latest failure, or "". Its next failure overwrites it.
@@ -134,6 +135,7 @@ enum {
   GARFISH_ROUNDING_FP8_PER_TOKEN = 2,  ///< With a scale from each row's largest magnitude.
   GARFISH_ROUNDING_FP8_PER_GROUP = 3,  ///< The same for each 128 inputs of a row.
   GARFISH_ROUNDING_NVFP4 = 4,          ///< With an e4m3 scale for each 16 inputs, times the `input_scale`.
+  GARFISH_ROUNDING_FP8_PER_GROUP_POW2 = 5,  ///< Per group, with scales rounded up to powers of two.
 };
 
 /// What a layer's numbers mean.
@@ -144,7 +146,6 @@ typedef struct garfish_scheme {
   int32_t input_rounding;
   /// Consecutive FP8 outputs that share their scales, or GARFISH_GROUP_ALL_OUTPUTS. 0 is the default, 1.
   int32_t group_outputs;
-  int32_t reserved[11];
 } garfish_scheme;
 
 /// A layer with N outputs, K inputs and G groups a row. A part is absent when its `data` is null.
@@ -158,7 +159,6 @@ typedef struct garfish_weights_parts {
   garfish_matrix channel_scale;  ///< [1,N], optional. A column stride of 0 makes it a global scale.
   garfish_matrix input_order;    ///< [1,P] of int32, optional: inputs as they form groups. -1 pads.
   float input_scale;             ///< Positive, where the rounding of the input uses it.
-  int32_t reserved[99];
 } garfish_weights_parts;
 
 /// One layer on one device.
@@ -206,7 +206,6 @@ GARFISH_API garfish_status garfish_dequantize(const garfish_weights* weights, co
 
 typedef struct garfish_checkpoint_options {
   bool weight_only;  ///< Keeps activations in 16 bits, however the checkpoint asks for them to be rounded.
-  uint8_t reserved[63];
 } garfish_checkpoint_options;
 
 /// A quantized Hugging Face model on disk. Any number of threads may use one at once.
@@ -239,7 +238,6 @@ typedef struct garfish_layer_spec {
   bool has_pre_scale;
   bool has_bias;
   bool has_channel_scale;
-  uint8_t reserved[49];
   garfish_dtype pre_scale_dtype;
   int64_t order_length;  ///< Of the input order, or 0.
 } garfish_layer_spec;
@@ -269,19 +267,17 @@ GARFISH_API void garfish_cache_destroy(garfish_cache* cache);
 // Layers
 
 typedef struct garfish_linear_options {
-  bool no_dependent_launch;  ///< On Hopper, makes a call wait for the kernel before it to finish.
-  bool portable;             ///< Uses the code that serves any GPU or CPU.
-  bool batch_invariant;      ///< Gives a row the same bits in a batch of any size, at any place in it.
-  uint8_t reserved[45];
+  bool no_dependent_launch;      ///< On Hopper, makes a call wait for the kernel before it to finish.
+  bool portable;                 ///< Uses the code that serves any GPU or CPU.
+  bool batch_invariant;          ///< Gives a row the same bits in a batch of any size, at any place in it.
   size_t cublas_workspace_size;  ///< For cuBLASLt, in a dense or fp8 layer. 0 is the default, 32 MiB.
   const garfish_cache* cache;    ///< Null is the user's. It is only needed during the call that takes it.
 } garfish_linear_options;
 
 typedef struct garfish_forward_options {
-  float alpha;           ///< Multiplies the product, but not the bias. It needs `has_alpha`.
-  bool has_alpha;        ///< Without it, alpha is 1.
-  bool swizzled_scales;  ///< NVFP4's `input_scales` lie in tiles of 128 rows by 4 columns.
-  uint8_t reserved[42];
+  float alpha;                ///< Multiplies the product, but not the bias. It needs `has_alpha`.
+  bool has_alpha;             ///< Without it, alpha is 1.
+  bool swizzled_scales;       ///< NVFP4's `input_scales` lie in tiles of 128 rows by 4 columns.
   const float* device_alpha;  ///< Unless null, takes the place of `alpha`. It is on the layer's device.
   const garfish_matrix* input_scales;  ///< Of an x that is e4m3 or e2m1, or null.
 } garfish_forward_options;
@@ -340,8 +336,7 @@ typedef struct garfish_tune_options {
   double budget_seconds;           ///< 0 is the default, 5.
   garfish_tune_progress progress;  ///< May be null.
   void* context;
-  bool retune;  ///< Times again the ranges that the cache already has.
-  uint8_t reserved[15];
+  bool retune;            ///< Times again the ranges that the cache already has.
   const int64_t* tokens;  ///< Unless there are none, only the ranges that hold these are tuned.
   size_t token_count;
 } garfish_tune_options;
@@ -395,7 +390,6 @@ typedef struct garfish_communicator_options {
   int32_t multiprocessors;       ///< That this rank can count on. 0 is all of the current CUDA context's.
   bool no_peer_memory;           ///< If any rank sets this, GPUs use NCCL.
   bool has_one_shot_tokens;
-  uint8_t reserved[74];
   int64_t one_shot_tokens;  ///< Over peer memory, calls with more rows take two shots.
   garfish_multicast_window multicast;
 } garfish_communicator_options;

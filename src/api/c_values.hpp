@@ -3,8 +3,7 @@
 // The C interface's plain values, to and from their C++ counterparts. Enumerators have the same numbers in
 // both languages, and the C++ interface refuses those it does not know.
 
-#include <algorithm>
-#include <string_view>
+#include <exception>
 
 #include "core/errors.hpp"
 #include "garfish/checkpoint.hpp"
@@ -17,15 +16,6 @@ struct garfish_cache {
 };
 
 namespace garfish::detail {
-
-/// A program written for a later version must not have its request silently ignored.
-template <class Struct>
-void check_reserved(std::string_view type_name, const Struct& value) {
-  if (std::ranges::any_of(value.reserved, [](auto word) { return word != 0; })) {
-    fail(ErrorCode::unsupported, type_name, "::reserved is not zero; start the struct from zeros, or use a ",
-         "later Garfish than ", version());
-  }
-}
 
 inline Device from_c(garfish_device device) {
   if (device.type == GARFISH_DEVICE_CUDA) return Device::cuda(device.index);
@@ -61,7 +51,6 @@ inline garfish_matrix to_c(const ConstMatrix& matrix) {
 }
 
 inline Scheme from_c(const garfish_scheme& scheme) {
-  check_reserved("garfish_scheme", scheme);
   std::int32_t group_outputs = scheme.group_outputs == 0 ? 1 : scheme.group_outputs;
   if (group_outputs == GARFISH_GROUP_ALL_OUTPUTS) group_outputs = Scheme::all_outputs;
   return {.weight_type = WeightType{scheme.weight_type},
@@ -77,12 +66,10 @@ inline garfish_scheme to_c(const Scheme& scheme) {
           .zero_kind = static_cast<std::int32_t>(scheme.zero_kind),
           .input_rounding = static_cast<std::int32_t>(scheme.input_rounding),
           .group_outputs =
-              scheme.group_outputs == Scheme::all_outputs ? GARFISH_GROUP_ALL_OUTPUTS : scheme.group_outputs,
-          .reserved = {}};
+              scheme.group_outputs == Scheme::all_outputs ? GARFISH_GROUP_ALL_OUTPUTS : scheme.group_outputs};
 }
 
 inline Weights from_c(const garfish_weights_parts& parts) {
-  check_reserved("garfish_weights_parts", parts);
   return {.scheme = from_c(parts.scheme),
           .codes = from_c(parts.codes),
           .scales = from_c(parts.scales),
@@ -104,18 +91,15 @@ inline garfish_weights_parts to_c(const Weights& weights) {
           .bias = to_c(weights.bias),
           .channel_scale = to_c(weights.channel_scale),
           .input_order = to_c(weights.input_order),
-          .input_scale = weights.input_scale,
-          .reserved = {}};
+          .input_scale = weights.input_scale};
 }
 
 inline CheckpointOptions from_c(const garfish_checkpoint_options* options) {
   if (options == nullptr) return {};
-  check_reserved("garfish_checkpoint_options", *options);
   return {.weight_only = options->weight_only};
 }
 
 inline LayerSpec from_c(const garfish_layer_spec& spec) {
-  check_reserved("garfish_layer_spec", spec);
   return {.scheme = from_c(spec.scheme),
           .outputs = spec.outputs,
           .inputs = spec.inputs,
@@ -137,7 +121,6 @@ inline garfish_layer_spec to_c(const LayerSpec& spec) {
           .has_pre_scale = spec.has_pre_scale,
           .has_bias = spec.has_bias,
           .has_channel_scale = spec.has_channel_scale,
-          .reserved = {},
           .pre_scale_dtype = static_cast<garfish_dtype>(spec.pre_scale_dtype),
           .order_length = spec.order_length};
 }
@@ -148,7 +131,6 @@ inline TuningCache from_c(const garfish_cache* cache) {
 
 inline LinearOptions from_c(const garfish_linear_options* options) {
   if (options == nullptr) return {};
-  check_reserved("garfish_linear_options", *options);
   LinearOptions result{.dependent_launch = !options->no_dependent_launch,
                        .portable = options->portable,
                        .batch_invariant = options->batch_invariant,
@@ -162,7 +144,6 @@ struct TuningStopped : std::exception {};
 
 inline TuneOptions from_c(const garfish_tune_options* options) {
   if (options == nullptr) return {};
-  check_reserved("garfish_tune_options", *options);
   TuneOptions result{.retune = options->retune};
   if (options->max_tokens != 0) result.max_tokens = options->max_tokens;
   if (options->budget_seconds != 0) result.budget_seconds = options->budget_seconds;
@@ -178,7 +159,6 @@ inline TuneOptions from_c(const garfish_tune_options* options) {
 
 inline ForwardOptions from_c(const garfish_forward_options* options) {
   if (options == nullptr) return {};
-  check_reserved("garfish_forward_options", *options);
   require(options->has_alpha || options->alpha == 0,
           "garfish_forward_options::alpha is set, but has_alpha is not");
   return {.alpha = options->has_alpha ? options->alpha : 1,

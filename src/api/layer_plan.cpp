@@ -10,18 +10,18 @@ namespace {
 
 std::string describe_groups(const Scheme& scheme) {
   constexpr std::string_view zero_kinds[] = {"symmetric", "zero points", "offsets"};
-  constexpr std::string_view roundings[] = {"", ", static", ", per token", ", per group", ""};
+  // Rounding scales to powers of two takes no time, so such layers share the tuning of the others.
+  constexpr std::string_view roundings[] = {"", ", static", ", per token", ", per group", "", ", per group"};
   return concat("group ", scheme.group_size,
                 scheme.group_outputs != 1 ? concat(" by ", scheme.group_outputs) : "", ", ",
                 zero_kinds[static_cast<int>(scheme.zero_kind)],
                 roundings[static_cast<int>(scheme.input_rounding)]);
 }
 
-/// A cached tactic of cuBLASLt's may need all of it. Saved problems of fp8 layers leave out the default.
-bool names_workspace(const Scheme& scheme, std::size_t size) {
-  const bool is_all_fp8 =
-      scheme.weight_type == WeightType::fp8 && scheme.input_rounding != InputRounding::none;
-  return scheme.is_dense() || (is_all_fp8 && size != LinearOptions().cublas_workspace_size);
+/// A cached tactic of cuBLASLt's may need all of it.
+bool depends_on_workspace(const Scheme& scheme) {
+  return scheme.is_dense() ||
+         (scheme.weight_type == WeightType::fp8 && scheme.input_rounding != InputRounding::none);
 }
 
 /// Tuning for dependent launch is also a better guide to plain calls than the cost model is.
@@ -62,11 +62,10 @@ std::unique_ptr<const Executor> restore_tactic(const PackedLayout& layout, Devic
 
 std::string describe_problem(const LayerSpec& spec, const LinearOptions& options) {
   const Scheme& scheme = spec.scheme;
-  const std::size_t workspace = options.cublas_workspace_size;
   return concat(
       "linear ", spec.outputs, "x", spec.inputs, ", ", scheme.name(),
       scheme.is_dense() ? "" : concat(", ", describe_groups(scheme), ", ", name(spec.activation_dtype)),
-      names_workspace(scheme, workspace) ? concat(", workspace ", workspace) : "",
+      depends_on_workspace(scheme) ? concat(", workspace ", options.cublas_workspace_size) : "",
       spec.has_pre_scale ? concat(", pre-scale in ", name(spec.pre_scale_dtype)) : "",
       spec.order_length > 0 ? concat(", order of ", spec.order_length) : "",
       spec.has_channel_scale ? ", channel scale" : "", spec.has_bias ? ", bias" : "",

@@ -96,7 +96,6 @@ void update_cache_file(const Path& file, const std::function<CacheEntries(const 
     fail(ErrorCode::unsupported, shown(file), " would pass the limit of ", max_cache_bytes, " bytes");
   output.file().write(0, text);
   output.commit();
-  if (mode != perms::unknown) permissions(file, mode, ignored);
 }
 
 }  // namespace garfish::detail

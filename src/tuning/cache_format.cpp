@@ -31,6 +31,17 @@ std::int64_t checksum_of(std::string_view text) {
   return hash;
 }
 
+/// Version 0.1 left the workspace out of the problem of an fp8 layer if it had the default size.
+TuningKey migrated(TuningKey key) {
+  std::string& problem = key.problem;
+  if (problem.find(", fp8, ") == std::string::npos || problem.find(", workspace ") != std::string::npos)
+    return key;
+  constexpr std::string_view end_of_dtype = "f16";
+  if (const std::size_t place = problem.find(end_of_dtype); place != std::string::npos)
+    problem.insert(place + end_of_dtype.size(), ", workspace 33554432");
+  return key;
+}
+
 CacheEntries::value_type parse_entry(const Json& entry) {
   const TuningKey key{entry["problem"].string(), entry["environment"].string()};
   Choices choices;
@@ -44,7 +55,7 @@ CacheEntries::value_type parse_entry(const Json& entry) {
   }
   if (entry["checksum"].integer() != checksum_of(format_members(key, choices)))
     entry.reject(ErrorCode::invalid_file, "does not match its checksum");
-  return {key, choices};
+  return {migrated(key), choices};
 }
 
 std::string opening() {

@@ -32,7 +32,9 @@ static_assert(same(ErrorCode::invalid_argument, GARFISH_ERROR_INVALID_ARGUMENT) 
               same(ErrorCode::io, GARFISH_ERROR_IO) &&
               same(ErrorCode::invalid_file, GARFISH_ERROR_INVALID_FILE) &&
               same(ErrorCode::device, GARFISH_ERROR_DEVICE) &&
-              same(ErrorCode::internal, GARFISH_ERROR_INTERNAL));
+              same(ErrorCode::internal, GARFISH_ERROR_INTERNAL) &&
+              same(ErrorCode::communication, GARFISH_ERROR_COMMUNICATION) &&
+              same(ErrorCode::interrupted, GARFISH_ERROR_INTERRUPTED));
 static_assert(same(DType::f32, GARFISH_DTYPE_F32) && same(DType::f16, GARFISH_DTYPE_F16) &&
               same(DType::bf16, GARFISH_DTYPE_BF16) && same(DType::uint8, GARFISH_DTYPE_UINT8) &&
               same(DType::int8, GARFISH_DTYPE_INT8) && same(DType::uint4, GARFISH_DTYPE_UINT4) &&
@@ -48,7 +50,8 @@ static_assert(same(InputRounding::none, GARFISH_ROUNDING_NONE) &&
               same(InputRounding::fp8_static, GARFISH_ROUNDING_FP8_STATIC) &&
               same(InputRounding::fp8_per_token, GARFISH_ROUNDING_FP8_PER_TOKEN) &&
               same(InputRounding::fp8_per_group, GARFISH_ROUNDING_FP8_PER_GROUP) &&
-              same(InputRounding::nvfp4, GARFISH_ROUNDING_NVFP4));
+              same(InputRounding::nvfp4, GARFISH_ROUNDING_NVFP4) &&
+              same(InputRounding::fp8_per_group_pow2, GARFISH_ROUNDING_FP8_PER_GROUP_POW2));
 static_assert(same(Axis::outputs, GARFISH_AXIS_OUTPUTS) && same(Axis::inputs, GARFISH_AXIS_INPUTS));
 static_assert(same(ZeroKind::symmetric, GARFISH_ZERO_SYMMETRIC) &&
               same(ZeroKind::point, GARFISH_ZERO_POINT) && same(ZeroKind::offset, GARFISH_ZERO_OFFSET) &&
@@ -322,7 +325,7 @@ TEST_F(CApiCheckpoint, OpensWeightOnlyOnRequest) {
     return parts.scheme.input_rounding;
   };
   EXPECT_EQ(rounding_after({}), GARFISH_ROUNDING_FP8_PER_TOKEN);
-  EXPECT_EQ(rounding_after({.weight_only = true, .reserved = {}}), GARFISH_ROUNDING_NONE);
+  EXPECT_EQ(rounding_after({.weight_only = true}), GARFISH_ROUNDING_NONE);
 }
 
 TEST(CApiValues, KeepEveryMemberOfASpec) {
@@ -345,8 +348,6 @@ TEST(CApiErrors, NameTheCause) {
   expect_failure(garfish_packed_size(&spec, &size), GARFISH_ERROR_UNSUPPORTED, "group size 48");
   spec.scheme.weight_type = 99;
   expect_failure(garfish_packed_size(&spec, &size), GARFISH_ERROR_INVALID_ARGUMENT, "weight type 99");
-  spec.scheme.reserved[10] = 1;
-  expect_failure(garfish_packed_size(&spec, &size), GARFISH_ERROR_UNSUPPORTED, "garfish_scheme::reserved");
 
   const garfish_weights_parts empty{};
   garfish_weights* weights = nullptr;

@@ -17,9 +17,9 @@ while read -r symbol; do
   done
 done < <(grep -v '^garfish_' <<<"$exported")
 
-echo "The functions and the type information are those of symbols.txt, which may only gain lines."
-nm --dynamic --defined-only "$1" | awk '$2 == "T" || $3 ~ /^_ZT/ { print $3 }' | LC_ALL=C sort |
-  diff "$(dirname "$0")/../released/symbols.txt" -
+echo "The soname changes with each minor version."
+version=$(grep -oP '^project\(garfish VERSION \K\d+\.\d+' "$headers/../../CMakeLists.txt")
+readelf --dynamic "$1" | grep -F "soname: [libgarfish.so.$version]"
 
 echo "The library starts without NVIDIA's libraries, or any of our other dependencies."
 needed=$(readelf --dynamic "$1" | grep NEEDED)

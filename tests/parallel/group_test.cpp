@@ -103,7 +103,6 @@ static_assert(static_cast<int>(ErrorCode::communication) == GARFISH_ERROR_COMMUN
               static_cast<int>(Transport::peer_memory) == GARFISH_TRANSPORT_PEER_MEMORY &&
               static_cast<int>(Transport::multicast) == GARFISH_TRANSPORT_MULTICAST &&
               static_cast<int>(Transport::nccl) == GARFISH_TRANSPORT_NCCL);
-static_assert(sizeof(garfish_communicator_options) == 128);
 
 template <class Handle>
 using Owner = std::unique_ptr<Handle, void (*)(Handle*)>;

@@ -1,0 +1,34 @@
+"""The model whose `state_dict` and pickle are in tests/released/. It must keep its layers."""
+
+import torch
+
+import garfish
+import garfish.torch
+
+SCHEMES = {
+    "points": garfish.Scheme("w4a16", group_size=32, zero_kind="point"),
+    "symmetric": garfish.Scheme("w4a16"),
+    "offsets": garfish.Scheme("w8a16", group_size=0, zero_kind="offset"),
+    "w4a8": garfish.Scheme("w4a8"),
+    "blocks": garfish.Scheme("fp8", group_size=128, group_outputs=128, input_rounding="fp8_per_group"),
+    "mxfp4": garfish.Scheme("mxfp4a16"),
+    "dense": garfish.Scheme("bf16"),
+}
+
+
+def layers():
+    """With random weights. Every layer takes 160 inputs, and the two in `mlp` are fused."""
+
+    def dense(inputs=160):
+        return torch.nn.Linear(inputs, 8, dtype=torch.bfloat16)
+
+    model = torch.nn.Module()
+    model.mlp = torch.nn.ModuleDict({"gate_proj": dense(), "up_proj": dense()})
+    garfish.torch.quantize_(model)
+    for name, scheme in SCHEMES.items():
+        model.add_module(name, garfish.torch.Linear.from_linear(dense(), scheme))
+    static = garfish.quantize(dense().weight.detach(), "nvfp4", input_scale=0.01)
+    model.nvfp4 = garfish.torch.Linear(static, torch.bfloat16)
+    ordered = garfish.quantize(dense(256).weight.detach(), SCHEMES["points"]).slice("inputs", 5, 165)
+    model.ordered = garfish.torch.Linear(ordered, torch.bfloat16)
+    return model
