@@ -1,4 +1,4 @@
-# Third-party libraries. All are used as headers alone, so nothing built here needs them to run.
+# Third-party libraries. All but PCRE2 are used as headers alone, so nothing built here needs them to run.
 
 include(FetchContent)
 
@@ -32,4 +32,31 @@ if(GARFISH_CLI)
     https://github.com/fmtlib/fmt/archive/refs/tags/10.2.1.tar.gz
     1250e4cc58bf06ee631567523f48848dc4596133e163f02615c97f78bab6c811)
   target_compile_definitions(garfish_fmt INTERFACE FMT_HEADER_ONLY=1)
+endif()
+
+# PCRE2 matches the patterns of users and of configs. A downloaded one becomes part of the library.
+find_path(PCRE2_INCLUDE_DIR pcre2.h)
+find_library(PCRE2_LIBRARY pcre2-8)
+add_library(garfish_pcre2 INTERFACE IMPORTED)
+target_compile_definitions(garfish_pcre2 INTERFACE PCRE2_CODE_UNIT_WIDTH=8)
+if(PCRE2_INCLUDE_DIR AND PCRE2_LIBRARY)
+  target_include_directories(garfish_pcre2 INTERFACE ${PCRE2_INCLUDE_DIR})
+  target_link_libraries(garfish_pcre2 INTERFACE ${PCRE2_LIBRARY})
+else()
+  set(url https://github.com/PCRE2Project/pcre2/releases/download/pcre2-10.42/pcre2-10.42.tar.gz)
+  message(STATUS "PCRE2 is not installed; downloading ${url}")
+  FetchContent_Declare(pcre2 URL ${url} SOURCE_SUBDIR src
+    URL_HASH SHA256=c33b418e3b936ee3153de2c61cc638e7e4fe3156022a5c77d0711bcbb9d64f1f)
+  FetchContent_MakeAvailable(pcre2)
+  block()
+    set(CMAKE_POLICY_DEFAULT_CMP0077 NEW) # Lets these variables settle its options.
+    set(CMAKE_POLICY_VERSION_MINIMUM 3.5)
+    set(BUILD_SHARED_LIBS OFF)
+    set(PCRE2_STATIC_PIC ON)
+    set(PCRE2_BUILD_PCRE2GREP OFF)
+    set(PCRE2_BUILD_TESTS OFF)
+    add_subdirectory(${pcre2_SOURCE_DIR} ${pcre2_BINARY_DIR} EXCLUDE_FROM_ALL)
+  endblock()
+  target_include_directories(garfish_pcre2 INTERFACE ${pcre2_BINARY_DIR})
+  target_link_libraries(garfish_pcre2 INTERFACE pcre2-8-static)
 endif()

@@ -171,7 +171,7 @@ choose_device() {
 need_build_tools() {
   need_compiler
   need_headers nlohmann/json.hpp:nlohmann-json3-dev CLI/CLI.hpp:libcli11-dev fmt/format.h:libfmt-dev \
-    gmock/gmock.h:libgmock-dev
+    pcre2.h:libpcre2-dev gmock/gmock.h:libgmock-dev
   has_version 3.25 cmake --version || pip_install 'cmake>=3.25'
   has_program ninja || pip_install ninja
 }

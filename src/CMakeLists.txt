@@ -47,9 +47,10 @@ target_include_directories(garfish_internal INTERFACE ${PROJECT_SOURCE_DIR}/incl
 target_compile_definitions(garfish_internal INTERFACE GARFISH_WITH_CUDA=$<BOOL:${GARFISH_CUDA}>)
 # CMake cannot ask for a C++ standard in a project that has only enabled C.
 target_compile_features(garfish INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
+# Types change between minor versions, so a program that was built for another must fail to load.
 set_target_properties(garfish PROPERTIES
   VERSION ${PROJECT_VERSION}
-  SOVERSION ${PROJECT_VERSION_MAJOR}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
   LINKER_LANGUAGE CXX
   LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(garfish PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
