@@ -7,6 +7,7 @@ add_executable(garfish_cli
   info.cpp
   inspect.cpp
   main.cpp
+  overflow.cpp
   quantize.cpp
   run.cpp
   sample_model.cpp

@@ -134,7 +134,8 @@ void add_workloads(CLI::App& app, WorkloadChoice& layers, const std::string& mod
   add_checkpoint_options(app, layers.checkpoint_options);
   add_repeatable(app, "--shape", layers.shapes, "NxK", "A layer with N outputs and K inputs");
   add_scheme(app, layers.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4|nvfp4a16|mxfp4a16|f32|tf32|f16|bf16",
-             {InputRounding::fp8_static, InputRounding::fp8_per_token, InputRounding::fp8_per_group});
+             {InputRounding::fp8_static, InputRounding::fp8_per_token, InputRounding::fp8_per_group,
+              InputRounding::fp8_per_group_pow2});
   const auto zero_kinds = named(zero_kind_names, {ZeroKind::symmetric, ZeroKind::point, ZeroKind::offset});
   add_choice(app, "--zero-kind", layers.scheme.zero_kind, zero_kinds,
              "Of integer weights (default symmetric)");
@@ -157,7 +158,7 @@ void describe(CLI::App& app, QuantizeCommand& command) {
   add_choice(app, "--method", command.method, methods, "How each group's range is chosen (default search)");
   add_choice(app, "--zero-kind", command.scheme.zero_kind,
              named(zero_kind_names, {ZeroKind::symmetric, ZeroKind::point}),
-             "Of integer weights (default: symmetric for absmax, or point)");
+             "Of integer weights (default: point for minmax and for w4a16 by search, or else symmetric)");
   add_repeatable(app, "--skip", command.skip, "PATTERN",
                  "Layers to leave dense, such as down_proj or layers.0");
   add_repeatable(app, "--include", command.include, "PATTERN",

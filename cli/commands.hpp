@@ -26,13 +26,6 @@ struct Output {
   bool force = false;
 
   [[nodiscard]] IfExists if_exists() const { return force ? IfExists::replace : IfExists::fail; }
-
-  void check_apart_from(const TensorFile& input) const {
-    for (const std::filesystem::path& file : input.files()) {
-      if (std::error_code absent; equivalent(file, path, absent))
-        throw std::runtime_error("the output '" + path + "' is one of the inputs; choose another file");
-    }
-  }
 };
 
 struct CheckpointChoice {

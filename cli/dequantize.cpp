@@ -1,5 +1,6 @@
 #include "commands.hpp"
 #include "garfish/checkpoint.hpp"
+#include "overflow.hpp"
 #include "owned_matrix.hpp"
 #include "terminal.hpp"
 
@@ -25,19 +26,21 @@ void execute(const DequantizeCommand& command, Device device) {
   announce(device);
   constexpr CheckpointOptions options{.weight_only = true};
   const Checkpoint checkpoint = Checkpoint::open(command.checkpoint, options);
-  command.output.check_apart_from(checkpoint.tensors());
   const Inspection model = inspect(command.checkpoint, options);
-  TensorFileWriter writer(command.output.path, list_outputs(model, command.dtype),
-                          command.output.if_exists());
+  TensorFileWriter writer(command.output.path, list_outputs(model, command.dtype), command.output.if_exists(),
+                          checkpoint.files());
   for (const InspectedLayer& layer : model.layers) {
     const Weights stored = checkpoint.weights(layer.name);
     const Weights local = stored.scheme.is_dense() ? stored : stored.to(device);
     const OwnedMatrix dense(command.dtype, local.outputs(), local.inputs(), local.device());
     dequantize(local, dense.view);
+    const std::string subject = fmt::format("layer '{}'", layer.name);
+    check_range(subject, stored.scheme.is_dense() ? stored.codes : ConstMatrix(), dense.view);
     writer.write(layer.name + weight_suffix, dense.view);
-    if (layer.has_pre_scale)
-      writer.write(layer.name + pre_scale_suffix,
-                   OwnedMatrix::converted(stored.pre_scale, command.dtype).view);
+    if (!layer.has_pre_scale) continue;
+    const OwnedMatrix pre_scale = OwnedMatrix::converted(stored.pre_scale, command.dtype);
+    check_range(subject, stored.pre_scale, pre_scale.view);
+    writer.write(layer.name + pre_scale_suffix, pre_scale.view);
   }
   writer.commit();
   say("Wrote {} and {} as {} to {}", counted(checkpoint.layers().size(), "quantized layer"),

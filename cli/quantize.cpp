@@ -13,7 +13,7 @@ Scheme scheme_of(const QuantizeCommand& command) {
   if (command.method != QuantizeMethod::search && command.scheme.zero_kind.value_or(usual) != usual)
     throw UsageError(
         "--method absmax is symmetric and minmax has zero points; only search takes either --zero-kind");
-  return command.scheme.applied_to({.zero_kind = usual});
+  return command.scheme.applied_to(model_scheme(command.scheme.name.value_or("w4a16"), command.method));
 }
 
 ModelReport quantize_with_progress(const QuantizeCommand& command, Device device) {

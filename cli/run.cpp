@@ -3,6 +3,7 @@
 #include "apply.hpp"
 #include "commands.hpp"
 #include "garfish/checkpoint.hpp"
+#include "overflow.hpp"
 #include "terminal.hpp"
 
 namespace garfish::cli {
@@ -36,8 +37,6 @@ void execute(const RunCommand& command, Device device) {
   announce(device);
   const Checkpoint checkpoint = command.checkpoint.open();
   const TensorFile inputs = TensorFile::open(command.input);
-  command.output.check_apart_from(checkpoint.tensors());
-  command.output.check_apart_from(inputs);
   std::vector<Call> calls;
   std::vector<TensorSpec> outputs;
   for (const std::string& name : inputs.names()) {
@@ -50,11 +49,18 @@ void execute(const RunCommand& command, Device device) {
   }
 
   const LinearOptions options = command.options.resolved();
-  TensorFileWriter writer(command.output.path, outputs, command.output.if_exists());
+  std::vector<std::filesystem::path> sources = checkpoint.files();
+  sources.emplace_back(command.input);
+  if (command.options.cache_file) sources.emplace_back(*command.options.cache_file);
+  TensorFileWriter writer(command.output.path, outputs, command.output.if_exists(), sources);
   for (const Call& call : calls) {
-    const OwnedMatrix x =
-        OwnedMatrix::converted(inputs.read(call.layer + std::string(input_suffix)).matrix, call.y.dtype);
-    writer.write(call.y.name, apply(checkpoint.weights(call.layer), x.view, device, options).view);
+    const std::string name = call.layer + std::string(input_suffix);
+    const Tensor given = inputs.read(name);
+    const OwnedMatrix x = OwnedMatrix::converted(given.matrix, call.y.dtype);
+    check_range(fmt::format("tensor '{}'", name), given.matrix, x.view);
+    const OwnedMatrix y = apply(checkpoint.weights(call.layer), x.view, device, options);
+    check_range(fmt::format("the result '{}'", call.y.name), x.view, y.view);
+    writer.write(call.y.name, y.view);
   }
   writer.commit();
   say("Wrote the outputs of {} to {}", counted(calls.size(), "layer"), command.output.path);

@@ -64,6 +64,7 @@ std::string describe(const Scheme& scheme) {
     text += scheme.zero_kind == ZeroKind::point ? " zp" : " offset";
   if (scheme.input_rounding == InputRounding::fp8_static) text += " x-static";
   if (scheme.input_rounding == InputRounding::fp8_per_group) text += " x-g128";
+  if (scheme.input_rounding == InputRounding::fp8_per_group_pow2) text += " x-g128-pow2";
   return text;
 }
 

@@ -39,6 +39,8 @@ class GARFISH_API Checkpoint {
   [[nodiscard]] Weights weights(std::string_view layer) const;
 
   [[nodiscard]] TensorFile tensors() const;
+  /// Those of its tensors, its configs and the index of its shards.
+  [[nodiscard]] std::vector<std::filesystem::path> files() const;
 
  private:
   explicit Checkpoint(std::shared_ptr<const detail::CheckpointState> state) : state_(std::move(state)) {}

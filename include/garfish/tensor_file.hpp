@@ -58,8 +58,11 @@ struct TensorSpec {
 /// Writes a safetensors file a tensor at a time. Nothing appears at `path` before `commit`.
 class GARFISH_API TensorFileWriter {
  public:
+  /// `sources` are the files that it is made from. It never replaces one of them, by whatever name, and gets
+  /// no permission that one of them lacks.
   TensorFileWriter(const std::filesystem::path& path, const std::vector<TensorSpec>& tensors,
-                   IfExists if_exists = IfExists::fail);
+                   IfExists if_exists = IfExists::fail,
+                   const std::vector<std::filesystem::path>& sources = {});
   TensorFileWriter(const TensorFileWriter&) = delete;
   TensorFileWriter(TensorFileWriter&&) = delete;
   TensorFileWriter& operator=(const TensorFileWriter&) = delete;

@@ -1,7 +1,9 @@
 #include "garfish/checkpoint.hpp"
 
+#include <algorithm>
 #include <map>
 
+#include "checkpoint/model_folder.hpp"
 #include "checkpoint/names.hpp"
 #include "checkpoint/stored_model.hpp"
 #include "weights/view.hpp"
@@ -86,6 +88,14 @@ Weights Checkpoint::weights(std::string_view layer) const {
 
 TensorFile Checkpoint::tensors() const {
   return TensorFile({state_, &state_->model.tensors()});
+}
+
+std::vector<std::filesystem::path> Checkpoint::files() const {
+  const StoredModel& model = state_->model;
+  std::vector<std::filesystem::path> files = model.tensors().files();
+  std::ranges::copy(detail::json_files_of_model(model.folder()), std::back_inserter(files));
+  std::ranges::copy(detail::side_files_in(model.folder()), std::back_inserter(files));
+  return files;
 }
 
 Inspection inspect(const std::filesystem::path& path, const CheckpointOptions& options) {

@@ -79,6 +79,7 @@ void write_sample_model(const std::filesystem::path& output_folder, const Sample
   output.add(detail::config_file_name).write(0, model.config_text());
   const std::vector<detail::TensorHeader> tensors = model.tensors();
   detail::SafetensorsWriter writer(output.add(detail::weights_file_name), tensors);
+  output.check_replaceable();
   std::uint64_t seed = 0;
   for (const detail::TensorHeader& tensor : tensors) {
     // Norms keep these ones.

@@ -9,8 +9,9 @@
 namespace garfish {
 
 struct detail::TensorFileOutput {
-  TensorFileOutput(const Path& path, std::vector<TensorHeader> tensors, IfExists if_exists)
-      : target(path, if_exists), writer(target.file(), std::move(tensors)) {}
+  TensorFileOutput(const Path& path, std::vector<TensorHeader> tensors, IfExists if_exists,
+                   const std::vector<Path>& sources)
+      : target(path, if_exists, sources), writer(target.file(), std::move(tensors)) {}
 
   AtomicFile target;
   SafetensorsWriter writer;
@@ -37,12 +38,12 @@ Tensor TensorFile::read(std::string_view name) const {
 }
 
 TensorFileWriter::TensorFileWriter(const std::filesystem::path& path, const std::vector<TensorSpec>& tensors,
-                                   IfExists if_exists) {
+                                   IfExists if_exists, const std::vector<std::filesystem::path>& sources) {
   std::vector<detail::TensorHeader> headers;
   headers.reserve(tensors.size());
   for (const TensorSpec& spec : tensors)
     headers.push_back({spec.name, detail::stored_type(spec.dtype), spec.shape});
-  output_ = std::make_unique<detail::TensorFileOutput>(path, std::move(headers), if_exists);
+  output_ = std::make_unique<detail::TensorFileOutput>(path, std::move(headers), if_exists, sources);
 }
 
 TensorFileWriter::~TensorFileWriter() = default;

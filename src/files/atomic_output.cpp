@@ -8,15 +8,21 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 namespace garfish::detail {
 namespace {
 
-/// A hidden folder beside `target`, removed with all that is left in it unless it is kept.
+using std::filesystem::perms;
+
+/// A folder is no model without this file.
+constexpr const char* key_file_name = "config.json";
+
+/// A hidden folder in `parent`, removed with all that is left in it unless it is kept.
 class Staging {
  public:
-  explicit Staging(const Path& target) {
-    std::string name = target.parent_path() / ".garfish-XXXXXX";
+  Staging(const Path& parent, const Path& target) {
+    std::string name = parent / ".garfish-XXXXXX";
     if (mkdtemp(name.data()) == nullptr) fail_io("create", target);
     folder_ = name;
   }
@@ -29,6 +35,7 @@ class Staging {
     if (!is_kept_) remove_all(folder_, ignored);
   }
 
+  [[nodiscard]] const Path& folder() const { return folder_; }
   [[nodiscard]] Path output() const { return folder_ / "output"; }
   [[nodiscard]] Path replaced() const { return folder_ / "replaced"; }
   void keep() { is_kept_ = true; }
@@ -70,27 +77,37 @@ void check_file_target(const Path& target, IfExists if_exists) {
   if (if_exists == IfExists::fail) fail_exists(target);
 }
 
-bool is_mount_point(const Path& folder) {
-  struct stat inner{};
-  struct stat outer{};
-  return stat(folder.c_str(), &inner) == 0 && stat(folder.parent_path().c_str(), &outer) == 0 &&
-         inner.st_dev != outer.st_dev;
+/// All permissions if there is no such file.
+perms permissions_of(const Path& path) {
+  std::error_code ignored;
+  return status(path, ignored).permissions() & perms::all;
 }
 
-/// Throws unless the target may be written, and says whether a folder with files in it is to be replaced.
-bool check_folder_target(const Path& target, IfExists if_exists) {
-  if (!is_present(target)) return false;
-  if (!is_folder(target)) fail(ErrorCode::io, shown(target), " exists and is not a folder");
-  if (is_mount_point(target))
-    fail(ErrorCode::io, shown(target), " is a mount point; name a folder inside it");
-  const std::vector<std::string> names = list_folder(target);
-  if (names.empty()) return false;
-  if (if_exists == IfExists::fail) fail_exists(target);
-  if (!is_present(target / "config.json") ||
-      std::ranges::any_of(names, [&](const std::string& name) { return is_folder(target / name); })) {
-    fail(ErrorCode::io, "will not replace ", shown(target), ", which has subfolders or no config.json");
+void check_spared(const Path& source, const Path& target) {
+  require(!is_within(source, target), "the output ", shown(target), is_folder(target) ? " holds " : " is ",
+          "one of the inputs, ", shown(source), "; choose another");
+}
+
+File file_made_from(const std::vector<Path>& sources, const Path& workplace, const Path& target) {
+  File file = File::unnamed(workplace, target);
+  perms permissions = is_present(target) ? permissions_of(target) : file.permissions();
+  for (const Path& source : sources) permissions &= permissions_of(source);
+  file.set_permissions(permissions);
+  return file;
+}
+
+/// The first subfolder, at any depth, of which none of `files` is part. Empty if there is none.
+Path foreign_subfolder(const Path& folder, const std::map<std::string, File>& files) {
+  std::error_code error;
+  for (std::filesystem::recursive_directory_iterator entry(folder, error); !error && entry != end(entry);
+       entry.increment(error)) {
+    if (!is_folder(entry->path())) continue;
+    const std::string start = entry->path().lexically_relative(folder) / "";
+    const auto next = files.lower_bound(start);
+    if (next == files.end() || !next->first.starts_with(start)) return entry->path();
   }
-  return true;
+  if (error) fail_io("open the folder", folder, error);
+  return {};
 }
 
 void move(const Path& from, const Path& to) {
@@ -104,28 +121,51 @@ bool try_to_move(const Path& from, const Path& to, unsigned flag) {
   return false;
 }
 
-void replace_folder(Staging& staging, const Path& target) {
-  if (try_to_move(staging.output(), target, RENAME_EXCHANGE)) return;
-  move(target, staging.replaced());
+/// Moves what `folder` holds into the staging, and the staged output into `folder`. The key file leaves first
+/// and comes last, so no mixture of the two passes for a model. A failure undoes the moves.
+void refill(const Path& folder, Staging& staging) {
+  const auto key_file_last = [](std::vector<std::string> names) {
+    std::ranges::stable_partition(names, [](const std::string& name) { return name != key_file_name; });
+    return names;
+  };
+  std::vector<std::pair<Path, Path>> moves;
+  for (const std::string& name : key_file_last(list_folder(folder))) {
+    if (name != staging.folder().filename()) moves.emplace_back(folder / name, staging.replaced() / name);
+  }
+  std::ranges::reverse(moves);
+  for (const std::string& name : key_file_last(list_folder(staging.output())))
+    moves.emplace_back(staging.output() / name, folder / name);
+
+  std::error_code reason;
+  if (create_directory(staging.replaced(), reason); reason) fail_io("create", folder, reason);
+  std::size_t done = 0;
   try {
-    move(staging.output(), target);
+    for (; done < moves.size(); ++done) move(moves[done].first, moves[done].second);
   } catch (const Error& error) {
-    if (std::rename(staging.replaced().c_str(), target.c_str()) == 0) throw;
+    while (done > 0 && std::rename(moves[done - 1].second.c_str(), moves[done - 1].first.c_str()) == 0)
+      --done;
+    if (done == 0) throw;
     staging.keep();
-    fail(error.code(), error.what(), "; what it held is now in ", shown(staging.replaced()));
+    fail(error.code(), error.what(), "; the files that ", shown(folder), " has lost are in ",
+         shown(staging.replaced()));
   }
 }
 
 }  // namespace
 
-AtomicFile::AtomicFile(const Path& target, IfExists if_exists)
-    : target_(prepared(target)), if_exists_(if_exists), file_(File::unnamed(target_.parent_path(), target_)) {
+AtomicFile::AtomicFile(const Path& target, IfExists if_exists, const std::vector<Path>& sources)
+    : target_(prepared(target)),
+      if_exists_(if_exists),
+      file_(file_made_from(sources, target_.parent_path(), target_)) {
+  if (!is_folder(target_)) {
+    for (const Path& source : sources) check_spared(source, target_);
+  }
   check_file_target(target_, if_exists_);
 }
 
 void AtomicFile::commit() const {
   file_.flush();
-  const Staging staging(target_);
+  const Staging staging(target_.parent_path(), target_);
   file_.name_as(staging.output());
   check_file_target(target_, if_exists_);
   if (if_exists_ == IfExists::replace || !try_to_move(staging.output(), target_, RENAME_NOREPLACE)) {
@@ -134,28 +174,65 @@ void AtomicFile::commit() const {
   try_to_flush(target_.parent_path());
 }
 
-AtomicFolder::AtomicFolder(const Path& target, IfExists if_exists)
-    : target_(prepared(target)), if_exists_(if_exists) {
-  check_folder_target(target_, if_exists_);
+AtomicFolder::AtomicFolder(const Path& target, IfExists if_exists, const Path& origin)
+    : target_(prepared(target)), if_exists_(if_exists), origin_(origin) {
+  if (!is_present(target_)) return;
+  if (!is_folder(target_)) fail(ErrorCode::io, shown(target_), " exists and is not a folder");
+  if (!origin.empty()) {
+    std::error_code ignored;
+    require(!equivalent(origin, target_, ignored), "the output ", shown(target),
+            " is the model itself; choose another folder");
+    // Even a file that is not read, such as another copy of the weights, may be a link into the target.
+    for (const std::string& name : list_folder(origin)) {
+      if (!equivalent(origin / name, target_, ignored)) check_spared(origin / name, target_);
+    }
+  }
+  if (if_exists_ == IfExists::fail && !list_folder(target_).empty()) fail_exists(target_);
 }
 
-const File& AtomicFolder::add(const std::string& name) {
-  return files_.emplace(name, File::unnamed(target_.parent_path(), target_ / name)).first->second;
+const File& AtomicFolder::add(const std::string& name, const std::vector<Path>& sources) {
+  for (const Path& source : sources) check_spared(source, target_);
+  return files_.emplace(name, file_made_from(sources, workplace(), target_ / name)).first->second;
+}
+
+void AtomicFolder::check_replaceable() const {
+  if (!is_present(target_) || list_folder(target_).empty()) return;
+  if (if_exists_ == IfExists::fail) fail_exists(target_);
+  if (const Path foreign = foreign_subfolder(target_, files_); !foreign.empty())
+    fail(ErrorCode::io, "will not replace ", shown(target_), ", which has the subfolder ", shown(foreign));
+  if (!is_present(target_ / key_file_name))
+    fail(ErrorCode::io, "will not replace ", shown(target_), ", which has no ", key_file_name);
 }
 
 void AtomicFolder::commit() const {
   for (const auto& [name, file] : files_) file.flush();  // The slow step, so done while nothing has a name.
-  Staging staging(target_);
-  std::error_code error;
-  if (create_directory(staging.output(), error); error) fail_io("create", target_, error);
-  for (const auto& [name, file] : files_) file.name_as(staging.output() / name);
-  try_to_flush(staging.output());
-  if (check_folder_target(target_, if_exists_)) {
-    replace_folder(staging, target_);
-  } else {
-    move(staging.output(), target_);  // Fails if the target has just gained files.
+  check_replaceable();
+  const bool is_new = !is_present(target_);
+  Staging staging(workplace(), target_);
+  make_folder(staging.output(), "");
+  for (const auto& [name, file] : files_) {
+    Path subfolder;
+    for (const Path& part : Path(name).parent_path()) make_folder(staging.output(), subfolder /= part);
+    file.name_as(staging.output() / name);
+    try_to_flush(staging.output() / subfolder);
   }
-  try_to_flush(target_.parent_path());
+  if (is_new) {
+    move(staging.output(), target_);  // Fails if the target has just appeared, with files.
+  } else {
+    refill(target_, staging);
+  }
+  try_to_flush(staging.folder().parent_path());
+}
+
+Path AtomicFolder::workplace() const {
+  return is_present(target_) ? target_ : target_.parent_path();
+}
+
+void AtomicFolder::make_folder(const Path& root, const Path& name) const {
+  const perms allowed =
+      (origin_.empty() ? perms::all : permissions_of(origin_ / name)) & permissions_of(target_ / name);
+  if (mkdir((root / name).c_str(), static_cast<mode_t>(allowed | perms::owner_all)) != 0 && errno != EEXIST)
+    fail_io("create", target_ / name);
 }
 
 }  // namespace garfish::detail

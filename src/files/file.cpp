@@ -38,6 +38,23 @@ bool is_folder(const Path& path) {
   return is_directory(path, ignored);
 }
 
+bool is_within(Path path, const Path& place) {
+  constexpr int most_links = 40;  // The system follows no more.
+  std::error_code error;
+  path = absolute(path, error);
+  for (int links = 0; links < most_links; ++links) {
+    if (equivalent(path, place, error)) return true;
+    const Path parent = weakly_canonical(path.parent_path(), error);
+    for (Path above = parent; !above.empty();
+         above = above.has_relative_path() ? above.parent_path() : Path()) {
+      if (equivalent(above, place, error)) return true;
+    }
+    if (!is_symlink(path, error)) break;
+    path = parent / read_symlink(path, error);
+  }
+  return false;
+}
+
 std::vector<std::string> list_folder(const Path& folder) {
   std::vector<std::string> names;
   std::error_code error;
@@ -78,7 +95,12 @@ File File::unnamed(const Path& folder, const Path& purpose) {
   int descriptor = ::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, new_file_mode);
   if (descriptor < 0) {  // Network file systems, among others, lack O_TMPFILE.
     std::string name = folder / ".garfish-XXXXXX";
-    descriptor = mkostemp(name.data(), O_CLOEXEC);
+    // mkostemp would make it private, whatever the user's umask. So it only serves to find a free name.
+    if (const int placeholder = mkostemp(name.data(), O_CLOEXEC); placeholder >= 0) {
+      close(placeholder);
+      unlink(name.c_str());
+      descriptor = ::open(name.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, new_file_mode);
+    }
     if (descriptor >= 0) unlink(name.c_str());
   }
   return {descriptor, "create", purpose};
@@ -129,6 +151,16 @@ void File::copy(std::int64_t offset, const File& source, std::int64_t source_off
   }
 }
 
+void File::set_permissions(std::filesystem::perms permissions) const {
+  // A file system without permissions, such as FAT, refuses this, and has nothing that it could keep private.
+  fchmod(descriptor_, static_cast<mode_t>(permissions));
+}
+
+std::filesystem::perms File::permissions() const {
+  return static_cast<std::filesystem::perms>(status_of(descriptor_, path_).st_mode) &
+         std::filesystem::perms::all;
+}
+
 void File::flush() const {
   if (fsync(descriptor_) != 0) fail_io("write", path_);
 }
@@ -137,8 +169,8 @@ void File::name_as(const Path& path) const {
   const std::string self = concat("/proc/self/fd/", descriptor_);
   if (linkat(AT_FDCWD, self.c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0) return;
   // Only a file made with O_TMPFILE can be linked, and only where /proc is mounted.
-  const File named(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, new_file_mode), "create",
-                   path_);
+  const File named(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR), "create", path_);
+  named.set_permissions(permissions());
   named.copy(0, *this, 0, size());
   named.flush();
 }

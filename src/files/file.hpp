@@ -37,6 +37,8 @@ auto concerning(const std::string& subject, const Function& function) {
 /// Whether anything has this name, even a broken link.
 bool is_present(const Path& path);
 bool is_folder(const Path& path);
+/// Whether `path` is `place` or lies in it, or is a link that leads there, if only on its way elsewhere.
+bool is_within(Path path, const Path& place);
 /// The names in a folder, sorted.
 std::vector<std::string> list_folder(const Path& folder);
 
@@ -66,6 +68,8 @@ class File {
   void write(std::int64_t offset, std::string_view text) const;
   /// Writes a range of another file, holding little of it at a time.
   void copy(std::int64_t offset, const File& source, std::int64_t source_offset, std::int64_t size) const;
+  void set_permissions(std::filesystem::perms permissions) const;
+  [[nodiscard]] std::filesystem::perms permissions() const;
   /// Waits until what was written is on the disk.
   void flush() const;
   /// Gives an unnamed, flushed file a name that is not taken, on the same file system.

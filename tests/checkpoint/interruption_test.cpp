@@ -17,7 +17,7 @@
 namespace {
 
 struct Disk {
-  /// As NFS does, it can neither link a file that has no name nor exchange two folders.
+  /// As NFS does, it can neither link a file that has no name nor rename with flags.
   bool is_remote = false;
   /// So many calls succeed, and none after them. Negative if all do.
   int good_calls = -1;
@@ -122,28 +122,29 @@ class Interruption : public ScratchTest, public ::testing::WithParamInterface<bo
 
   [[nodiscard]] bool is_replaced() const { return contents_of("work/output") == fresh_; }
 
-  /// Where the earlier output is, whole, or empty if it is lost.
-  [[nodiscard]] std::filesystem::path earlier_output() const {
-    for (const auto& entry : std::filesystem::recursive_directory_iterator(path("work"))) {
-      if (contents_of(entry.path()) == earlier_) return entry.path();
-    }
-    return {};
-  }
+  [[nodiscard]] bool is_untouched() const { return contents_of("work/output") == earlier_; }
 
-  /// The output is the earlier one or the new one. Only a remote disk has a moment with neither in place.
+  /// Each earlier file is still somewhere, unless the new output is complete. No mixture has a config.
   void expect_nothing_lost() const {
-    if (is_replaced() || earlier_output() == path("work/output")) return;
-    EXPECT_TRUE(GetParam());
-    EXPECT_FALSE(exists(path("work/output")));
-    EXPECT_NE(earlier_output(), "") << "the earlier output is lost";
+    const Contents present = contents_of("work/output");
+    if (present == fresh_ || present == earlier_) return;
+    EXPECT_FALSE(present.contains("config.json"));
+    Contents missing = earlier_;
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(path("work"))) {
+      std::erase_if(missing, [&](const auto& file) {
+        return entry.path().filename() == file.first && read(entry.path().native()) == file.second;
+      });
+    }
+    EXPECT_THAT(missing, ::testing::IsEmpty());
   }
 
  private:
   [[nodiscard]] Contents contents_of(const std::filesystem::path& folder) const {
     Contents contents;
     if (!is_directory(path(folder.native()))) return contents;
-    for (const auto& entry : std::filesystem::directory_iterator(path(folder.native())))
-      contents[entry.path().filename()] = entry.is_directory() ? "" : read(entry.path().native());
+    for (const auto& entry : std::filesystem::directory_iterator(path(folder.native()))) {
+      if (!entry.is_directory()) contents[entry.path().filename()] = read(entry.path().native());
+    }
     return contents;
   }
 
@@ -167,10 +168,11 @@ TEST_P(Interruption, ByAFullDiskIsAnErrorThatLosesNothing) {
     } catch (const Error& error) {
       EXPECT_EQ(error.code(), ErrorCode::io);
       EXPECT_THAT(error.what(), HasSubstr("No space left on device"));
-      if (exists(path("work/output"))) {
-        EXPECT_THAT(detail::list_folder(path("work")), ::testing::ElementsAre("output"));
+      const std::vector<std::string> names = detail::list_folder(path("work/output"));
+      if (is_untouched()) {
+        EXPECT_THAT(names, ::testing::ElementsAre("config.json", "model.safetensors"));
       } else {
-        EXPECT_THAT(error.what(), HasSubstr(earlier_output().parent_path().filename()));
+        EXPECT_THAT(error.what(), HasSubstr(names.front() + "/replaced"));
       }
     }
     EXPECT_EQ(is_replaced(), !has_failed);
