@@ -32,10 +32,11 @@ enum class ZeroKind : std::int32_t {
 /// FP8 goes with int4 and fp8 weights, and NVFP4 with nvfp4 ones.
 enum class InputRounding : std::int32_t {
   none = 0,
-  fp8_static = 1,     ///< With the scale `Weights::input_scale`.
-  fp8_per_token = 2,  ///< With a scale from each row's largest magnitude.
-  fp8_per_group = 3,  ///< The same for each 128 inputs of a row.
-  nvfp4 = 4,          ///< With an e4m3 scale for each 16 inputs of a row, times `Weights::input_scale`.
+  fp8_static = 1,          ///< With the scale `Weights::input_scale`.
+  fp8_per_token = 2,       ///< With a scale from each row's largest magnitude.
+  fp8_per_group = 3,       ///< The same for each 128 inputs of a row.
+  nvfp4 = 4,               ///< With an e4m3 scale for each 16 inputs of a row, times `Weights::input_scale`.
+  fp8_per_group_pow2 = 5,  ///< As `fp8_per_group`, with each scale rounded up to a power of two.
 };
 
 /// What a layer's numbers mean.

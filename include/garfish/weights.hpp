@@ -34,7 +34,8 @@ struct GARFISH_API Weights {
   /// [1,P] of int32, optional: the inputs in the order in which they form groups, so that G counts the groups
   /// of P. Each input comes once, and -1 pads. The other parts stay in the order of x. Absent if dense.
   ConstMatrix input_order = {};
-  /// Positive. Only `InputRounding::fp8_static` and `InputRounding::nvfp4` use it.
+  /// Only `InputRounding::fp8_static` and `InputRounding::nvfp4` use it. It is positive, or 0 while it is
+  /// unset: such weights cannot be packed.
   float input_scale = 1;
   /// Whatever keeps the views alive. Empty when the caller does.
   std::vector<std::shared_ptr<const void>> owners;

@@ -107,7 +107,7 @@ ConstMatrix Trial::constant_scales(const Weights& weights) {
                            ceil_div(x_.columns, rounding_group(rounding, x_.columns)), x_.device);
   constexpr std::uint8_t modest_scale = 0x3C;  // 1.5 as e4m3, and about 0.01 as each byte of an f32.
   backend_of(x_.device).fill(scales.data, modest_scale, extent_bytes(scales), nullptr);
-  if (rounding == InputRounding::fp8_per_group) {
+  if (has_fp8_groups(rounding)) {
     // The only order that cuBLASLt takes, and the one that needs no copy.
     scales.row_stride = 1;
     scales.column_stride = x_.rows;

@@ -117,6 +117,9 @@ void pack(const Weights& weights, DType activation_dtype, std::span<std::byte> p
           Stream stream) {
   const PackedLayout layout(LayerSpec::of(weights, activation_dtype));
   detail::check_packed_buffer(layout, packed);
+  detail::require(detail::WeightsView(weights).input_scale != 0,
+                  "this scheme rounds activations with a static scale, ",
+                  "but input_scale has not been set; take it from calibration data");
   if (!weights.device().is_cuda()) detail::check_group_values(detail::WeightsView(weights));
   const Weights local = weights.device() != device ? weights.to(device, stream) : Weights{};
   const bool is_copied = local.codes.data != nullptr;

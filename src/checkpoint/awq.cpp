@@ -10,7 +10,8 @@ namespace {
 
 class AwqImporter final : public Importer {
  public:
-  explicit AwqImporter(const Json& settings) : settings_(qweight::LayerSettings::read(settings)) {
+  explicit AwqImporter(const Json& settings)
+      : settings_(qweight::LayerSettings::read(settings)), activation_bits_(settings["act_bits"]) {
     expect_choice(settings.first_of({"version", "format"}), "gemm");
     if (settings["backend"].choice_or("") == "llm-awq")
       refuse(settings["backend"], "the layout of 'llm-awq'");
@@ -20,8 +21,14 @@ class AwqImporter final : public Importer {
     return qweight::import_layer(tensors, {qweight::Packing::awq}, {settings_});
   }
 
+  [[nodiscard]] Activations activations(LayerTensors& /*tensors*/) const override {
+    expect_unrounded(activation_bits_);
+    return {};
+  }
+
  private:
   qweight::LayerSettings settings_;
+  Json activation_bits_;
 };
 
 }  // namespace

@@ -55,6 +55,9 @@ WeightType weight_type_in(const Json& weights) {
 Scheme Group::scheme() const {
   const Json weights = group_["weights"];
   expect_choice(weights["dynamic"], "false");
+  if (const Json inner = weights.first_of({"sub_block_structure", "scale_block_structure"});
+      inner.is_present())
+    refuse(inner, "scales for blocks inside of blocks");
   const WeightType type = weight_type_in(weights);
   const std::string strategy = strategy_in(weights);
   if (strategy == "block" && type == WeightType::fp8) return read_fp8_blocks(weights["block_structure"]);
@@ -81,6 +84,11 @@ InputRounding Group::input_rounding() const {
   const std::string strategy = strategy_in(inputs);
   const std::int64_t size = group_size_in(inputs);
   const bool is_symmetric = inputs["symmetric"].boolean_or(true);
+  const std::string scale_type = inputs["scale_dtype"].choice_or("");
+  const bool has_byte_scales = scale_type.ends_with("int8") || scale_type.find("float8") != std::string::npos;
+  if (has_byte_scales && (bits == 8 || (size == 16 && !scale_type.ends_with("e4m3fn"))))
+    refuse(inputs["scale_dtype"],
+           concat("rounding the scales of activations to ", detail::quoted(scale_type)));
   if (type == "float" && is_symmetric && bits == 8) {
     if (dynamic == "false" && strategy == "tensor") return InputRounding::fp8_static;
     if (dynamic == "true" && strategy == "token") return InputRounding::fp8_per_token;
@@ -118,36 +126,47 @@ bool Group::has_act_order() const {
   return false;
 }
 
-Config::Config(const Json& settings) {
+Config::Config(const Json& settings)
+    : targets_(target_lists(settings)), ignored_({{settings["ignore"], {{}, {}}}}) {
   expect_choice(settings["sparsity_config"]["format"], "dense");
+}
+
+std::vector<std::pair<Json, Group>> Config::target_lists(const Json& settings) {
+  std::vector<std::pair<Json, Group>> lists;
   for (const auto& [name, group] : settings["config_groups"].members())
-    targets_.add(group["targets"], {group, settings["format"]});
-  ignored_.add(settings["ignore"], {{}, {}});
+    lists.emplace_back(group["targets"], Group(group, settings["format"]));
+  return lists;
 }
 
 const Group* Config::group_of(const std::string& layer) const {
   return ignored_.find(layer) != nullptr ? nullptr : targets_.find(layer);
 }
 
-void Config::Targets::add(const Json& list, const Group& group) {
-  for (const Json& element : list.elements()) {
-    if (!element.is_present()) continue;
-    const std::string target = element.string();
-    if (!target.starts_with(regex_marker)) {
-      names_.insert_or_assign(target, group);
-    } else if (patterns_.size() < max_regex_count) {
-      patterns_.insert_or_assign(target, std::pair(regex_pattern(target), group));
-    } else {
-      refuse(list, concat("matching more than ", max_regex_count, " regular expressions"));
+Config::Targets::Targets(const std::vector<std::pair<Json, Group>>& lists) {
+  std::map<std::string, const Group*> regexes;
+  for (const auto& [list, group] : lists) {
+    for (const Json& element : list.elements()) {
+      if (!element.is_present()) continue;
+      const std::string target = element.string();
+      if (target.starts_with(regex_marker)) {
+        regexes[target.substr(regex_marker.size())] = &group;
+      } else {
+        names_.insert_or_assign(target, group);
+      }
     }
   }
+  std::vector<Pattern> patterns;
+  for (const auto& [regex, group] : regexes) {
+    patterns.push_back({regex});
+    groups_of_patterns_.push_back(*group);
+  }
+  patterns_ = PatternList(patterns);
 }
 
 const Group* Config::Targets::find(const std::string& layer) const {
   if (names_.contains(layer)) return &names_.at(layer);
-  for (const auto& [text, pattern] : patterns_) {
-    if (pattern.first(layer)) return &pattern.second;
-  }
+  if (const std::vector<std::size_t> places = patterns_.matching(layer); !places.empty())
+    return &groups_of_patterns_[places.front()];
   if (is_embedding(layer) && names_.contains("Embedding")) return &names_.at("Embedding");
   return names_.contains("Linear") ? &names_.at("Linear") : nullptr;
 }

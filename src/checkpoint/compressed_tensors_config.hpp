@@ -3,8 +3,9 @@
 #include <map>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include "checkpoint/names.hpp"
+#include "checkpoint/patterns.hpp"
 #include "files/json.hpp"
 #include "garfish/scheme.hpp"
 
@@ -43,14 +44,17 @@ class Config {
   /// The entries of `targets` or `ignore` lists, each with its group.
   class Targets {
    public:
-    void add(const Json& list, const Group& group);
+    explicit Targets(const std::vector<std::pair<Json, Group>>& lists);
     /// Exact names come first, then regular expressions in alphabetical order, then the class.
     [[nodiscard]] const Group* find(const std::string& layer) const;
 
    private:
     std::map<std::string, Group> names_;
-    std::map<std::string, std::pair<NamePattern, Group>> patterns_;
+    PatternList patterns_;
+    std::vector<Group> groups_of_patterns_;
   };
+
+  static std::vector<std::pair<Json, Group>> target_lists(const Json& settings);
 
   Targets targets_;
   Targets ignored_;

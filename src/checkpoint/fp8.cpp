@@ -13,6 +13,7 @@ class Fp8Importer final : public Importer {
   explicit Fp8Importer(const Json& settings)
       : blocks_(settings["weight_block_size"]),
         activation_scheme_(settings["activation_scheme"]),
+        scale_format_(settings["scale_fmt"]),
         scheme_(blocks_.is_present() ? read_fp8_blocks(blocks_) : fp8_per_tensor) {
     expect_choice(settings["fmt"], "e4m3");
     // GPTQModel uses the same names for the method and the tensors, but divides by `weight_scale_inv`.
@@ -32,15 +33,21 @@ class Fp8Importer final : public Importer {
     if (activation_scheme_.choice_or(tensors.has(scale) ? "static" : "dynamic") == "static")
       return {InputRounding::fp8_static, tensors.take_scalar(scale)};
     expect_choice(activation_scheme_, "dynamic");
-    if (!blocks_.is_present()) return {InputRounding::fp8_per_token};
+    if (!blocks_.is_present()) {
+      expect_choice(scale_format_, "float");
+      return {InputRounding::fp8_per_token};
+    }
     if (scheme_.group_size != fp8_group_inputs)
       refuse(blocks_, concat("a scale for each ", scheme_.group_size, " activations"));
+    if (scale_format_.choice_or("") == "ue8m0") return {InputRounding::fp8_per_group_pow2};
+    expect_choice(scale_format_, "float");
     return {InputRounding::fp8_per_group};
   }
 
  private:
   Json blocks_;
   Json activation_scheme_;
+  Json scale_format_;
   Scheme scheme_;
 };
 

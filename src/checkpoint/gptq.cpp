@@ -1,8 +1,7 @@
 // AutoGPTQ and GPTQModel.
 
-#include <algorithm>
-
 #include "checkpoint/names.hpp"
+#include "checkpoint/patterns.hpp"
 #include "checkpoint/producers.hpp"
 #include "checkpoint/qweight.hpp"
 #include "checkpoint/settings.hpp"
@@ -10,14 +9,19 @@
 namespace garfish::detail {
 namespace {
 
-/// GPTQModel has done so since 0.9.0.
-bool subtracts_from_words(const Json& settings) {
+qweight::Lowering lowering_of(const Json& settings) {
+  using qweight::Lowering;
   const Json quantizer = settings["meta"]["quantizer"];
-  const std::vector<Json> programs = quantizer.is_string() ? std::vector{quantizer} : quantizer.elements();
-  return std::ranges::any_of(programs, [](const Json& program) {
+  // AutoGPTQ does not name itself, but has this setting of its solver, as have the programs that pack with
+  // it.
+  Lowering lowering = settings["damp_percent"].is_present() ? Lowering::overwrites : Lowering::unknown;
+  for (const Json& program : quantizer.is_string() ? std::vector{quantizer} : quantizer.elements()) {
     const std::string name = program.choice_or("");
-    return name.starts_with("gptqmodel:") && !matches_glob("gptqmodel:0.[0-8].*", name);
-  });
+    if (matches_glob("gptqmodel:0.[0-8].*", name)) return Lowering::overwrites;
+    if (name.starts_with("gptqmodel:")) return Lowering::borrows;
+    if (name.starts_with("auto_gptq:")) lowering = Lowering::overwrites;
+  }
+  return settings["autoround_version"].is_present() ? Lowering::borrows_or_overwrites : lowering;
 }
 
 qweight::Format read_format(const Json& settings) {
@@ -28,27 +32,32 @@ qweight::Format read_format(const Json& settings) {
     settings["format"].reject(ErrorCode::invalid_file, "contradicts 'checkpoint_format'");
   if (settings["is_marlin_format"].boolean_or(false)) refuse(settings["is_marlin_format"], "Marlin's layout");
   expect_choice(settings["pack_dtype"], "int32");
-  return {is_v2 ? qweight::Packing::gptq_v2 : qweight::Packing::gptq_v1, subtracts_from_words(settings)};
+  return {is_v2 ? qweight::Packing::gptq_v2 : qweight::Packing::gptq_v1, lowering_of(settings)};
 }
 
 class GptqImporter final : public Importer {
  public:
   explicit GptqImporter(const Json& settings) : settings_(settings), format_(read_format(settings)) {
-    const auto rules = settings["dynamic"].members();
-    if (rules.size() > max_regex_count)
-      refuse(settings["dynamic"], concat("matching more than ", max_regex_count, " regular expressions"));
-    for (const auto& [rule, own] : rules) {
+    std::vector<Pattern> patterns;
+    for (const auto& [rule, own] : settings["dynamic"].members()) {
       const bool has_sign = rule.starts_with("-:") || rule.starts_with("+:");
-      rules_.push_back(
-          {regex_pattern(concat(regex_marker, rule.substr(has_sign ? 2 : 0))), rule.starts_with("-:"), own});
+      patterns.push_back({rule.substr(has_sign ? 2 : 0)});
+      rules_.push_back({rule.starts_with("-:"), own});
     }
+    patterns_ = PatternList(patterns);
+  }
+
+  [[nodiscard]] Activations activations(LayerTensors& /*tensors*/) const override {
+    expect_unrounded(settings_["act_bits"]);
+    return {};
   }
 
   [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
     std::vector<qweight::LayerSettings> candidates;
-    for (const Rule& rule : rules_) {
-      if (!rule.matches(tensors.name())) continue;
+    for (const std::size_t place : patterns_.matching(tensors.name())) {
+      const Rule& rule = rules_[place];
       if (rule.excludes) tensors.reject_as_unquantized();
+      expect_plain_weights(rule.own);
       candidates.push_back(qweight::LayerSettings::read(settings_, rule.own));
     }
     if (candidates.empty()) candidates.push_back(qweight::LayerSettings::read(settings_));
@@ -58,7 +67,6 @@ class GptqImporter final : public Importer {
  private:
   /// An entry of `dynamic`, which leaves layers dense or gives them settings of their own.
   struct Rule {
-    NamePattern matches;
     bool excludes;
     Json own;
   };
@@ -66,6 +74,7 @@ class GptqImporter final : public Importer {
   Json settings_;
   qweight::Format format_;
   std::vector<Rule> rules_;
+  PatternList patterns_;  ///< Of the rules.
 };
 
 }  // namespace

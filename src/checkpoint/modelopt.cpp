@@ -4,7 +4,7 @@
 #include <array>
 
 #include "checkpoint/importing.hpp"
-#include "checkpoint/names.hpp"
+#include "checkpoint/patterns.hpp"
 #include "checkpoint/producers.hpp"
 #include "checkpoint/settings.hpp"
 #include "formats/input_rounding.hpp"
@@ -72,15 +72,19 @@ ImportedLayer import_nvfp4(LayerTensors& tensors, const Json& group_size) {
 class ModelOptImporter final : public Importer {
  public:
   explicit ModelOptImporter(const Json& settings) : settings_(settings) {
+    std::vector<Pattern> globs;
     for (const Json& glob : settings.first_of({"exclude_modules", "ignore"}).elements()) {
-      if (glob.is_present()) exclusions_.push_back(glob.string());
+      if (glob.is_present()) globs.push_back({glob.string(), Pattern::Syntax::glob});
     }
+    exclusions_ = PatternList(globs);
   }
 
   [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
     const Json settings = settings_of(tensors);
     const Algorithm& algorithm = algorithm_in(settings);
     if (settings["has_zero_point"].boolean_or(false)) refuse(settings["has_zero_point"], "zero points");
+    if (const Json encoding = settings.backed_by(settings_)["weight_scale_encoding"]; encoding.is_present())
+      refuse(encoding, concat("scales in the encoding ", detail::quoted(encoding.string())));
     if (algorithm.scheme.weight_bits() == 8) return import_bytes(tensors, algorithm.scheme);
     if (algorithm.scheme == nvfp4) return import_nvfp4(tensors, settings["group_size"]);
     // W4A8's second scale only serves to round the weights again, to FP8. `weight_scale` is the whole scale.
@@ -97,13 +101,12 @@ class ModelOptImporter final : public Importer {
   [[nodiscard]] Json settings_of(const LayerTensors& tensors) const {
     const bool is_mixed = settings_["quant_algo"].choice() == "mixed_precision";
     Json settings = is_mixed ? settings_["quantized_layers"][tensors.name()] : settings_;
-    const auto excludes = [&](const std::string& glob) { return matches_glob(glob, tensors.name()); };
-    if (!settings.is_present() || std::ranges::any_of(exclusions_, excludes)) tensors.reject_as_unquantized();
+    if (!settings.is_present() || exclusions_.any_matches(tensors.name())) tensors.reject_as_unquantized();
     return settings;
   }
 
   Json settings_;
-  std::vector<std::string> exclusions_;
+  PatternList exclusions_;
 };
 
 }  // namespace

@@ -48,16 +48,6 @@ void check_same_format(const Json& settings, const Json& side_settings) {
     side_format.reject(ErrorCode::invalid_file, "contradicts config.json");
 }
 
-/// Rotated weights look like any others, but need their inputs rotated too. A program announces that under
-/// its own key whichever format it exports.
-void check_no_transforms(const Json& settings) {
-  for (const char* key :
-       {"rotation", "rotation_config", "hadamard_config", "spinquant_config", "transform_config"}) {
-    const Json setting = settings[key];
-    if (setting.is_string() || !setting.members().empty()) refuse(setting, "rotations or other transforms");
-  }
-}
-
 }  // namespace
 
 QuantizationConfig find_quantization(const Path& folder, const Json& config) {
@@ -75,11 +65,20 @@ QuantizationConfig find_quantization(const Path& folder, const Json& config) {
   return found;
 }
 
+std::vector<Path> side_files_in(const Path& folder) {
+  std::vector<Path> files;
+  for (const Producer& producer : producers) {
+    if (!producer.side_file.empty() && is_present(folder / producer.side_file))
+      files.push_back(folder / producer.side_file);
+  }
+  return files;
+}
+
 std::unique_ptr<Importer> importer_for(const Path& folder, const QuantizationConfig& quantization) {
   std::string readable;
   for (const Producer& producer : producers) {
     if (producer.name == quantization.producer) {
-      check_no_transforms(quantization.settings);
+      expect_plain_weights(quantization.settings);
       return producer.importer(quantization.settings);
     }
     readable += concat(readable.empty() ? "" : ", ", producer.name);

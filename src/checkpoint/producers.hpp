@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "checkpoint/imported_layer.hpp"
 #include "files/json.hpp"
@@ -48,6 +49,9 @@ struct QuantizationConfig {
 
 /// From the model's config, which may be absent, and from the side files of its folder.
 QuantizationConfig find_quantization(const Path& folder, const Json& config);
+
+/// The files beside config.json that may hold a producer's settings.
+std::vector<Path> side_files_in(const Path& folder);
 
 /// Refuses a producer that has none.
 std::unique_ptr<Importer> importer_for(const Path& folder, const QuantizationConfig& quantization);

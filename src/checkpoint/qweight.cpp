@@ -91,27 +91,47 @@ std::optional<std::uint32_t> only_word(const StoredTensor& stored) {
   return load<std::uint32_t>(first);
 }
 
+/// Whether adding 1 to each field of a word of `gptq_v1`, with carries, is sure to give its zero points.
+bool is_intact(std::uint32_t word, Lowering lowering, Fields fields) {
+  const auto is_all_ones = [&](int field) {
+    return (word >> field * fields.bits & fields.mask()) == fields.mask();
+  };
+  const int top = fields.count() - 1;
+  if (lowering == Lowering::borrows_or_overwrites) return !is_all_ones(top) || !is_all_ones(top - 1);
+  // The top field has no neighbour to overwrite. From an unknown producer, it could still mean 0 or 16.
+  const int checked = lowering == Lowering::overwrites ? top : fields.count();
+  for (int field = 0; field < checked; ++field) {
+    if (is_all_ones(field)) return false;
+  }
+  return true;
+}
+
+void check_intact(const StoredTensor& stored, Lowering lowering, Fields fields) {
+  if (lowering == Lowering::borrows) return;
+  const std::shared_ptr<const std::byte> words = stored.map();
+  for (std::int64_t index = 0; index < stored.shape[0] * stored.shape[1]; ++index) {
+    if (is_intact(load<std::uint32_t>(words.get(), index), lowering, fields)) continue;
+    stored.reject(
+        ErrorCode::unsupported,
+        concat("has a zero point of 0, ",
+               lowering == Lowering::unknown
+                   ? "which producers store in different ways, and the config names none that is known"
+                   : "and its producer overwrote those of the neighbouring outputs when it stored that",
+               "; quantize the model again, symmetrically or with a current GPTQModel"));
+  }
+}
+
 Part read_zeros(const StoredTensor& stored, const Format& format, Fields fields) {
   const std::shared_ptr<const std::byte> words = stored.map();
   const Buffer zeros(stored.shape[0] * stored.shape[1] * fields.count(), Device::cpu());
   const bool is_lowered = format.packing == Packing::gptq_v1;
-  const std::uint32_t mask = fields.mask();
   // Added to the whole word, since a zero point of 0 borrowed from the next field.
   const std::uint32_t lowering = is_lowered ? fields.ones() : 0;
   std::byte* to = zeros.data();
-  bool may_have_lost_fields = false;
   for (std::int64_t index = 0; index < stored.shape[0] * stored.shape[1]; ++index) {
     const auto word = load<std::uint32_t>(words.get(), index);
     const std::uint32_t points = format.packing == Packing::awq ? in_output_order(word) : word + lowering;
-    for (int shift = 0; shift < 32; shift += fields.bits) {
-      *to++ = std::byte(points >> shift & mask);
-      may_have_lost_fields = may_have_lost_fields || (word >> shift & mask) == mask;
-    }
-  }
-  if (is_lowered && may_have_lost_fields && !format.subtracts_from_words) {
-    warn(concat("tensor ", detail::quoted(stored.name),
-                " has a zero point of 0, and AutoGPTQ damaged those of the ",
-                "neighbouring outputs when it stored one; if it wrote this file, quantize the model again"));
+    for (int shift = 0; shift < 32; shift += fields.bits) *to++ = std::byte(points >> shift & fields.mask());
   }
   return part_in(zeros, DType::uint8, stored.shape[0], stored.shape[1] * fields.count()).transposed();
 }
@@ -129,6 +149,7 @@ PartReader take_zeros(LayerTensors& tensors, const Format& format, std::optional
   if (word == fields.middles() && symmetric.value_or(true)) return {};
   if (symmetric.value_or(false))
     stored.reject(ErrorCode::invalid_file, "has zero points but the config says symmetric");
+  if (is_lowered) check_intact(stored, format.lowering, fields);
   return [&stored, format, fields] { return read_zeros(stored, format, fields); };
 }
 

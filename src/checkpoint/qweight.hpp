@@ -17,10 +17,17 @@ enum class Packing {
   awq,      ///< `qweight` is [K, N/8]. In it and in `qzeros`, a word holds outputs 0, 2, 4, 6, 1, 3, 5, 7.
 };
 
+/// How a producer of `gptq_v1` stored a zero point of 0, which has no 1 to subtract. Its field is all ones.
+enum class Lowering {
+  unknown,
+  borrows,                ///< From the next field, as GPTQModel does since 0.9.0. Nothing is lost.
+  overwrites,             ///< All higher fields of the word with ones, as AutoGPTQ does. Those are lost.
+  borrows_or_overwrites,  ///< Versions of AutoRound differ.
+};
+
 struct Format {
   Packing packing;
-  /// Whether the producer subtracted from whole words. Others lost the fields above a zero point of 0.
-  bool subtracts_from_words = false;
+  Lowering lowering = Lowering::unknown;
 };
 
 /// What a config says of a layer.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <nlohmann/json.hpp>
 
 #include "checkpoint/safetensors.hpp"
 #include "core/sizes.hpp"
@@ -24,6 +25,25 @@ void refuse(const Json& setting, std::string_view what) {
 void expect_choice(const Json& setting, std::string_view usual) {
   const std::string choice = setting.choice_or(usual);
   if (choice != usual) refuse(setting, detail::quoted(choice));
+}
+
+void expect_unrounded(const Json& activation_bits) {
+  if (activation_bits.is_present() && activation_bits.integer() < 16)
+    refuse(activation_bits, "quantized activations");
+}
+
+/// A program announces these under its own key whichever format it exports.
+void expect_plain_weights(const Json& settings) {
+  const auto is_set = [&](const char* key) {
+    const Json setting = settings[key];
+    return setting.is_string() ||
+           (setting.is_present() && setting.raw().is_structured() && !setting.raw().empty());
+  };
+  for (const char* key : {"rotation", "rotation_config", "rotation_configs", "hadamard_config",
+                          "spinquant_config", "transform_config"}) {
+    if (is_set(key)) refuse(settings[key], "rotations or other transforms");
+  }
+  if (is_set("adapter")) refuse(settings["adapter"], "a low-rank correction of the weights");
 }
 
 WeightType integer_type(const Json& bits) {

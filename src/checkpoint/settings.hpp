@@ -13,6 +13,10 @@ namespace garfish::detail {
 [[noreturn]] void refuse(const Json& setting, std::string_view what);
 /// Refuses any choice but the usual one.
 void expect_choice(const Json& setting, std::string_view usual);
+/// Refuses activations of fewer than 16 bits. AutoRound has this setting whichever format it exports.
+void expect_unrounded(const Json& activation_bits);
+/// Refuses the settings under which weights look like any others, but need more than a product.
+void expect_plain_weights(const Json& settings);
 /// Refuses widths other than 4 and 8.
 WeightType integer_type(const Json& bits);
 /// A number of inputs, or -1 for a whole row.

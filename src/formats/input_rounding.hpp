@@ -20,6 +20,10 @@ constexpr bool rounds_to_fp8(InputRounding rounding) {
   return rounding != InputRounding::none && rounding != InputRounding::nvfp4;
 }
 
+constexpr bool has_fp8_groups(InputRounding rounding) {
+  return rounding == InputRounding::fp8_per_group || rounding == InputRounding::fp8_per_group_pow2;
+}
+
 /// Whether `Weights::input_scale` counts. Packing folds it into each channel's factor.
 constexpr bool uses_input_scale(InputRounding rounding) {
   return rounding == InputRounding::fp8_static || rounding == InputRounding::nvfp4;
@@ -27,8 +31,13 @@ constexpr bool uses_input_scale(InputRounding rounding) {
 
 /// Consecutive activations of a row of `inputs` that share a grid.
 constexpr std::int64_t rounding_group(InputRounding rounding, std::int64_t inputs) {
-  if (rounding == InputRounding::fp8_per_group) return fp8_group_inputs;
+  if (has_fp8_groups(rounding)) return fp8_group_inputs;
   return rounding == InputRounding::nvfp4 ? nvfp4_group_inputs : inputs;
+}
+
+/// For a positive number that is not subnormal.
+GARFISH_HOST_DEVICE float round_up_to_power_of_two(float value) {
+  return float_from_bits((bits_of(value) + 0x7FFFFF) & 0x7F800000);
 }
 
 /// The values that a group of activations is rounded to: `level * scale`, times the input scale if that
@@ -44,7 +53,8 @@ struct InputGrid {
       const float scale = E4m3::from(largest / E2m1::largest / input_scale).to_float();
       return {.divisor = std::fmax(scale * input_scale, 0x1p-126F), .scale = scale};
     }
-    const float scale = std::fmax(largest / E4m3::largest, 0x1p-126F);
+    float scale = std::fmax(largest / E4m3::largest, 0x1p-126F);
+    if (rounding == InputRounding::fp8_per_group_pow2) scale = round_up_to_power_of_two(scale);
     return {.divisor = scale, .scale = scale};
   }
 

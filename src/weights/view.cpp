@@ -36,8 +36,8 @@ void check_groups(const Scheme& scheme) {
 
 void check_input_rounding(const Scheme& scheme) {
   const InputRounding rounding = scheme.input_rounding;
-  require(rounding >= InputRounding::none && rounding <= InputRounding::nvfp4, "unknown input rounding ",
-          static_cast<int>(rounding));
+  require(rounding >= InputRounding::none && rounding <= InputRounding::fp8_per_group_pow2,
+          "unknown input rounding ", static_cast<int>(rounding));
   const WeightType type = scheme.weight_type;
   if (rounds_to_fp8(rounding) && type != WeightType::int4 && type != WeightType::fp8)
     fail(ErrorCode::unsupported, "only int4 and fp8 weights take FP8 activations");
@@ -130,7 +130,8 @@ WeightsView::WeightsView(const Weights& weights)
     check_dtype("Weights::input_order", input_order, DType::int32);
   }
   check_codes_and_scales(*this);
-  require(std::isnormal(input_scale) && input_scale > 0, "Weights::input_scale must be positive and finite");
+  require(input_scale == 0 || (std::isnormal(input_scale) && input_scale > 0),
+          "Weights::input_scale must be positive and finite");
 
   if (scheme.zero_kind == ZeroKind::symmetric) {
     require(zeros.data == nullptr, "Weights::zeros is given but the scheme is symmetric");

@@ -124,7 +124,7 @@ TEST_P(LinearInputs, MayComeRounded) {
     expect_rounded_input_right(spec, 21, ScaleOrder::by_token, device());
     if (spec.scheme.input_rounding == InputRounding::nvfp4)
       expect_rounded_input_right(spec, 130, ScaleOrder::swizzled, device());
-    if (spec.scheme.input_rounding != InputRounding::fp8_per_group) continue;
+    if (!detail::has_fp8_groups(spec.scheme.input_rounding)) continue;
     // FP8 kernels read these in place if the tokens are a multiple of four.
     for (const int tokens : {21, 84})
       expect_rounded_input_right(spec, tokens, ScaleOrder::by_group, device());

@@ -16,7 +16,7 @@ Scheme random_scheme(Dice& dice) {
       {"w4a16", "w4a16", "w4a16",  "w4a16", "w4a8",     "w4a8",     "w4a8", "w8a16", "w8a16", "w8a16",
        "fp8",   "fp8",   "fp8a16", "nvfp4", "nvfp4a16", "mxfp4a16", "f16",  "bf16",  "f32",   "tf32"}));
   if (scheme.input_rounding == fp8_per_token)
-    scheme.input_rounding = dice.pick({fp8_static, fp8_per_token, fp8_per_group});
+    scheme.input_rounding = dice.pick({fp8_static, fp8_per_token, fp8_per_group, fp8_per_group_pow2});
   if (scheme.weight_type == WeightType::fp8) {
     scheme.group_size = dice.pick({128, 256, Scheme::whole_row});
     scheme.group_outputs = dice.pick({1, 1, 24, 128, Scheme::all_outputs});

@@ -160,19 +160,65 @@ def test_a_quantized_head_and_a_layer_of_another_format(garfish, write, output):
     assert "lacks the tensor 'fc." in garfish.error("verify", folder)
 
 
+def with_one_zero_point_of_0(output, overwrites):
+    """All others are 5, so only that one's field is all ones before any is overwritten."""
+    layer = Layer("v2", symmetric=True)
+    zeros = np.full((5, 72), 5)
+    zeros[0, output] = 0
+    scales = layer.parts["scales"].astype(np.float32)
+    layer.weights += ((8 - zeros) * scales)[layer.parts["g_idx"]].T
+    stored = words(zeros, 4) - words(np.ones_like(zeros), 4)
+    if overwrites:
+        stored[0, 0] |= np.uint32(0xFFFFFFFF << 4 * output & 0xFFFFFFFF)
+    layer.parts["qzeros"] = stored.view(np.int32)
+    return layer
+
+
+BY_AUTOGPTQ = [GPTQ | {"damp_percent": 0.01}, GPTQ | {"meta": {"quantizer": "gptqmodel:0.8.1"}}]
+BY_AUTO_ROUND = [
+    GPTQ | {"damp_percent": 0.01, "autoround_version": "0.9.0"},
+    AUTO_ROUND | {"packing_format": "Auto_Round:Auto_GPTQ"},
+    AUTO_ROUND | {"packing_format": "auto_round:gptq"},
+]
+
+
+@pytest.mark.parametrize("settings", BY_AUTOGPTQ + BY_AUTO_ROUND)
+def test_zero_points_that_were_overwritten_are_refused(garfish, write, settings):
+    folder = write(settings | {"sym": False}, with_one_zero_point_of_0(2, overwrites=True))
+    assert f"'{UP}.qzeros' has a zero point of 0, and its producer overwrote" in garfish.error(
+        "verify", folder
+    )
+    assert "overwrote" in json.loads(garfish("inspect", folder, "--json"))["layers"][0]["unsupported"]
+
+
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "output_with_0"),
+    [*((each, 7) for each in BY_AUTOGPTQ + BY_AUTO_ROUND), *((each, 2) for each in BY_AUTO_ROUND)],
+)
+def test_a_zero_point_of_0_that_did_no_harm_is_read(write, expect_exact, settings, output_with_0):
+    layer = with_one_zero_point_of_0(output_with_0, overwrites=False)
+    assert "warning" not in expect_exact(write(settings | {"sym": False}, layer), layer)
+
+
+def test_a_zero_point_of_0_from_an_unknown_producer_is_refused(garfish, write):
+    folder = write(GPTQ | {"sym": False}, with_one_zero_point_of_0(7, overwrites=False))
+    assert "the config names none that is known" in garfish.error("verify", folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
     [
-        GPTQ,
-        GPTQ | {"meta": {"quantizer": "gptqmodel:0.8.1"}},
-        AUTO_ROUND | {"packing_format": "Auto_Round:Auto_GPTQ"},
-        AUTO_ROUND | {"packing_format": "auto_round:gptq"},
+        (GPTQ | {"adapter": {"name": "lora", "rank": 32, "path": "eora"}}, "a low-rank correction"),
+        (GPTQ | {"dynamic": {".*up_proj": {"adapter": {"rank": 32}}}}, "a low-rank correction"),
+        (GPTQ | {"act_bits": 8}, "quantized activations"),
+        (
+            AUTO_ROUND | {"packing_format": "auto_round:gptq", "extra_config": {r"mlp\.up": {"act_bits": 8}}},
+            "quantized activations",
+        ),
     ],
 )
-def test_a_zero_point_of_0_from_another_producer_is_warned_of(write, expect_exact, settings):
-    layer = Layer("v1")
-    del layer.parts["g_idx"]
-    assert "has a zero point of 0" in expect_exact(write(settings, layer), layer)
+def test_no_setting_that_changes_the_result_is_passed_over(garfish, write, settings, cause):
+    assert cause in garfish.error("verify", write(settings, Layer("v1", symmetric=True)))
 
 
 @pytest.mark.parametrize("bits", [4, 8])

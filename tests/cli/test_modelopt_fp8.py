@@ -161,7 +161,7 @@ BF16_BITS = (positive(2, 3).view(np.uint32) >> 16).astype(np.uint16)
         (
             with_stored_scales(2.0 ** (EXPONENTS - 127.0), Typed("F8_E8M0", EXPONENTS)),
             BLOCK_FP8 | {"scale_fmt": "ue8m0"},
-            "fp8_per_group",
+            "fp8_per_group_pow2",
         ),
         (
             with_stored_scales(
@@ -185,10 +185,19 @@ def test_fp8(garfish, tmp_path, expect_weights, layer, settings, rounding):
     garfish("verify", folder, "--m", 2, "--tp", 3)
 
 
+def test_scales_that_are_powers_of_two_leave_small_integers_exact(tmp_path, run_layer):
+    x = integers(-11, 12, 4, 320, dtype=np.float64)
+    folder = write_checkpoint(tmp_path / "model", BLOCK_FP8 | {"scale_fmt": "ue8m0"}, {UP: BLOCKS})
+    exact = x @ BLOCKS.weights.T
+    assert np.linalg.norm(run_layer(folder, UP, x) - exact) < 2**-10 * np.linalg.norm(exact)
+
+
 @pytest.mark.parametrize(
     ("layer", "changes", "cause"),
     [
         (BLOCKS, {"fmt": "e5m2"}, "'e5m2', which is not supported"),
+        (BLOCKS, {"scale_fmt": "ue5m3"}, "'ue5m3', which is not supported"),
+        (PER_TENSOR, {"scale_fmt": "ue8m0", "weight_block_size": None}, "'ue8m0', which is not supported"),
         (BLOCKS, {"weight_scale_semantics": "inverse"}, "GPTQModel's kind of FP8"),
         (BLOCKS, {"weight_block_size": None}, "weight_scale_inv' is F32 [2, 3] but"),
         (BLOCKS, {"weight_block_size": [128, 0]}, "must give a block's"),

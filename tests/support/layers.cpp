@@ -132,6 +132,7 @@ std::vector<LayerSpec> float_schemes(std::int64_t outputs, std::int64_t inputs) 
                             {WeightType::fp8, row, symmetric, fp8_static, Scheme::all_outputs},
                             {WeightType::fp8, row, symmetric, fp8_per_token},
                             {WeightType::fp8, 128, symmetric, fp8_per_group, 128},
+                            {WeightType::fp8, 128, symmetric, fp8_per_group_pow2, 128},
                             {WeightType::fp8, row},
                             {WeightType::fp8, 128, symmetric, none, 128},
                             Scheme::parse("nvfp4a16"),

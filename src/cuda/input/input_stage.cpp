@@ -41,13 +41,13 @@ int InputStage::staged_positions() const {
 }
 
 bool InputStage::has_group_scales() const {
-  return layout_.spec.scheme.input_rounding == InputRounding::fp8_per_group && form_.type != StagedType::wide;
+  return has_fp8_groups(layout_.spec.scheme.input_rounding) && form_.type != StagedType::wide;
 }
 
 bool InputStage::has_token_scales() const {
   const InputRounding rounding = layout_.spec.scheme.input_rounding;
   return form_.needs_token_scales || rounding == InputRounding::fp8_per_token ||
-         (rounding == InputRounding::fp8_per_group && !has_group_scales());
+         (has_fp8_groups(rounding) && !has_group_scales());
 }
 
 std::size_t InputStage::rows_size(std::int64_t tokens) const {

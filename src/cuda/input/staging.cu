@@ -49,12 +49,10 @@ __device__ __forceinline__ float normalize(Run& run, const Staging& staging, int
     if (position >= staging.x.columns) return 0;
     if (rounding == InputRounding::nvfp4)
       return staging.given_scales(blockIdx.x, position / nvfp4_group_inputs);
-    return staging.given_scales(blockIdx.x,
-                                rounding == InputRounding::fp8_per_group ? position / fp8_group_inputs : 0);
+    return staging.given_scales(blockIdx.x, has_fp8_groups(rounding) ? position / fp8_group_inputs : 0);
   } else {
     float largest = largest_in_row;
-    if (rounding == InputRounding::fp8_per_group)
-      largest = largest_in_lanes<fp8_group_inputs / Run::length>(run.largest());
+    if (has_fp8_groups(rounding)) largest = largest_in_lanes<fp8_group_inputs / Run::length>(run.largest());
     if (rounding == InputRounding::nvfp4)
       largest = largest_in_lanes<nvfp4_group_inputs / Run::length>(run.largest());
     const InputGrid grid = InputGrid::of(rounding, largest, input_scale);
@@ -108,11 +106,12 @@ __device__ __forceinline__ void store_scales(const Staging& staging, int positio
 
 constexpr bool needs_whole_row(const Staging& staging) {
   return staging.rounding == InputRounding::fp8_per_token ||
-         (staging.rounding == InputRounding::fp8_per_group && staging.type == StagedType::wide);
+         (has_fp8_groups(staging.rounding) && staging.type == StagedType::wide);
 }
 
+/// Not every GPU beside Hopper has room for two of the largest blocks on a multiprocessor.
 template <class Source>
-__global__ void __launch_bounds__(most_staging_threads, 2)
+__global__ void __launch_bounds__(most_staging_threads, on_hopper ? 2 : 1)
     staging_kernel(const __grid_constant__ Staging staging, bool in_shared) {
   release_next_kernel();
   if (!staging.settled) wait_for_previous_kernel();
@@ -123,7 +122,7 @@ __global__ void __launch_bounds__(most_staging_threads, 2)
   if (needs_whole_row(staging)) {
     largest = largest_in_block(source.largest());
     token_scale = Source::is_rounded ? std::fmax(largest, 0x1p-126F)
-                                     : InputGrid::of(InputRounding::fp8_per_token, largest, 1).scale;
+                                     : InputGrid::of(staging.rounding, largest, 1).scale;
   }
 
   // Whole warps take each turn, since lanes exchange values.
