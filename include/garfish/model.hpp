@@ -15,7 +15,8 @@
 #include "garfish/scheme.hpp"
 #include "garfish/tensor_file.hpp"
 
-// Whole Hugging Face models. An output folder appears complete or not at all; an empty one counts as absent.
+// Whole Hugging Face models. An output folder has no config.json until it is complete. It may exist already
+// if it is empty.
 
 namespace garfish {
 
@@ -52,7 +53,7 @@ struct ModelReport {
   std::int64_t bytes_before = 0;  ///< Of all tensors, whatever their rank.
   std::int64_t bytes_after = 0;
   std::vector<std::string> copied_files;
-  std::vector<std::string> omitted_files;  ///< Folders, and weights other than the model's.
+  std::vector<std::string> omitted_files;  ///< Other copies of the model, and what its training left.
 };
 
 /// Writes the safetensors model in `model_folder` as a compressed-tensors checkpoint, with its other tensors

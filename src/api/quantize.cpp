@@ -60,15 +60,28 @@ void run_and_wait(Quantization job, Stream stream) {
 
 }  // namespace
 
+Scheme model_scheme(std::string_view name, QuantizeMethod method) {
+  Scheme scheme = Scheme::parse(name);
+  const bool has_points =
+      method == QuantizeMethod::minmax || (method == QuantizeMethod::search && name == "w4a16");
+  if (has_points && detail::has_integer_codes(scheme)) scheme.zero_kind = ZeroKind::point;
+  return scheme;
+}
+
 Weights quantize(const ConstMatrix& dense, const Scheme& scheme, QuantizeMethod method, Stream stream) {
   detail::check_quantized_layer(scheme, dense.rows, dense.columns);
   detail::check_matrix(dense_role, dense, dense.rows, dense.columns, dense.device);
   detail::check_float(dense_role, dense);
   check_method(method, scheme.zero_kind);
-  if (!detail::has_integer_codes(scheme))
-    return detail::quantize_floats(dense, scheme, method, detail::GlobalScale::fitted, stream);
+  const float input_scale = detail::uses_input_scale(scheme.input_rounding) ? 0 : 1;
+  if (!detail::has_integer_codes(scheme)) {
+    Weights weights = detail::quantize_floats(dense, scheme, method, detail::GlobalScale::fitted, stream);
+    weights.input_scale = input_scale;
+    return weights;
+  }
 
   Weights weights;
+  weights.input_scale = input_scale;
   const detail::MatrixMaker make{weights.owners, dense.device};
   const Matrix codes = make.codes(scheme.dtype(), dense.rows, dense.columns);
   const Matrix scales = make.matrix(dense.dtype, dense.rows, scheme.group_count(dense.columns));

@@ -5,6 +5,7 @@
 #include "api/backends.hpp"
 #include "api/matrix_maker.hpp"
 #include "core/errors.hpp"
+#include "formats/input_rounding.hpp"
 #include "weights/float_quantizer.hpp"
 
 namespace garfish::detail {
@@ -63,7 +64,7 @@ void check_finite(ConstMatrix dense, Stream stream) {
 float global_scale_for(float magnitude) {
   constexpr float least = 0x1p-126F;
   const float ratio = std::max(magnitude / (E4m3::largest * E2m1::largest), least);
-  return magnitude == 0 ? 1 : float_from_bits((bits_of(ratio) + 0x7FFFFF) & 0x7F800000);
+  return magnitude == 0 ? 1 : round_up_to_power_of_two(ratio);
 }
 
 }  // namespace
@@ -72,16 +73,24 @@ void fail_not_finite(std::int64_t channel, std::int64_t input) {
   fail(ErrorCode::invalid_argument, "the weight of output ", channel, ", input ", input, " is not finite");
 }
 
+float largest_magnitude(const ConstMatrix& dense, Stream stream) {
+  return MagnitudeFinder(stream).overall(dense);
+}
+
 Weights quantize_floats(const ConstMatrix& dense, const Scheme& scheme, QuantizeMethod method,
-                        GlobalScale global_scale, Stream stream) {
+                        GlobalScale global_scale, Stream stream, float shared_magnitude) {
   static_assert(Scheme::whole_row == 0 && Scheme::all_outputs == 0);
   MagnitudeFinder finder(stream);
-  const ConstMatrix magnitudes = finder.in_blocks(dense, scheme.group_outputs, scheme.group_size);
-  const float largest = finder.overall(magnitudes);
+  ConstMatrix magnitudes = finder.in_blocks(dense, scheme.group_outputs, scheme.group_size);
+  float largest = finder.overall(magnitudes);
   if (!std::isfinite(largest)) check_finite(dense, stream);
+  largest = std::max(largest, shared_magnitude);
 
   Weights weights;
   const MatrixMaker make{weights.owners, dense.device};
+  std::vector<std::shared_ptr<const void>> temporaries;
+  if (shared_magnitude > 0 && scheme.weight_type == WeightType::fp8)
+    magnitudes = MatrixMaker{temporaries, dense.device}.row(DType::f32, std::vector{largest}, stream);
   const bool has_global_scale =
       scheme.weight_type == WeightType::nvfp4 && global_scale == GlobalScale::fitted;
   const QuantizeToFloats job{

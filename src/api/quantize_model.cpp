@@ -3,7 +3,10 @@
 #include <set>
 
 #include "api/backends.hpp"
+#include "api/quantize_floats.hpp"
+#include "checkpoint/companion_files.hpp"
 #include "checkpoint/compressed_tensors_export.hpp"
+#include "checkpoint/joined_layers.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/producers.hpp"
 #include "checkpoint/quantization_plan.hpp"
@@ -21,6 +24,7 @@ struct Task {
   const StoredTensor* source;
   compressed_tensors::ExportedLayer target;
   LayerReport* report;
+  float shared_magnitude;
 };
 
 std::int64_t total_bytes(const std::vector<TensorHeader>& tensors) {
@@ -56,16 +60,39 @@ double relative_error(const ConstMatrix& dense, const WeightsView& weights) {
 }
 
 /// From the host to the host, by way of `device`.
-Weights quantize_on(Device device, ConstMatrix dense, const Scheme& scheme, QuantizeMethod method) {
-  if (!device.is_cuda()) return quantize(dense, scheme, method);
-  const Buffer memory = move_to(dense, device, nullptr);
-  return quantize(dense, scheme, method).to(Device::cpu());
+Weights quantize_on(Device device, ConstMatrix dense, const Task& task, QuantizeMethod method) {
+  const Scheme& scheme = task.target.scheme;
+  const Buffer memory = device.is_cuda() ? move_to(dense, device, nullptr) : Buffer();
+  const Weights weights =
+      task.shared_magnitude > 0 && method != QuantizeMethod::minmax
+          ? quantize_floats(dense, scheme, method, GlobalScale::fitted, nullptr, task.shared_magnitude)
+          : quantize(dense, scheme, method);
+  return weights.to(Device::cpu());
+}
+
+/// For each layer that has a scale for its whole tensor, the largest magnitude in all the layers that a
+/// server may join it with. A server keeps one such scale, and would misread the others' weights by it.
+std::vector<float> shared_magnitudes(const TensorMap& tensors, const std::vector<LayerReport>& layers) {
+  std::vector<float> magnitudes(layers.size());
+  for (std::vector<std::size_t>& set : joinable_sets(layers)) {
+    std::erase_if(
+        set, [&](std::size_t place) { return !has_tensor_scale(layers[place].scheme.value_or(Scheme())); });
+    if (set.size() < 2) continue;
+    float largest = 0;
+    for (const std::size_t place : set) {
+      const float own =
+          largest_magnitude(tensors.at(layers[place].name + ".weight").map_floats().matrix, nullptr);
+      if (std::isfinite(own)) largest = std::max(largest, own);  // Quantizing that layer reports any other.
+    }
+    for (const std::size_t place : set) magnitudes[place] = largest;
+  }
+  return magnitudes;
 }
 
 void run_task(const Task& task, const QuantizeModelOptions& options, SafetensorsWriter& writer) {
   const Tensor dense = task.source->map_floats();
   const Weights weights = concerning(concat("layer ", detail::quoted(task.target.name)), [&] {
-    return quantize_on(options.device, dense.matrix, task.target.scheme, options.method);
+    return quantize_on(options.device, dense.matrix, task, options.method);
   });
   task.target.write(weights, writer);
   task.report->bytes_after = total_bytes(task.target.tensors());
@@ -77,11 +104,15 @@ void write_tensors(const TensorMap& tensors, const QuantizeModelOptions& options
   std::vector<Task> tasks;
   std::vector<TensorHeader> headers;
   std::set<const StoredTensor*> replaced;
-  for (LayerReport& layer : report.layers) {
+  const std::vector<float> magnitudes = shared_magnitudes(tensors, report.layers);
+  for (std::size_t place = 0; place < report.layers.size(); ++place) {
+    LayerReport& layer = report.layers[place];
     if (!layer.scheme) continue;
     const StoredTensor& source = tensors.at(layer.name + ".weight");
-    tasks.push_back(
-        {&source, {layer.name, *layer.scheme, layer.outputs, layer.inputs, source.float_dtype()}, &layer});
+    tasks.push_back({&source,
+                     {layer.name, *layer.scheme, layer.outputs, layer.inputs, source.float_dtype()},
+                     &layer,
+                     magnitudes[place]});
     std::ranges::copy(tasks.back().target.tensors(), std::back_inserter(headers));
     replaced.insert(&source);
   }
@@ -120,22 +151,25 @@ ModelReport quantize_model(const std::filesystem::path& model_folder,
   const detail::TensorMap tensors = detail::read_model_tensors(model_folder);
   detail::check_supported_architecture(config, tensors);
   const detail::Architecture architecture(config);
-  const detail::OtherFiles other_files = detail::list_other_files(model_folder, tensors);
+  const detail::OtherFiles other_files =
+      detail::list_other_files(model_folder, config, tensors, output_folder);
   ModelReport report{.layers = detail::plan_quantization(tensors, architecture, options),
                      .copied_files = other_files.companions,
                      .omitted_files = other_files.omitted};
+  for (const LayerReport& layer : report.layers) {
+    if (layer.scheme) detail::check_keeps_its_name(config, layer.name);
+  }
+  const std::string config_text = detail::compressed_tensors::config_text(config, report.layers);
 
-  detail::AtomicFolder output(output_folder, options.if_exists);
-  std::error_code ignored;
-  detail::require(!equivalent(model_folder, output.target(), ignored), "the output ",
-                  detail::shown(output_folder), " is the model itself; choose another folder");
-  output.add(detail::config_file_name)
-      .write(0, detail::compressed_tensors::config_text(config, architecture, report.layers));
+  detail::AtomicFolder output(output_folder, options.if_exists, model_folder);
+  output.add(detail::config_file_name, {model_folder / detail::config_file_name}).write(0, config_text);
   for (const std::string& name : report.copied_files) {
     const detail::File source = detail::File::open(model_folder / name);
-    output.add(name).copy(0, source, 0, source.size());
+    output.add(name, {source.path()}).copy(0, source, 0, source.size());
   }
-  detail::write_tensors(tensors, options, output.add(detail::weights_file_name), report);
+  const detail::File& weights = output.add(detail::weights_file_name, tensors.files());
+  output.check_replaceable();
+  detail::write_tensors(tensors, options, weights, report);
   output.commit();
   return report;
 }

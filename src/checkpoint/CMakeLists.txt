@@ -2,19 +2,24 @@ garfish_objects(checkpoint
   architecture.cpp
   auto_round.cpp
   awq.cpp
+  companion_files.cpp
   compressed_tensors_config.cpp
   compressed_tensors_export.cpp
   compressed_tensors_export_tensors.cpp
   compressed_tensors_import.cpp
+  compressed_tensors_targets.cpp
   fp8.cpp
   gptq.cpp
   imported_layer.cpp
   importing.cpp
+  joined_layers.cpp
   layer_tensors.cpp
   model_folder.cpp
   modelopt.cpp
   names.cpp
   parts.cpp
+  patterns.cpp
+  prefix_index.cpp
   producers.cpp
   quantization_plan.cpp
   qweight.cpp
@@ -22,4 +27,5 @@ garfish_objects(checkpoint
   safetensors_writer.cpp
   settings.cpp
   stored_model.cpp)
-target_link_libraries(garfish_checkpoint PRIVATE garfish_nlohmann_json)
+target_link_libraries(garfish_checkpoint PRIVATE garfish_nlohmann_json garfish_pcre2)
+garfish_link(garfish_pcre2)

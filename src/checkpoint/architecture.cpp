@@ -47,6 +47,18 @@ constexpr auto known_types = std::to_array<KnownType>({
     {"mt5", "transformer", t5_layers},
 });
 
+/// From the table of conversions in transformers 5.27.
+constexpr auto types_with_renamed_layers = list(
+    "altclip", "audio-spectrogram-transformer", "beit", "cohere_asr", "cohere_asr_v2", "conditional_detr",
+    "cosmos3_edge", "cosmos3_omni", "d_fine", "deformable_detr", "deit", "detr", "dinov2",
+    "dinov2_with_registers", "dory", "exaone", "gradium_phonon_tts", "grounding-dino", "gte", "hrm_text",
+    "ijepa", "jina_embeddings_v3", "lfm3", "lw_detr", "mask2former", "maskformer", "mm-grounding-dino",
+    "molmo2", "molmo2_text", "molmo3", "molmo3_text", "nomic_bert", "oneformer", "pixio", "pp_doclayout_v3",
+    "pp_doclayout_v4", "radio", "rf_detr", "rt_detr", "rt_detr_v2", "sapiens2", "segformer", "swin",
+    "timesfm2_5", "tipsv2", "tipsv2_text_model", "tipsv2_vision_model", "vit", "vit_mae", "vit_msn", "vivit");
+constexpr auto types_with_renamed_vision_layers =
+    list("hunyuan_vl", "hy_v4_vl", "qianfan_ocr", "unlimited_ocr");
+
 bool is_among(std::string_view text, std::span<const std::string_view> texts) {
   return std::ranges::find(texts, text) != texts.end();
 }
@@ -82,6 +94,20 @@ void check_supported_architecture(const Json& config, const TensorMap& tensors) 
   }
 }
 
+void check_keeps_its_name(const Json& config, const std::string& layer) {
+  const auto renames = [](const Json& section) {
+    return is_among(section["model_type"].choice_or(""), types_with_renamed_layers);
+  };
+  const std::string model_type = config["model_type"].choice_or("");
+  const bool is_in_vision_tower = layer.find("vis") != std::string::npos;
+  if (renames(config) || renames(config[is_in_vision_tower ? "vision_config" : "text_config"]) ||
+      (is_in_vision_tower && is_among(model_type, types_with_renamed_vision_layers))) {
+    fail(ErrorCode::unsupported, "transformers renames layers of a ", detail::quoted(model_type),
+         " model such as ", detail::quoted(layer), ", and would load them with random weights; ",
+         "leave them dense (--skip), or quantize the loaded model with garfish.torch.quantize_");
+  }
+}
+
 Architecture::Architecture(const Json& config) : model_type_(config["model_type"].choice_or("")) {
   const auto* known = std::ranges::find(known_types, model_type_, &KnownType::model_type);
   if (known == known_types.end()) return;
@@ -89,13 +115,9 @@ Architecture::Architecture(const Json& config) : model_type_(config["model_type"
   block_layers_ = known->block_layers;
 }
 
-std::string Architecture::name_in_base(const std::string& layer) const {
-  const bool has_base = !base_name_.empty() && layer.starts_with(concat(base_name_, "."));
-  return has_base ? layer.substr(base_name_.size() + 1) : layer;
-}
-
 bool Architecture::is_block_layer(const std::string& layer) const {
-  const std::string name = name_in_base(layer);
+  const bool has_base = !base_name_.empty() && layer.starts_with(concat(base_name_, "."));
+  const std::string name = has_base ? layer.substr(base_name_.size() + 1) : layer;
   return std::ranges::any_of(block_layers_,
                              [&](std::string_view glob) { return matches_glob(std::string(glob), name); });
 }

@@ -17,23 +17,22 @@ inline constexpr const char* usual_head_name = "lm_head";
 /// Refuses models built on Conv1D, and mixtures of experts.
 void check_supported_architecture(const Json& config, const TensorMap& tensors);
 
+/// Refuses to quantize a layer that transformers gives another name within its block. No pattern in a config
+/// would find it there, so it would load with random weights.
+void check_keeps_its_name(const Json& config, const std::string& layer);
+
 class Architecture {
  public:
   explicit Architecture(const Json& config);
 
   [[nodiscard]] const std::string& model_type() const { return model_type_; }
   [[nodiscard]] bool is_recognized() const { return !block_layers_.empty(); }
-  /// The part, such as "model", that starts a layer's name only in a model with a head. Empty if unknown.
-  [[nodiscard]] std::string_view base_name() const { return base_name_; }
-  /// The layer's name without that part.
-  [[nodiscard]] std::string name_in_base(const std::string& layer) const;
-
   /// Whether this is a linear layer of one of the transformer's blocks.
   [[nodiscard]] bool is_block_layer(const std::string& layer) const;
 
  private:
   std::string model_type_;
-  std::string_view base_name_;
+  std::string_view base_name_;  ///< The part, such as "model", that starts names only in a model with a head.
   std::span<const std::string_view> block_layers_;
 };
 

@@ -1,98 +1,14 @@
 #include "checkpoint/compressed_tensors_export.hpp"
 
 #include <algorithm>
-#include <map>
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/names.hpp"
+#include "checkpoint/compressed_tensors_targets.hpp"
 #include "formats/input_rounding.hpp"
 #include "weights/view.hpp"
 
 namespace garfish::detail::compressed_tensors {
 namespace {
-
-std::string regex_escaped(std::string_view text) {
-  std::string result;
-  for (const char character : text) {
-    if (std::string_view(R"(\.^$|?*+()[]{})").find(character) != std::string_view::npos) result += '\\';
-    result += character;
-  }
-  return result;
-}
-
-/// Alternatives of a regular expression for some numbers, which come in order. Ten that differ only in their
-/// last digit become one, and so do ten of those. A reader tries the alternatives on every layer, so with one
-/// for each block its time would grow as the square of their count.
-class NumberAlternatives {
- public:
-  void add(std::string number) {
-    runs_.push_back({std::move(number), 0});
-    while (ends_with_ten_of_a_kind()) {
-      runs_.resize(runs_.size() - 9);
-      runs_.back().stem.pop_back();
-      ++runs_.back().free_digits;
-    }
-  }
-
-  /// Joined by "|", in as many lists as the limit on a pattern's length calls for.
-  [[nodiscard]] std::vector<std::string> lists() const {
-    std::vector<std::string> lists;
-    for (const Run& run : runs_) {
-      if (lists.empty() || lists.back().size() > max_regex_length / 2) {
-        lists.push_back(run.stem);
-      } else {
-        lists.back() += "|" + run.stem;
-      }
-      for (int digit = 0; digit < run.free_digits; ++digit) lists.back() += "[0-9]";
-    }
-    return lists;
-  }
-
- private:
-  struct Run {
-    std::string stem;
-    int free_digits;
-
-    bool operator==(const Run&) const = default;
-  };
-
-  [[nodiscard]] bool ends_with_ten_of_a_kind() const {
-    if (runs_.size() < 10 || runs_.back().stem.empty()) return false;
-    Run expected = runs_.back();
-    expected.stem.back() = '0';
-    for (auto run = runs_.end() - 10; run != runs_.end(); ++run, ++expected.stem.back()) {
-      if (*run != expected) return false;
-    }
-    return true;
-  }
-
-  std::vector<Run> runs_;
-};
-
-/// Layers that differ only in the number of their block share one target. transformers matches targets to
-/// modules, whose names gain or lose the base model's according to the class that loads the checkpoint, so
-/// exact names would leave the layers of all but one class with random weights.
-std::vector<std::string> targets_for(const std::vector<std::string>& layers,
-                                     const Architecture& architecture) {
-  constexpr std::string_view digits = "0123456789";
-  std::map<std::pair<std::string, std::string>, NumberAlternatives> numbers_by_surroundings;
-  for (const std::string& layer : layers) {
-    const std::string name = architecture.name_in_base(layer);
-    const std::size_t begin = std::min(name.find_first_of(digits), name.size());
-    const std::size_t end = std::min(name.find_first_not_of(digits, begin), name.size());
-    numbers_by_surroundings[{name.substr(0, begin), name.substr(end)}].add(name.substr(begin, end - begin));
-  }
-  const std::string base =
-      architecture.is_recognized() ? concat("(", architecture.base_name(), R"(\.)?)") : "";
-  std::vector<std::string> targets;
-  for (const auto& [around, alternatives] : numbers_by_surroundings) {
-    for (const std::string& numbers : alternatives.lists()) {
-      targets.push_back(concat(regex_marker, base, regex_escaped(around.first), "(", numbers, ")",
-                               regex_escaped(around.second), "$"));
-    }
-  }
-  return targets;
-}
 
 const char* format_of(const Scheme& scheme) {
   switch (scheme.weight_type) {
@@ -153,34 +69,31 @@ void check_exportable(const Scheme& scheme) {
     fail(ErrorCode::unsupported, "a static scale of the activations takes calibration data; use ",
          scheme.input_rounding == InputRounding::nvfp4 ? "nvfp4a16" : "scales per token or per group");
   }
+  if (scheme.input_rounding == InputRounding::fp8_per_group_pow2)
+    fail(ErrorCode::unsupported,
+         "a checkpoint cannot ask for scales that are powers of two; use fp8_per_group");
   const bool spans_outputs = scheme.group_outputs == Scheme::all_outputs;
   if (scheme.group_outputs != 1 && spans_outputs != (scheme.group_size == Scheme::whole_row))
     fail(ErrorCode::unsupported, "in a checkpoint, outputs share scales only in blocks or as a whole tensor");
 }
 
-std::string config_text(const Json& config, const Architecture& architecture,
-                        const std::vector<LayerReport>& layers) {
-  std::map<nlohmann::json, std::vector<std::string>> layers_by_group;
-  std::vector<std::string> ignored{usual_head_name};
+std::string config_text(const Json& config, const std::vector<LayerReport>& layers) {
+  std::vector<Scheme> schemes;
   for (const LayerReport& layer : layers) {
-    if (layer.scheme) {
-      layers_by_group[describe_group(*layer.scheme)].push_back(layer.name);
-    } else if (layer.name != usual_head_name && !is_embedding(layer.name)) {
-      ignored.push_back(layer.name);
-    }
+    if (layer.scheme && std::ranges::count(schemes, *layer.scheme) == 0) schemes.push_back(*layer.scheme);
   }
+  const TargetLists lists = target_lists(layers, schemes);
   nlohmann::json groups;
-  for (const auto& [settings, names] : layers_by_group) {
-    nlohmann::json group = settings;
-    group["targets"] = targets_for(names, architecture);
-    groups.emplace(concat("group_", groups.size()), group);
+  for (std::size_t index = 0; index < schemes.size(); ++index) {
+    nlohmann::json& group = groups[concat("group_", index)] = describe_group(schemes[index]);
+    group["targets"] = lists.targets[index];
   }
   nlohmann::json result = config.raw();
   result["quantization_config"] = {{"quant_method", "compressed-tensors"},
                                    {"format", groups.front()["format"]},
                                    {"quantization_status", "compressed"},
                                    {"config_groups", groups},
-                                   {"ignore", ignored}};
+                                   {"ignore", lists.ignore}};
   return result.dump(2) + "\n";
 }
 

@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/architecture.hpp"
 #include "checkpoint/safetensors_writer.hpp"
 #include "files/json.hpp"
 #include "garfish/model.hpp"
@@ -29,7 +28,6 @@ struct ExportedLayer {
 };
 
 /// The text of a model's config.json, with a `quantization_config` added for these layers.
-std::string config_text(const Json& config, const Architecture& architecture,
-                        const std::vector<LayerReport>& layers);
+std::string config_text(const Json& config, const std::vector<LayerReport>& layers);
 
 }  // namespace garfish::detail::compressed_tensors

@@ -7,19 +7,12 @@
 namespace garfish::detail {
 namespace {
 
-constexpr const char* index_file_name = "model.safetensors.index.json";
 constexpr std::string_view index_suffix = ".index.json";
 
 /// The kind of file that this is or is the index of, such as ".bin".
 std::string extension_of(std::string name) {
   if (name.ends_with(index_suffix)) name.resize(name.size() - index_suffix.size());
   return Path(name).extension();
-}
-
-bool is_other_weights(const std::string& name) {
-  constexpr auto extensions = std::to_array<std::string_view>(
-      {".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".pt", ".pth", ".tflite"});
-  return std::ranges::count(extensions, extension_of(name)) > 0;
 }
 
 [[noreturn]] void fail_with_other_weights(const Path& file) {
@@ -74,6 +67,12 @@ bool is_safetensors(const std::string& name) {
   return extension_of(name) == ".safetensors";
 }
 
+bool is_other_weights(const std::string& name) {
+  constexpr auto extensions = std::to_array<std::string_view>(
+      {".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".pt", ".pth", ".tflite"});
+  return std::ranges::count(extensions, extension_of(name)) > 0;
+}
+
 Json read_model_config(const Path& folder) {
   if (!is_folder(folder)) {
     fail(ErrorCode::io, shown(folder), is_present(folder) ? " is not a folder" : " does not exist",
@@ -115,15 +114,10 @@ TensorMap read_model_tensors_with(const Path& file) {
   return TensorMap::read(file);
 }
 
-OtherFiles list_other_files(const Path& folder, const TensorMap& tensors) {
-  const std::vector<Path> read = tensors.files();
-  OtherFiles files;
+std::vector<Path> json_files_of_model(const Path& folder) {
+  std::vector<Path> files;
   for (const std::string& name : list_folder(folder)) {
-    if (name.starts_with('.') || name == config_file_name || name == index_file_name ||
-        std::ranges::binary_search(read, folder / name))
-      continue;
-    const bool is_omitted = is_folder(folder / name) || is_safetensors(name) || is_other_weights(name);
-    (is_omitted ? files.omitted : files.companions).push_back(name);
+    if (name == config_file_name || name.ends_with(index_suffix)) files.push_back(folder / name);
   }
   return files;
 }

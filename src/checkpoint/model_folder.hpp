@@ -11,9 +11,13 @@ namespace garfish::detail {
 
 inline constexpr const char* config_file_name = "config.json";
 inline constexpr const char* weights_file_name = "model.safetensors";
+inline constexpr const char* index_file_name = "model.safetensors.index.json";
 
 /// Whether this is the name of a safetensors file, or of an index of such files.
 bool is_safetensors(const std::string& name);
+
+/// The same for the formats of weights that Garfish does not read.
+bool is_other_weights(const std::string& name);
 
 /// Reads a Hugging Face model's config.json.
 Json read_model_config(const Path& folder);
@@ -27,12 +31,7 @@ Path folder_of_model(const Path& path);
 /// Reads the header of a model's safetensors file or, given a shard or their index, of all shards.
 TensorMap read_model_tensors_with(const Path& file);
 
-/// What a model's folder holds besides its config, the files of its tensors and hidden files.
-struct OtherFiles {
-  std::vector<std::string> companions;  ///< The tokenizer, the licence and the like.
-  std::vector<std::string> omitted;     ///< Folders, and other weights.
-};
-
-OtherFiles list_other_files(const Path& folder, const TensorMap& tensors);
+/// The config and the indexes of shards that a folder has.
+std::vector<Path> json_files_of_model(const Path& folder);
 
 }  // namespace garfish::detail

@@ -29,7 +29,7 @@ def test_layers_decode_as_dequantize_and_the_report_say(
     report = garfish("quantize", model, "-o", output, *options)
     garfish("dequantize", output, "-o", tmp_path / "dense")
     tensors, dense = load(output / "model.safetensors"), load(tmp_path / "dense")
-    assert (f"{UP}.weight_zero_point" in tensors) == has_zeros
+    assert (f"{UP}.weight_zero_point" in tensors) == (has_zeros and (bits, method) != (8, "search"))
     assert tensors[f"{UP}.weight_scale"].shape == (37, 1 if group == "row" else 256 // int(group))
     for layer in (UP, DOWN):
         weights = decode(tensors, layer, bits)
@@ -102,7 +102,7 @@ def test_no_group_is_short(garfish, tmp_path, output):
         assert group["weights"]["group_size"] == size
     assert "group 64, as 256 does not divide 576" in report_row(report, layers["k"])
     assert "no group size divides 100" in report_row(report, layers["o"])
-    assert layers["o"] in settings["ignore"]
+    assert any(re.match(each.removeprefix("re:"), layers["o"]) for each in settings["ignore"])
 
 
 QKV = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"

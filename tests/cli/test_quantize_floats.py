@@ -7,7 +7,7 @@ import pytest
 from model_files import DOWN, UP, gaussian, load, write_model
 from stored_layers import E2M1, e4m3, spread
 
-BLOCKED = "model.layers.0.mlp.gate_proj"
+BLOCKED = "model.layers.1.mlp.gate_proj"
 TENSORS = {
     f"{BLOCKED}.weight": gaussian(256, 384),
     f"{UP}.weight": gaussian(37, 256),
@@ -67,7 +67,7 @@ def test_no_block_or_group_is_short(garfish, model, tmp_path):
     strategies = {
         (group["weights"]["strategy"], group["input_activations"]["strategy"]) for group in groups.values()
     }
-    assert strategies == {("block", "group"), ("channel", "group"), ("channel", "token")}
+    assert strategies == {("block", "group"), ("channel", "token")}
     assert "no group size divides 208" in garfish(
         "quantize", model, "-o", tmp_path / "fp4", "--scheme", "mxfp4a16"
     )

@@ -116,7 +116,7 @@ def test_floating_point_weights(garfish, tmp_path, scheme):
 
 
 @pytest.mark.parametrize(
-    "scheme", ["w4a8", "w4a8 --zero-kind symmetric", "fp8", "fp8 --scale-per tensor", "fp8 --scale-per block"]
+    "scheme", ["w4a8", "w4a8 --zero-kind point", "fp8", "fp8 --scale-per tensor", "fp8 --scale-per block"]
 )
 def test_activations_are_rounded_alike(garfish, tmp_path, scheme):
     model = save_random_model(tmp_path / "model", "llama", hidden_size=384)
@@ -163,3 +163,38 @@ def test_real_model(garfish, real_model, tmp_path, scheme, method):
 def test_real_model_in_floats(garfish, real_model, tmp_path, scheme):
     model_class = transformers.AutoModelForCausalLM
     check_round_trip(garfish, real_model, tmp_path, model_class, "--scheme", scheme, dtype="bf16")
+
+
+def multimodal_config(model_type):
+    text = DECODER | {"vocab_size": 100}
+    vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if model_type == "qwen2_5_vl":
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 8, 8]}
+        vision = {
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "depth": 1,
+            "num_heads": 2,
+            "out_hidden_size": 192,
+        }
+    return transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+
+
+@pytest.mark.parametrize("included", ["re:(language_model.)?model.layers", "*_proj"])
+@pytest.mark.parametrize("model_type", ["gemma3", "mistral3", "qwen2_5_vl"])
+def test_models_whose_layers_get_other_parents(garfish, tmp_path, model_type, included):
+    model_class = transformers.AutoModelForImageTextToText
+    dense = model_class.from_config(multimodal_config(model_type)).float().eval()
+    dense.save_pretrained(tmp_path / "model")
+    options = ["--scheme", "w8a16", "--group-size", 32, "--include", included]
+    garfish("quantize", tmp_path / "model", "-o", tmp_path / "checkpoint", *options)
+    # Like T5, SigLIP initializes the `weight` of its layers, which packed ones lack.
+    has_siglip = (model_type, included) == ("gemma3", "*_proj")
+    settings = (
+        {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if has_siglip else {}
+    )
+    model, loading = model_class.from_pretrained(
+        tmp_path / "checkpoint", output_loading_info=True, **settings
+    )
+    assert not any(loading.values())
+    assert (outputs_of(model) - outputs_of(dense)).norm() < 0.03 * outputs_of(dense).norm()
