@@ -75,6 +75,9 @@ class GARFISH_API Communicator {
   /// Throws `ErrorCode::communication` if a call that has run met a time-out, or ranks that disagree. Such a
   /// call leaves NaN for the sums that it lacks, and all later ones throw too. This does not wait.
   void check() const;
+  /// Waits for the work on `stream`, and then does what `check` does. Unlike `synchronize`, it can be
+  /// interrupted (`set_interrupt_check`), which also ends the calls that are waiting on the GPU.
+  void wait(Stream stream = nullptr) const;
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;

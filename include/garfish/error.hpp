@@ -20,6 +20,7 @@ enum class ErrorCode : std::int32_t {
   device = 7,         ///< CUDA or cuBLASLt reported a failure.
   internal = 8,       ///< A defect in Garfish.
   communication = 9,  ///< Another rank did not answer in time, or made a different call.
+  interrupted = 10,   ///< The check that `set_interrupt_check` took has ended a wait.
 };
 
 /// What every Garfish function throws. The message is one line that names the cause.
@@ -35,5 +36,9 @@ class GARFISH_API Error : public std::runtime_error {
 
 /// Routes warnings to `handler`, which any thread may call. Without one they are dropped.
 GARFISH_API void set_warning_handler(std::function<void(std::string_view message)> handler);
+
+/// A thread that waits for other ranks calls `check` many times a second. If that returns true, the wait
+/// ends with `ErrorCode::interrupted`, and its group or communicator is of no further use.
+GARFISH_API void set_interrupt_check(std::function<bool()> check);
 
 }  // namespace garfish

@@ -22,6 +22,10 @@ struct GARFISH_API Group {
   int ranks = 1;
   AllGather all_gather = {};  ///< One rank needs none.
 
+  /// A group that refuses all further use once `all_gather` has thrown, as the two below do. Late messages
+  /// would otherwise pass for new ones.
+  static Group joined_by(AllGather all_gather, int rank, int ranks);
+
   /// Ranks that meet through files in a folder, which is made if need be. It serves one group at a time, and
   /// other users must not be able to write to it. What an earlier group left there does no harm.
   static Group in_directory(const std::filesystem::path& folder, int rank, int ranks);

@@ -17,7 +17,6 @@ using garfish::detail::guarded;
 
 garfish::CommunicatorOptions options_from_c(const garfish_communicator_options* options) {
   if (options == nullptr) return {};
-  garfish::detail::check_reserved("garfish_communicator_options", *options);
   garfish::CommunicatorOptions result{
       .multiprocessors = options->multiprocessors,
       .peer_memory = !options->no_peer_memory,
@@ -33,14 +32,13 @@ garfish::CommunicatorOptions options_from_c(const garfish_communicator_options* 
 garfish_status garfish_group_create(int32_t rank, int32_t ranks, garfish_all_gather all_gather, void* context,
                                     garfish_group** group) {
   return create(group, [&] {
-    garfish::Group result{rank, ranks};
-    if (all_gather == nullptr) return result;
-    result.all_gather = [=](std::span<const std::byte> own, std::span<std::byte> all,
+    if (all_gather == nullptr) return garfish::Group{rank, ranks};
+    const auto gather = [=](std::span<const std::byte> own, std::span<std::byte> all,
                             double timeout_seconds) {
       if (!all_gather(own.data(), own.size(), all.data(), timeout_seconds, context))
         garfish::detail::fail(garfish::ErrorCode::communication, "the group's all_gather failed");
     };
-    return result;
+    return garfish::Group::joined_by(gather, rank, ranks);
   });
 }
 

@@ -72,6 +72,15 @@ void Communicator::check() const {
     detail::fail(ErrorCode::communication, "the communicator has failed: ", *fault);
 }
 
+void Communicator::wait(Stream stream) const {
+  if (connection_->reducer) {
+    connection_->reducer->wait(stream);
+  } else {
+    synchronize(device(), stream);
+  }
+  check();
+}
+
 int Communicator::rank() const {
   return connection_->rank;
 }

@@ -1,19 +1,24 @@
-# sm_80 code and compute_80 PTX serve every GPU from Ampere on; sm_90a code serves Hopper alone.
-set(portable_architectures 80)
-set(hopper_architectures 90a-real)
+# A driver refuses the PTX of an nvcc that is newer than itself, so every GPU that exists gets machine code.
+# That of a major version serves its minor ones. All but Hopper's own is compiled from the PTX for Ampere.
+set(beside_hopper sm_80,sm_100,sm_110,sm_120,compute_80)
+set(hopper_code --generate-code=arch=compute_90a,code=sm_90a)
+set(portable_code "--generate-code=arch=compute_80,code=[sm_90,${beside_hopper}]")
+set(common_code ${hopper_code} "--generate-code=arch=compute_80,code=[${beside_hopper}]")
 
-# garfish_cuda_objects(NAME ARCHITECTURES SOURCES...)
-function(garfish_cuda_objects name architectures)
+# garfish_cuda_objects(NAME CODE SOURCES...)
+function(garfish_cuda_objects name code)
   garfish_objects(${name} ${ARGN})
-  set_target_properties(garfish_${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  set_target_properties(garfish_${name} PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(garfish_${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${code};--compress-mode=size>")
   target_include_directories(garfish_${name} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endfunction()
 
-garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
+garfish_cuda_objects(cuda "${common_code}"
   all_reduce/progress.cu
   all_reduce/reduction.cu
   backend.cpp
   components.cpp
+  cublas/choices.cpp
   cublas/library.cpp
   cublas/product.cpp
   cublas/settings.cpp
@@ -34,13 +39,12 @@ garfish_cuda_objects(cuda "${portable_architectures};${hopper_architectures}"
   tactics/kernel_loader.cpp
   tensor_map.cpp
   timing.cpp)
-garfish_cuda_objects(lean_staging "${hopper_architectures}" input/reordering.cu input/token_rounding.cu)
-garfish_cuda_objects(expanding "${portable_architectures}" tactics/expanding_executor.cu)
+garfish_cuda_objects(lean_staging "${hopper_code}" input/reordering.cu input/token_rounding.cu)
+garfish_cuda_objects(expanding "${portable_code}" tactics/expanding_executor.cu)
 # The quantizer must round as the CPU does.
 set_source_files_properties(quantize/quantize.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 
-# Each format's kernels are translation units of their own. The portable ones have no Hopper code, so an H100
-# runs them from their PTX, as later GPUs do.
+# Each format's kernels are translation units of their own.
 foreach(format IN LISTS GARFISH_FORMATS)
   # Its type in src/formats/ has the same name, with a capital.
   string(SUBSTRING ${format} 0 1 initial)
@@ -48,11 +52,11 @@ foreach(format IN LISTS GARFISH_FORMATS)
   string(TOUPPER ${initial} initial)
   set(type ${initial}${rest})
   foreach(target IN ITEMS hopper portable)
-    garfish_cuda_objects(${target}_${format} "${${target}_architectures}" kernels/${target}.cu)
+    garfish_cuda_objects(${target}_${format} "${${target}_code}" kernels/${target}.cu)
     target_compile_definitions(garfish_${target}_${format} PRIVATE GARFISH_FORMAT=${type})
   endforeach()
   if(format MATCHES "^(int4|fp8)$")
-    garfish_cuda_objects(fp8_inputs_${format} "${hopper_architectures}" kernels/fp8.cu)
+    garfish_cuda_objects(fp8_inputs_${format} "${hopper_code}" kernels/fp8.cu)
     target_compile_definitions(garfish_fp8_inputs_${format} PRIVATE GARFISH_FORMAT=${type})
   endif()
   list(APPEND built_types ${type})

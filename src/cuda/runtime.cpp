@@ -8,7 +8,10 @@ void check(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // It is reported here, and must not surface again in a later call.
   fail(status == cudaErrorMemoryAllocation ? ErrorCode::out_of_memory : ErrorCode::device, "cannot ", action,
-       ": ", cudaGetErrorString(status));
+       ": ", cudaGetErrorString(status),
+       status == cudaErrorUnsupportedPtxVersion
+           ? "; this GPU needs a driver that is as new as the nvcc that built Garfish"
+           : "");
 }
 
 void check(CUresult status, std::string_view action) {
@@ -63,6 +66,12 @@ OwnedStream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
   return OwnedStream(stream);
+}
+
+bool has_finished(Stream stream) {
+  const cudaError_t status = cudaStreamQuery(stream);
+  if (status != cudaErrorNotReady) check(status, "finish the work on the GPU");
+  return status == cudaSuccess;
 }
 
 void release_on(int device, const std::function<void()>& release) {

@@ -56,6 +56,9 @@ using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 /// A stream that does not synchronize with the default one.
 OwnedStream make_stream();
 
+/// Whether the stream's work is done. Throws if any of it failed.
+bool has_finished(Stream stream);
+
 /// In host memory that every GPU reads and writes at the same address.
 template <class Value>
 using Pinned = Owned<Value*, cudaFreeHost>;

@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::int64_t max_summed_elements = std::int64_t{1} << 29;
 /// Raise it when ranks of this version and the last would misunderstand each other.
-constexpr std::int64_t protocol_revision = 1;
+constexpr std::int64_t protocol_revision = 2;
 
 void check_timeout(std::string_view name, double seconds) {
   require(seconds > 0 && seconds <= 1e6, name, " must be more than 0, and at most 1000000");

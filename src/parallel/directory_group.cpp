@@ -12,12 +12,12 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <thread>
 #include <utility>
 
 #include "files/file.hpp"
 #include "garfish/group.hpp"
 #include "parallel/meeting.hpp"
+#include "parallel/waiting.hpp"
 
 namespace garfish {
 namespace detail {
@@ -73,19 +73,16 @@ class Directory {
 
   /// Asks after each rank until it has been heard.
   void finish_round(double timeout_seconds, const std::function<bool(int rank)>& hear) {
-    constexpr std::chrono::microseconds longest_pause(5000);
-    const auto deadline = deadline_after(timeout_seconds);
     std::vector<int> unheard;
     unheard.reserve(addresses_.size());
     for (int rank = 0; rank < std::ssize(addresses_); ++rank) unheard.push_back(rank);
-    for (std::chrono::microseconds pause(50);; pause = std::min(2 * pause, longest_pause)) {
+    const auto has_heard_all = [&] {
       std::erase_if(unheard, hear);
-      if (unheard.empty()) break;
-      if (std::chrono::steady_clock::now() > deadline) {
-        const int silent = unheard.front() != rank_ ? unheard.front() : unheard.back();
-        fail(ErrorCode::communication, describe_silence(silent, timeout_seconds));
-      }
-      std::this_thread::sleep_for(pause);
+      return unheard.empty();
+    };
+    if (!poll_until(deadline_after(timeout_seconds), has_heard_all)) {
+      const int silent = unheard.front() != rank_ ? unheard.front() : unheard.back();
+      fail(ErrorCode::communication, describe_silence(silent, timeout_seconds));
     }
     ++round_;
   }
@@ -127,9 +124,9 @@ class Directory {
 
 Group Group::in_directory(const std::filesystem::path& folder, int rank, int ranks) {
   detail::check_rank(rank, ranks);
-  return {rank, ranks,
-          detail::until_first_failure(std::bind_front(
-              &detail::Directory::all_gather, std::make_shared<detail::Directory>(folder, rank, ranks)))};
+  return joined_by(std::bind_front(&detail::Directory::all_gather,
+                                   std::make_shared<detail::Directory>(folder, rank, ranks)),
+                   rank, ranks);
 }
 
 }  // namespace garfish

@@ -41,6 +41,8 @@ class HostReducer final : public Reducer {
     }
   }
 
+  void wait(Stream /*stream*/) override {}
+
   [[nodiscard]] std::optional<std::string> fault() const override {
     return has_failed_ ? std::optional(fault_) : std::nullopt;
   }
@@ -51,7 +53,9 @@ class HostReducer final : public Reducer {
   [[noreturn]] void fail_for_good(const std::exception& error) {
     fault_ = error.what();
     has_failed_ = true;
-    fail(ErrorCode::communication, fault_);
+    const auto* own = dynamic_cast<const Error*>(&error);
+    const bool is_interrupt = own != nullptr && own->code() == ErrorCode::interrupted;
+    fail(is_interrupt ? ErrorCode::interrupted : ErrorCode::communication, fault_);
   }
 
   void check_agreement(const Matrix& y) const {

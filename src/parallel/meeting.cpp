@@ -37,6 +37,7 @@ Outcome attempt(const std::function<void()>& step) {
     step();
     return {};
   } catch (const Error& error) {
+    if (error.code() == ErrorCode::interrupted) throw;  // Telling the others would be one more wait.
     return Outcome::failure(error.code(), error.what());
   } catch (const std::bad_alloc&) {
     return Outcome::failure(ErrorCode::out_of_memory, "out of host memory");
@@ -56,12 +57,6 @@ std::uint64_t random_token() {
   return std::uniform_int_distribution<std::uint64_t>()(source);
 }
 
-std::chrono::steady_clock::time_point deadline_after(double seconds) {
-  constexpr double longest_seconds = 1e9;  // More would overflow the clock.
-  const std::chrono::duration<double> wait(std::fmax(0, std::fmin(seconds, longest_seconds)));
-  return std::chrono::steady_clock::now() + std::chrono::ceil<std::chrono::nanoseconds>(wait);
-}
-
 std::string describe_silence(int rank, double timeout_seconds) {
   return concat("rank ", rank, " did not answer within ", std::llround(timeout_seconds * 1000), " ms");
 }
@@ -72,16 +67,6 @@ void place_message(int rank, std::span<const std::byte> message, std::size_t siz
          size);
   require(all.size() >= (rank + 1) * size, "the result of an all-gather is too small for rank ", rank);
   std::ranges::copy(message, all.subspan(rank * size).begin());
-}
-
-Group::AllGather until_first_failure(Group::AllGather all_gather) {
-  return [all_gather = std::move(all_gather), is_out_of_step = std::make_shared<std::atomic<bool>>()](
-             std::span<const std::byte> own, std::span<std::byte> all, double timeout_seconds) {
-    if (is_out_of_step->exchange(true))
-      fail(ErrorCode::communication, "an earlier all-gather of this group never finished; make a new group");
-    all_gather(own, all, timeout_seconds);
-    *is_out_of_step = false;
-  };
 }
 
 Meeting::Meeting(Group group, double timeout_seconds)
@@ -112,3 +97,16 @@ void Meeting::together(const std::function<void()>& step) const {
 }
 
 }  // namespace garfish::detail
+
+garfish::Group garfish::Group::joined_by(AllGather all_gather, int rank, int ranks) {
+  return {rank, ranks,
+          [all_gather = std::move(all_gather), is_out_of_step = std::make_shared<std::atomic<bool>>()](
+              std::span<const std::byte> own, std::span<std::byte> all, double timeout_seconds) {
+            if (is_out_of_step->exchange(true)) {
+              detail::fail(ErrorCode::communication,
+                           "an earlier all-gather of this group never finished; make a new group");
+            }
+            all_gather(own, all, timeout_seconds);
+            *is_out_of_step = false;
+          }};
+}

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -21,15 +20,10 @@ void check_rank(int rank, int ranks);
 /// A number that no other process is likely to draw.
 std::uint64_t random_token();
 
-std::chrono::steady_clock::time_point deadline_after(double seconds);
-
 std::string describe_silence(int rank, double timeout_seconds);
 
 /// Copies a rank's message, which must have this size, to its place in the result of an all-gather.
 void place_message(int rank, std::span<const std::byte> message, std::size_t size, std::span<std::byte> all);
-
-/// Refuses all calls after one that threw, since what that one missed would be taken for their messages.
-Group::AllGather until_first_failure(Group::AllGather all_gather);
 
 /// An error that every rank has, at the same step, so that they can go on together.
 class SharedError : public Error {

@@ -15,6 +15,13 @@ namespace garfish::detail {
 struct Nccl {
   struct Communicator;
   using UniqueId = std::array<char, 128>;
+  /// `ncclConfig_t` as version 2.14 had it. Later versions give their further members defaults.
+  struct Config {
+    std::size_t size = sizeof(Config);
+    unsigned magic = 0xCAFEBEEF;
+    unsigned version = 21400;
+    int blocking = 0;
+  };
   static constexpr int success = 0;
   static constexpr int in_progress = 7;
   static constexpr int sum = 0;
@@ -32,9 +39,10 @@ struct Nccl {
   gpu::SharedLibrary library{"libnccl.so.2"};
   Entry<const char*(int)> error_string{library, "ncclGetErrorString"};
   Entry<int(UniqueId*)> get_unique_id{library, "ncclGetUniqueId"};
-  Entry<int(Communicator**, int, UniqueId, int)> init_rank{library, "ncclCommInitRank"};
+  Entry<int(Communicator**, int, UniqueId, int, Config*)> init_rank{library, "ncclCommInitRankConfig"};
   Entry<int(Communicator*, int*)> get_async_error{library, "ncclCommGetAsyncError"};
   Entry<int(Communicator*)> abort{library, "ncclCommAbort"};
+  Entry<int(Communicator*)> finalize{library, "ncclCommFinalize"};
   Entry<int(Communicator*)> destroy{library, "ncclCommDestroy"};
   Entry<int(const void*, void*, std::size_t, int, int, Communicator*, Stream)> all_reduce{library,
                                                                                           "ncclAllReduce"};

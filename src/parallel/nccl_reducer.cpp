@@ -3,6 +3,7 @@
 #include "core/sizes.hpp"
 #include "cuda/runtime.hpp"
 #include "parallel/reducer.hpp"
+#include "parallel/waiting.hpp"
 #include "parallel/watched_nccl.hpp"
 #include "weights/fields.hpp"
 
@@ -50,8 +51,11 @@ class NcclReducer final : public Reducer {
       gpu::load_progress_mark();
     });
     id = meeting.gather(id).front();
-    meeting.together(
-        [&] { nccl_ = std::make_unique<WatchedNccl>(id, meeting.rank(), meeting.ranks(), request.options); });
+    const Matrix scratch(staging_.get(), DType::bf16, {request.max_tokens, request.max_outputs},
+                         request.device);
+    meeting.together([&] {
+      nccl_ = std::make_unique<WatchedNccl>(id, meeting.rank(), meeting.ranks(), request.options, scratch);
+    });
   }
 
   /// Each chunk of rows is summed on the side while the next is computed.
@@ -60,15 +64,16 @@ class NcclReducer final : public Reducer {
     const std::int64_t rows = call.y.rows;
     const std::int64_t chunks = std::clamp<std::int64_t>(rows / fewest_chunk_rows, 1, most_chunks);
     const std::int64_t chunk_rows = round_up(ceil_div(rows, chunks), chunk_row_multiple);
+    auto* const summing = chunks > 1 ? side_stream_.get() : for_nccl(call.stream);
     Call staged = call;
     staged.y = contiguous(call.y);
     for (std::int64_t first = 0; first < rows; first += chunk_rows) {
       const Call chunk = rows_of(staged, first, std::min(chunk_rows, rows - first));
       executor.run(chunk);
-      if (chunks > 1) order(call.stream, side_stream_.get());
-      nccl_->all_reduce(chunk.y.data, chunk.y, chunks > 1 ? side_stream_.get() : call.stream);
+      order(call.stream, summing);
+      nccl_->all_reduce(chunk.y.data, chunk.y, summing);
     }
-    if (chunks > 1) order(side_stream_.get(), call.stream);
+    order(summing, call.stream);
     if (!is_contiguous(call.y)) gpu::copy_matrix(staged.y, call.y, call.stream);
   }
 
@@ -76,12 +81,24 @@ class NcclReducer final : public Reducer {
     const gpu::DeviceScope scope(device_);
     const Matrix sum = contiguous(y);
     if (!is_contiguous(x)) gpu::copy_matrix(x, sum, stream);
-    nccl_->all_reduce(is_contiguous(x) ? x.data : sum.data, sum, stream);
+    order(stream, for_nccl(stream));
+    nccl_->all_reduce(is_contiguous(x) ? x.data : sum.data, sum, for_nccl(stream));
+    order(for_nccl(stream), stream);
     if (!is_contiguous(y)) gpu::copy_matrix(sum, y, stream);
   }
 
   /// NCCL compares no calls.
   void sum_nothing(const Matrix& /*y*/, Stream /*stream*/) override {}
+
+  void wait(Stream stream) override {
+    const gpu::DeviceScope scope(device_);
+    try {
+      poll_until(Deadline::max(), [stream] { return gpu::has_finished(stream); });
+    } catch (const Error& error) {
+      nccl_->give_up(error.what());
+      throw;
+    }
+  }
 
   [[nodiscard]] std::optional<std::string> fault() const override { return nccl_->fault(); }
 
@@ -91,7 +108,13 @@ class NcclReducer final : public Reducer {
     return {is_contiguous(y) ? y.data : staging_.get(), y.dtype, {y.rows, y.columns}, y.device};
   }
 
+  /// NCCL launches from a thread of its own, to which `cudaStreamPerThread` would mean another stream.
+  [[nodiscard]] Stream for_nccl(Stream stream) const {
+    return stream == cudaStreamPerThread ? side_stream_.get() : stream;
+  }
+
   void order(Stream first, Stream then) const {
+    if (first == then) return;
     gpu::check(cudaEventRecord(event_.get(), first), "record an event");
     gpu::check(cudaStreamWaitEvent(then, event_.get()), "wait for an event");
   }

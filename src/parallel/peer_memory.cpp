@@ -8,19 +8,18 @@
 
 #include "core/errors.hpp"
 #include "cuda/runtime.hpp"
+#include "files/file.hpp"
 
 namespace garfish::detail {
 namespace {
 
 using Memory = std::shared_ptr<std::byte>;
 
-/// How another rank finds some memory.
+/// Where a rank and its memory are.
 struct Address {
   std::array<char, 40> node;
+  std::array<char, 16> bus;  ///< Of its GPU, which other processes may know by another number.
   std::uint64_t token;
-  int device;
-  cudaError_t export_status;
-  cudaIpcMemHandle_t handle;
 };
 
 /// Memory that ranks of this process offer, under random tokens. A rank that finds a peer's token here is a
@@ -53,14 +52,26 @@ Address offer(int device, const Memory& memory) {
   Address address{};
   // Containers of one node have host names of their own, but share this.
   std::ifstream("/proc/sys/kernel/random/boot_id").read(address.node.data(), std::ssize(address.node));
+  gpu::check(cudaDeviceGetPCIBusId(address.bus.data(), static_cast<int>(address.bus.size()), device),
+             "query the GPU");
   address.token = offers().add(memory);
-  address.device = device;
-  address.export_status = cudaIpcGetMemHandle(&address.handle, memory.get());
-  if (address.export_status != cudaSuccess) cudaGetLastError();  // Threads can do without.
   return address;
 }
 
-void enable_access(int peer_device) {
+/// Ranks poll words that other GPUs are writing. CUDA promises that such a word arrives whole only over a
+/// link with native atomics, which NVLink has and PCIe usually lacks.
+void connect_gpus(int device, int rank, const Address& peer, bool is_thread) {
+  int peer_device = 0;
+  if (cudaDeviceGetByPCIBusId(&peer_device, peer.bus.data()) != cudaSuccess) {
+    cudaGetLastError();
+    fail(ErrorCode::unavailable, "the GPU of rank ", rank, " is hidden; list it in CUDA_VISIBLE_DEVICES");
+  }
+  int has_atomics = 0;
+  gpu::check(
+      cudaDeviceGetP2PAttribute(&has_atomics, cudaDevP2PAttrNativeAtomicSupported, device, peer_device),
+      concat("query the link to rank ", rank));
+  if (has_atomics == 0) fail(ErrorCode::unavailable, "the link to rank ", rank, " has no native atomics");
+  if (!is_thread) return;  // Mapping the memory of another process enables the access.
   const cudaError_t status = cudaDeviceEnablePeerAccess(peer_device, 0);
   if (status == cudaErrorPeerAccessAlreadyEnabled) {
     cudaGetLastError();
@@ -69,32 +80,41 @@ void enable_access(int peer_device) {
   }
 }
 
-Memory reach(const Address& own, int rank, const Address& address) {
-  if (Memory memory = offers().find(address.token)) {
-    if (address.device != own.device) enable_access(address.device);
-    return memory;
-  }
-  if (address.node != own.node) fail(ErrorCode::unavailable, "rank ", rank, " is on another node");
-  const std::string action = concat("map the memory of rank ", rank);
-  gpu::check(address.export_status, action);
-  void* mapped = nullptr;
-  gpu::check(cudaIpcOpenMemHandle(&mapped, address.handle, cudaIpcMemLazyEnablePeerAccess), action);
-  return {static_cast<std::byte*>(mapped), [device = own.device](std::byte* bytes) {
-            gpu::release_on(device, [bytes] { cudaIpcCloseMemHandle(bytes); });
-          }};
-}
-
 }  // namespace
 
-std::vector<Memory> share_memory(const Meeting& meeting, int device, const Memory& own) {
+PeerMemory::PeerMemory(const Meeting& meeting, int device, const Memory& own) {
   const gpu::DeviceScope scope(device);
-  const std::vector<Address> addresses = meeting.gather(offer(device, own));
-  std::vector<Memory> memories;
+  Address here{};
+  meeting.together([&] { here = offer(device, own); });
+  const std::vector<Address> addresses = meeting.gather(here);
+  std::vector<int> in_other_processes;
   meeting.together([&] {
-    for (int rank = 0; rank < meeting.ranks(); ++rank)
-      memories.push_back(reach(addresses[meeting.rank()], rank, addresses[rank]));
+    for (int rank = 0; rank < meeting.ranks(); ++rank) {
+      const Address& there = addresses[rank];
+      const bool is_thread = memories_.emplace_back(offers().find(there.token)) != nullptr;
+      if (!is_thread) in_other_processes.push_back(rank);
+      if (there.node != here.node) fail(ErrorCode::unavailable, "rank ", rank, " is on another node");
+      if (there.bus != here.bus) connect_gpus(device, rank, there, is_thread);
+    }
   });
-  return memories;
+  if (in_other_processes.empty()) return;  // Then that is so on every rank.
+
+  meeting.together([&] { loan_ = std::make_unique<Loan>(device, own, in_other_processes); });
+  const std::vector<LoanTerms> terms = meeting.gather(loan_->terms());
+  try {
+    meeting.together([&] {
+      for (const int rank : in_other_processes) {
+        memories_[rank] = concerning(concat("the memory of rank ", rank),
+                                     [&] { return borrow(device, meeting.rank(), terms[rank]); });
+      }
+    });
+  } catch (const SharedError&) {
+    // A rank that never mapped the memory sends no receipt, so the ranks agree here that all is given back.
+    memories_.clear();
+    meeting.wait_for_all();
+    loan_->forgive();
+    throw;
+  }
 }
 
 }  // namespace garfish::detail

@@ -10,6 +10,7 @@
 #include "parallel/peer_memory.hpp"
 #include "parallel/reducer.hpp"
 #include "parallel/signature.hpp"
+#include "parallel/waiting.hpp"
 
 namespace garfish::detail {
 namespace {
@@ -19,6 +20,7 @@ using gpu::Packet;
 
 /// Just below the wrap, so that every communicator crosses it in its first calls and not after days.
 constexpr std::uint32_t first_epoch = 0xFFFFFFFA;
+constexpr std::uint32_t has_failed = 1;
 
 int slice_columns(std::int64_t columns, int slices) {
   return static_cast<int>(round_up(ceil_div(columns, slices), tile_channels));
@@ -65,9 +67,10 @@ class PeerReducer final : public Reducer {
       backend.fill(tickets_.get(), 0, sizeof(std::uint32_t), nullptr);
       backend.synchronize(nullptr);
       gpu::load_reduction();
+      side_stream_ = gpu::make_stream();
     });
     choose_blocks(static_cast<int>(std::ranges::count(meeting.gather(context), context)));
-    memories_ = share_memory(meeting, request.device.index(), own);
+    memories_ = std::make_unique<PeerMemory>(meeting, request.device.index(), own);
   }
 
   void forward(const Executor& executor, const Call& call) override {
@@ -102,7 +105,21 @@ class PeerReducer final : public Reducer {
     reduce(exchange, nothing, nothing, true, stream);
   }
 
+  void wait(Stream stream) override {
+    const gpu::DeviceScope scope(request_.device.index());
+    try {
+      poll_until(Deadline::max(), [stream] { return gpu::has_finished(stream); });
+    } catch (const Error&) {
+      was_abandoned_ = true;
+      // A kernel that waits for other ranks keeps reading this word, and gives up once it is set.
+      cudaMemcpyAsync(&mailbox_of(rank_).failed, &has_failed, sizeof has_failed, cudaMemcpyHostToDevice,
+                      side_stream_.get());
+      throw;
+    }
+  }
+
   [[nodiscard]] std::optional<std::string> fault() const override {
+    if (was_abandoned_) return "this rank gave up a wait for the others";
     switch (std::atomic_ref(fault_->kind).load(std::memory_order_acquire)) {
       case gpu::FaultKind::time_out: return describe_silence(fault_->rank, request_.options.timeout_seconds);
       case gpu::FaultKind::disagreement:
@@ -113,6 +130,10 @@ class PeerReducer final : public Reducer {
   }
 
  private:
+  [[nodiscard]] gpu::Mailbox& mailbox_of(int rank) const {
+    return *reinterpret_cast<gpu::Mailbox*>(memories_->of(rank));
+  }
+
   void examine_gpu() {
     if (!request_.options.peer_memory) fail(ErrorCode::unavailable, "it is switched off");
     if (ranks_ > gpu::max_peer_ranks)
@@ -194,8 +215,7 @@ class PeerReducer final : public Reducer {
                       .slice_packets = slice_packets(y.rows, y.columns, slices),
                       .half_packets = half_packets_,
                       .signature = signature_of(y, slices > 1)};
-    for (int rank = 0; rank < ranks_; ++rank)
-      exchange.mailboxes[rank] = reinterpret_cast<gpu::Mailbox*>(memories_[rank].get());
+    for (int rank = 0; rank < ranks_; ++rank) exchange.mailboxes[rank] = &mailbox_of(rank);
     return exchange;
   }
 
@@ -238,7 +258,9 @@ class PeerReducer final : public Reducer {
   gpu::MulticastSlots multicast_;
   gpu::Pinned<gpu::Fault> fault_;
   std::shared_ptr<std::byte> tickets_;
-  std::vector<std::shared_ptr<std::byte>> memories_;
+  gpu::OwnedStream side_stream_;
+  std::atomic<bool> was_abandoned_ = false;
+  std::unique_ptr<PeerMemory> memories_;
 };
 
 }  // namespace

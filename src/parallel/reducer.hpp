@@ -24,6 +24,8 @@ class Reducer {
   virtual void all_reduce(const ConstMatrix& x, const Matrix& y, Stream stream) = 0;
   /// Checks that the other ranks have nothing either. Their sum would otherwise meet this rank's next call.
   virtual void sum_nothing(const Matrix& y, Stream stream) = 0;
+  /// Waits for the work on `stream`. An interrupt makes the reducer fail, and so ends its waits on the GPU.
+  virtual void wait(Stream stream) = 0;
   /// What went wrong in a call that has run. Any thread may ask.
   [[nodiscard]] virtual std::optional<std::string> fault() const = 0;
 };

@@ -37,7 +37,7 @@ void test_rows(Reducer& reducer, const Meeting& meeting, const Backend& backend,
   meeting.together([&] {
     const Matrix matrix(memory.get(), dtype, {rows, columns}, request.device);
     reducer.all_reduce(matrix, matrix, stream.get());
-    backend.synchronize(stream.get());
+    reducer.wait(stream.get());
     if (const auto fault = reducer.fault()) fail(ErrorCode::communication, "the self-test failed: ", *fault);
   });
   meeting.together([&] {

@@ -8,6 +8,7 @@
 #include "core/errors.hpp"
 #include "garfish/group.hpp"
 #include "parallel/meeting.hpp"
+#include "parallel/waiting.hpp"
 
 namespace garfish {
 namespace detail {
@@ -49,11 +50,17 @@ class Seat {
     auto& unread = room_->members[rank_].unread;
     for (int writer = 0; writer < std::ssize(room_->members); ++writer) {
       auto next = unread.end();
-      const bool is_settled = room_->changed.wait_until(lock, deadline, [&] {
+      const auto is_settled = [&] {
         next = std::ranges::find(unread, writer, &std::pair<int, Message>::first);
         return next != unread.end() || room_->members[writer].has_left;
-      });
-      if (!is_settled) fail(ErrorCode::communication, describe_silence(writer, timeout_seconds));
+      };
+      while (!room_->changed.wait_for(lock, interrupt_interval, is_settled)) {
+        if (std::chrono::steady_clock::now() > deadline)
+          fail(ErrorCode::communication, describe_silence(writer, timeout_seconds));
+        lock.unlock();
+        heed_interrupts();
+        lock.lock();
+      }
       if (next == unread.end()) fail(ErrorCode::communication, "rank ", writer, " has left the group");
       place_message(writer, *next->second, own.size(), all);
       unread.erase(next);
@@ -75,9 +82,8 @@ std::vector<Group> Group::of_threads(int ranks) {
   std::vector<Group> groups;
   groups.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    groups.push_back({rank, ranks,
-                      detail::until_first_failure(std::bind_front(
-                          &detail::Seat::all_gather, std::make_shared<detail::Seat>(room, rank)))});
+    groups.push_back(joined_by(
+        std::bind_front(&detail::Seat::all_gather, std::make_shared<detail::Seat>(room, rank)), rank, ranks));
   }
   return groups;
 }

@@ -1,94 +1,143 @@
 #include "parallel/watched_nccl.hpp"
 
+#include <atomic>
 #include <chrono>
 #include <cmath>
-#include <future>
-#include <memory>
 #include <utility>
 
-#include "parallel/meeting.hpp"
+#include "parallel/waiting.hpp"
 
 namespace garfish::detail {
 namespace {
 
-/// The status of a call of NCCL's that waits for other ranks without a limit. If it outlasts the time-out, it
-/// is left behind on a thread of its own.
-std::optional<int> status_within(double timeout_seconds, std::function<int()> call) {
-  std::packaged_task<int()> task(std::move(call));
-  std::future<int> status = task.get_future();
-  std::thread(std::move(task)).detach();
-  if (status.wait_until(deadline_after(timeout_seconds)) == std::future_status::timeout) return std::nullopt;
-  return status.get();
+[[noreturn]] void fail_late(std::string_view action, double timeout_seconds) {
+  fail(ErrorCode::communication, "NCCL did not ", action, " within ", std::llround(timeout_seconds * 1000),
+       " ms");
 }
 
 }  // namespace
 
-WatchedNccl::WatchedNccl(const Nccl::UniqueId& id, int rank, int ranks, const CommunicatorOptions& options)
+WatchedNccl::WatchedNccl(const Nccl::UniqueId& id, int rank, int ranks, const CommunicatorOptions& options,
+                         const Matrix& scratch)
     : timeout_seconds_(options.timeout_seconds) {
-  const auto made = std::make_shared<Nccl::Communicator*>();
-  const std::optional<int> status =
-      status_within(options.setup_timeout_seconds, [=, context = gpu::current_context()] {
-        gpu::check(GARFISH_DRIVER_FUNCTION(cuCtxSetCurrent)(context), "select the GPU");
-        return nccl().init_rank(made.get(), ranks, id, rank);
-      });
-  if (!status) fail(ErrorCode::communication, "NCCL did not start before the time-out");
-  nccl().check(*status, "start");
-  communicator_ = *made;
+  Nccl::Config config;
+  try {
+    complete("start", options.setup_timeout_seconds,
+             [&] { return nccl().init_rank(&communicator_, ranks, id, rank, &config); });
+    connect_every_size(scratch, options.setup_timeout_seconds);
+  } catch (const Error&) {
+    nccl().abort(take());
+    throw;
+  }
   watcher_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): `nccl` has been loaded.
 WatchedNccl::~WatchedNccl() {
   watcher_ = {};
-  if (progress_->failed != 0) return;
-  if (!status_within(timeout_seconds_, [ended = communicator_] { return nccl().destroy(ended); }))
-    warn("NCCL did not shut down before the time-out; a rank has died, or a graph still holds its calls");
+  if (fault()) {
+    nccl().abort(take());
+    return;
+  }
+  // This wait heeds no interrupts, since a destructor could not pass one on.
+  const Deadline deadline = deadline_after(timeout_seconds_);
+  nccl().finalize(communicator_);
+  while (status() == Nccl::in_progress && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  if (status() == Nccl::success) {
+    nccl().destroy(take());
+    return;
+  }
+  warn("NCCL did not shut down in good order; a rank has died, or a graph still holds its calls");
+  std::thread([left = take()] { nccl().abort(left); }).detach();  // It would wait for such a graph.
 }
 
 void WatchedNccl::all_reduce(const void* x, const Matrix& y, Stream stream) {
   gpu::mark_progress(progress_.get(), {}, stream);
-  int status = Nccl::success;
-  if (const std::scoped_lock lock(in_use_); !fault()) {
-    status =
-        nccl().all_reduce(x, y.data, static_cast<std::size_t>(y.rows * y.columns),
-                          y.dtype == DType::f16 ? Nccl::f16 : Nccl::bf16, Nccl::sum, communicator_, stream);
+  try {
+    enqueue_sum(x, y, stream, timeout_seconds_);
+  } catch (const Error& error) {
+    give_up(error.what());
+    gpu::mark_progress(progress_.get(), y, stream);
+    throw;
   }
   gpu::mark_progress(progress_.get(), y, stream);
-  nccl().check(status, "sum");
+}
+
+void WatchedNccl::give_up(std::string reason) {
+  std::call_once(first_fault_, [&] {
+    fault_ = std::move(reason);
+    std::atomic_ref(progress_->failed).store(1);
+  });
 }
 
 std::optional<std::string> WatchedNccl::fault() const {
   return std::atomic_ref(progress_->failed).load() != 0 ? std::optional(fault_) : std::nullopt;
 }
 
+void WatchedNccl::complete(std::string_view action, double timeout_seconds,
+                           const std::function<int()>& call) {
+  int result = Nccl::success;
+  if (const std::scoped_lock lock(mutex_); !fault()) result = call();
+  const auto is_done = [&] {
+    if (result == Nccl::in_progress) result = status();
+    return result != Nccl::in_progress;
+  };
+  if (!poll_until(deadline_after(timeout_seconds), is_done)) fail_late(action, timeout_seconds);
+  if (const auto reason = fault()) fail(ErrorCode::communication, *reason);
+  nccl().check(result, action);
+}
+
+int WatchedNccl::status() {
+  const std::scoped_lock lock(mutex_);
+  int latest = Nccl::success;
+  const int result = communicator_ != nullptr ? nccl().get_async_error(communicator_, &latest) : latest;
+  return result != Nccl::success ? result : latest;
+}
+
+void WatchedNccl::enqueue_sum(const void* x, const Matrix& y, Stream stream, double timeout_seconds) {
+  complete("sum", timeout_seconds, [&] {
+    return nccl().all_reduce(x, y.data, static_cast<std::size_t>(y.rows * y.columns),
+                             y.dtype == DType::f16 ? Nccl::f16 : Nccl::bf16, Nccl::sum, communicator_,
+                             stream);
+  });
+}
+
+/// NCCL chooses an algorithm by the size of a sum, and connects the ranks for it on first use, which
+/// allocates and waits. Small steps through all sizes leave none of that to later calls.
+void WatchedNccl::connect_every_size(Matrix scratch, double timeout_seconds) {
+  const gpu::OwnedStream stream = gpu::make_stream();
+  scratch.columns *= std::exchange(scratch.rows, 1);
+  for (; scratch.columns > 0; scratch.columns = scratch.columns * 3 / 4) {
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      scratch.dtype = dtype;
+      enqueue_sum(scratch.data, scratch, stream.get(), timeout_seconds);
+    }
+  }
+  if (!poll_until(deadline_after(timeout_seconds), [&] { return gpu::has_finished(stream.get()); }))
+    fail_late("connect the ranks", timeout_seconds);
+}
+
 void WatchedNccl::watch(const std::stop_token& stop) {
   constexpr std::chrono::milliseconds interval(10);
   std::uint32_t seen_marks = 0;
-  auto deadline = deadline_after(timeout_seconds_);
-  for (; !stop.stop_requested(); std::this_thread::sleep_for(interval)) {
+  Deadline deadline = deadline_after(timeout_seconds_);
+  for (; !stop.stop_requested() && !fault(); std::this_thread::sleep_for(interval)) {
     const std::uint32_t marks = std::atomic_ref(progress_->marks).load();
     if (std::exchange(seen_marks, marks) != marks) deadline = deadline_after(timeout_seconds_);
     if (marks % 2 == 0) continue;
-
-    int status = Nccl::success;
-    nccl().get_async_error(communicator_, &status);
-    if (status != Nccl::success && status != Nccl::in_progress) {
-      abort(concat("NCCL failed: ", nccl().error_string(status)));
-      return;
-    }
-    if (std::chrono::steady_clock::now() > deadline) {
-      abort(concat("a sum over NCCL did not finish within ", std::llround(timeout_seconds_ * 1000), " ms"));
-      return;
+    if (const int latest = status(); latest != Nccl::success && latest != Nccl::in_progress) {
+      give_up(concat("NCCL failed: ", nccl().error_string(latest)));
+    } else if (std::chrono::steady_clock::now() > deadline) {
+      give_up(concat("a sum over NCCL did not finish within ", std::llround(timeout_seconds_ * 1000), " ms"));
     }
   }
+  if (fault()) nccl().abort(take());
 }
 
-void WatchedNccl::abort(std::string reason) {
-  fault_ = std::move(reason);
-  std::atomic_ref(progress_->failed).store(1);
-  // No call starts from here on. One that is under way gets time to return; if it is stuck behind the
-  // collective that failed, only aborting frees it.
-  if (in_use_.try_lock_for(std::chrono::seconds(1))) in_use_.unlock();
-  nccl().abort(communicator_);
+Nccl::Communicator* WatchedNccl::take() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(communicator_, nullptr);
 }
 
 }  // namespace garfish::detail

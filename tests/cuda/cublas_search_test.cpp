@@ -142,6 +142,36 @@ TEST_F(GpuSearch, NoNameRestoresAnAlgorithmThatLosesBits) {
   EXPECT_EQ(restore({Scheme::parse("f32"), 1024, 1024, DType::f32}, 1024, tf32_names.front()), nullptr);
 }
 
+/// 4104 inputs in 16 parts are 4 stages each, and 8 are left over.
+TEST_F(GpuSearch, NoNameRestoresASplitThatSumsWrongly) {
+  const auto with_split = [](int split) {
+    return detail::concat(
+        "cuBLASLt algorithm 66, tile 18, stages 35, cluster 2, inner 0, option 0, swizzle 0, split ", split,
+        ", reduction 2");
+  };
+  const LayerSpec spec{Scheme::parse("bf16"), 264, 4104};
+  EXPECT_EQ(restore(spec, 64, with_split(16)), nullptr);
+  expect_found_tactics_right(spec, {64, 1, 17});
+}
+
+TEST(CublasSplits, AreRefusedJustWhereWholeStagesLeaveARemainder) {
+  using detail::gpu::splits_wrongly;
+  EXPECT_TRUE(splits_wrongly(66, 16, 4104));
+  EXPECT_TRUE(splits_wrongly(66, -2, 4104));
+  EXPECT_FALSE(splits_wrongly(21, 16, 4104));
+  for (const int split : {-2, 0, 1, 3, 16}) EXPECT_FALSE(splits_wrongly(66, split, 4096)) << split;
+}
+
+/// cuBLASLt's heuristic is asked only about some of these, and about no stride of theirs.
+TEST_F(GpuSearch, TheChoicesMadeWithALayerServeEveryCall) {
+  for (const LayerSpec& spec : dense_schemes(72, 264)) {
+    const Weights weights = random_weights(spec);
+    const Linear layer(weights, spec.activation_dtype, gpu, {.portable = true});
+    for (const std::int64_t tokens : {1, 3, 17, 129, 1025, 70'001})
+      EXPECT_TRUE(passed(verify(layer, weights, tokens))) << describe(spec) << ", " << tokens << " rows";
+  }
+}
+
 TEST(CublasSettingWords, AreReadBackOnlyAsTheyAreWritten) {
   for (const std::string split : {"1, reduction 0", "12, reduction 2", "-2, reduction 0"}) {
     const std::string words =

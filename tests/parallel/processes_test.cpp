@@ -8,6 +8,7 @@
 #include <array>
 #include <csignal>
 #include <cstdlib>
+#include <optional>
 
 #include "garfish/shard.hpp"
 #include "parallel/ranks.hpp"
@@ -127,13 +128,55 @@ void outlive_other_rank(const Rank& rank, const Communicator& communicator, cons
               refuses(ErrorCode::communication, "the communicator has failed"));
 }
 
+/// Ranks end their communicators in turn, each while the other is still using its own.
+void expect_memory_back([[maybe_unused]] const Rank& rank) {
+#if GARFISH_WITH_CUDA
+  const auto free_bytes = [&] {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    rank.together([](Stream /*stream*/) {});
+    detail::gpu::check(cudaMemGetInfo(&free, &total), "query the GPU");
+    rank.wait_for_all();
+    return static_cast<std::int64_t>(free);
+  };
+  constexpr std::int64_t mailbox_bytes = std::int64_t{256} << 20;
+  static_cast<void>(rank.connect(1, 64));
+  const std::int64_t before = free_bytes();
+  for (const int first : {0, 1}) {
+    std::optional communicator(rank.connect(4096, 8192));
+    if (rank.index() == first) communicator.reset();
+    rank.wait_for_all();
+  }
+  static_cast<void>(rank.connect(1, 64));
+  EXPECT_LT(before - free_bytes(), mailbox_bytes / 2);
+#endif
+}
+
+/// NCCL launches from another thread, whose default stream is not this one's. It also ends in good order
+/// here.
+void expect_sum_on_own_default_stream([[maybe_unused]] const Rank& rank,
+                                      [[maybe_unused]] const CommunicatorOptions& options) {
+#if GARFISH_WITH_CUDA
+  const Communicator communicator = rank.connect(64, 64, options);
+  const Tensor x = Tensor::random(DType::bf16, 64, 64, rank.device());
+  const Tensor y(DType::bf16, 64, 64, rank.device());
+  const std::vector<float> expected = rank.sum_of(x.view());
+  communicator.all_reduce(x.view(), y.view(), cudaStreamPerThread);
+  convert(y.view(), x.view(), cudaStreamPerThread);
+  communicator.wait(cudaStreamPerThread);
+  EXPECT_TRUE(are_identical(values_of(x.view()), expected));
+#endif
+}
+
 TEST_P(Processes, SumAndOutliveOneThatIsKilled) {
   on_processes([](const Rank& rank) {
     const Weights part =
         shard(random_weights({Scheme::parse("w4a8"), 64, 512}), Axis::inputs, rank.index(), 2);
     const Linear layer(part, DType::bf16, rank.device());
+    const bool peer_memory = GetParam() != Transport::nccl || rank.index() == 0;
+    if (GetParam() == Transport::peer_memory) expect_memory_back(rank);
+    if (GetParam() == Transport::nccl) expect_sum_on_own_default_stream(rank, {.peer_memory = peer_memory});
     {
-      const bool peer_memory = GetParam() != Transport::nccl || rank.index() == 0;
       const Communicator communicator = rank.connect(
           1100, 64,
           {.timeout_seconds = GetParam() == Transport::peer_memory ? 1.0 : 3.0, .peer_memory = peer_memory});

@@ -1,8 +1,5 @@
 #include "cuda/cublas/product.hpp"
 
-#include <algorithm>
-#include <array>
-
 #include "cuda/cublas/library.hpp"
 
 namespace garfish::detail::gpu {
@@ -20,7 +17,24 @@ cublasLtMatrixLayoutOpaque_t row_major(DType dtype, std::int64_t rows, std::int6
   return layout;
 }
 
+int setting_of(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttributes_t attribute) {
+  int value = 0;
+  std::size_t written = 0;
+  check(cublas().get_setting(&algorithm, attribute, &value, sizeof value, &written), "describe an algorithm");
+  return value;
+}
+
 }  // namespace
+
+/// NVIDIA's defect 6580689, in every cuBLAS from 12.6.3 until CUDA 13.4 Update 1: algorithm 66 is wrong if
+/// the split leaves a remainder while each part is a whole number of stages.
+bool splits_wrongly(int algorithm, int split, std::int64_t inputs) {
+  constexpr int smallest_stage = 32;  // It divides that algorithm's other stages.
+  if (algorithm != 66 || split == 0) return false;
+  // A negative split leaves the number of parts to cuBLASLt. Whole stages then leave no small remainder.
+  if (split < 0) return inputs % (2 * smallest_stage) != 0;
+  return inputs % split != 0 && inputs / split % smallest_stage == 0;
+}
 
 template <class Value>
 void CublasProduct::set(cublasLtMatmulDescAttributes_t attribute, Value value) {
@@ -96,9 +110,11 @@ std::span<cublasLtMatmulHeuristicResult_t> CublasProduct::suggest(
     prefer(operand, cublas_alignment);
   }
   int found = 0;
-  check(cublas().heuristic(handle_, &operation_, &weights_, &x_, &y_, &y_, &preference,
-                           static_cast<int>(results.size()), results.data(), &found),
-        "choose an algorithm");
+  const cublasStatus_t status =
+      cublas().heuristic(handle_, &operation_, &weights_, &x_, &y_, &y_, &preference,
+                         static_cast<int>(results.size()), results.data(), &found);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
+  check(status, "choose an algorithm");
   results = results.first(static_cast<std::size_t>(found));
   for (cublasLtMatmulHeuristicResult_t& result : results) {
     if (!follows_scales(result.algo)) give_safe_tile(result.algo);
@@ -106,23 +122,9 @@ std::span<cublasLtMatmulHeuristicResult_t> CublasProduct::suggest(
   return results;
 }
 
-cublasLtMatmulAlgo_t CublasProduct::first_choice() {
-  std::array<cublasLtMatmulHeuristicResult_t, 8> results{};
-  const auto found =
-      suggest(std::span(results).first(shape_.scaling == Scaling::blocks ? results.size() : 1));
-  const auto choice =
-      std::ranges::find_if(found, [this](const auto& result) { return follows_scales(result.algo); });
-  if (choice == found.end()) check(CUBLAS_STATUS_NOT_SUPPORTED, "choose an algorithm");
-  return choice->algo;
-}
-
 bool CublasProduct::follows_scales(const cublasLtMatmulAlgo_t& algorithm) const {
-  if (shape_.scaling != Scaling::blocks) return true;
-  int tile = 0;
-  std::size_t written = 0;
-  check(cublas().get_setting(&algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile, sizeof tile, &written),
-        "describe an algorithm");
-  return tile == safe_block_tile;
+  return shape_.scaling != Scaling::blocks ||
+         setting_of(algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID) == safe_block_tile;
 }
 
 /// Each tile exists with only some custom options. The algorithm stays as it is if none fits.
@@ -144,6 +146,8 @@ void CublasProduct::give_safe_tile(cublasLtMatmulAlgo_t& algorithm) {
 bool CublasProduct::accepts(const cublasLtMatmulAlgo_t& algorithm) {
   cublasLtMatmulHeuristicResult_t result{};
   return follows_scales(algorithm) &&
+         !splits_wrongly(setting_of(algorithm, CUBLASLT_ALGO_CONFIG_ID),
+                         setting_of(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM), shape_.inputs) &&
          cublas().check_algorithm(handle_, &operation_, &weights_, &x_, &y_, &y_, &algorithm, &result) ==
              CUBLAS_STATUS_SUCCESS &&
          result.workspaceSize <= shape_.workspace_size;

@@ -2,6 +2,7 @@
 
 #include <cublasLt.h>
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -12,6 +13,8 @@ namespace garfish::detail::gpu {
 
 /// Of every operand's address, and of its rows.
 inline constexpr std::uint32_t cublas_alignment = 16;
+
+inline constexpr std::int64_t block_scaling_token_multiple = 4;
 
 /// How FP8 operands are scaled.
 enum class Scaling {
@@ -37,7 +40,12 @@ struct DenseShape {
   std::int64_t weights_stride;
   std::int64_t y_stride;
   std::size_t workspace_size;
+
+  auto operator<=>(const DenseShape&) const = default;
 };
+
+/// Whether cuBLASLt is known to sum wrongly when this algorithm splits so many inputs into so many parts.
+bool splits_wrongly(int algorithm, int split, std::int64_t inputs);
 
 struct DenseOperands {
   const void* x;
@@ -58,6 +66,8 @@ class CublasProduct {
  public:
   CublasProduct(cublasLtHandle_t handle, const DenseShape& shape);
 
+  [[nodiscard]] std::int64_t tokens() const { return shape_.tokens; }
+
   static cudaDataType data_type(DType dtype);
   static cublasComputeType_t compute_type(const DenseShape& shape);
   /// A mask of the ways to add up a split that keep to f32. Each of them has a fixed order.
@@ -65,10 +75,10 @@ class CublasProduct {
   /// The implementation flags of algorithms that keep fewer bits than the shape asks for.
   static std::uint64_t inexact_numerics(const DenseShape& shape);
 
-  /// Fills the start of `results` with the heuristic's choices, the best first, and returns that part.
+  /// Fills the start of `results` with the heuristic's choices, the best first, and returns that part. Only
+  /// those that `accepts` passes may run.
   std::span<cublasLtMatmulHeuristicResult_t> suggest(std::span<cublasLtMatmulHeuristicResult_t> results);
-  cublasLtMatmulAlgo_t first_choice();
-  /// Whether the algorithm can run this shape within its workspace.
+  /// Whether the algorithm can run this shape within its workspace, and meets no known defect there.
   bool accepts(const cublasLtMatmulAlgo_t& algorithm);
   void enqueue(const cublasLtMatmulAlgo_t& algorithm, const DenseOperands& operands, Stream stream);
 

@@ -85,15 +85,20 @@ class TileWriter {
   /// Stores consecutive octets.
   template <int Octets>
   __device__ __forceinline__ void store(int first_octet, const SumFragment (&sums)[Octets]) const {
-    if (y_.takes_pairs) {
+    if (y_.exchange.ranks != 0) {
       Receivers receivers = receivers_;
 #pragma unroll 1
       do {
         for_each_token(receivers.data(), first_octet, sums,
                        [this](int token, std::uint16_t* address, std::uint32_t pair) {
-                         store_if(token < even_tokens_, reinterpret_cast<std::uint32_t*>(address), pair);
+                         post_if(token < even_tokens_, reinterpret_cast<std::uint32_t*>(address), pair);
                        });
       } while (Octets <= most_broadcast_tokens / octet_tokens && receivers.advance());
+    } else if (y_.takes_pairs) {
+      for_each_token(y_.data, first_octet, sums,
+                     [this](int token, std::uint16_t* address, std::uint32_t pair) {
+                       store_if(token < even_tokens_, reinterpret_cast<std::uint32_t*>(address), pair);
+                     });
     } else {
       for_each_token(y_.data, first_octet, sums,
                      [this](int token, std::uint16_t* address, std::uint32_t pair) {

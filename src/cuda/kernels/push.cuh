@@ -23,11 +23,11 @@ __device__ __forceinline__ void begin_push(const Exchange& exchange, const Share
   if (blockIdx.x == 0 && !failed) send_signature(exchange, epoch, static_cast<int>(threadIdx.x));
 }
 
-/// Goes through the places that get a tile: y, the inbox of the rank that sums it, or those of all ranks.
+/// Goes through the inboxes that get a tile: that of the rank that sums it, or those of all ranks.
 class Receivers {
  public:
   __device__ __forceinline__ Receivers(const Destination& y, const SharedMemory& shared, int channel)
-      : exchange_(y.exchange), data_(y.data), rank_(exchange_.rank) {
+      : exchange_(y.exchange), rank_(exchange_.rank) {
     if (exchange_.ranks == 0) return;
     half_ = shared.barriers().inbox_half;
     if (exchange_.slices == 1) {
@@ -58,7 +58,7 @@ class Receivers {
   }
 
   const Exchange& exchange_;
-  std::uint16_t* data_;
+  std::uint16_t* data_ = nullptr;
   int rank_;
   int half_ = 0;
   int left_ = 0;

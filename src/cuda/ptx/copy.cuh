@@ -34,6 +34,12 @@ __device__ __forceinline__ void store_if(bool condition, std::uint16_t* to, std:
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(to), "h"(value),
                "r"(static_cast<int>(condition)));
 }
+
+/// For a word that another GPU is polling. With a plain store that would be a data race.
+__device__ __forceinline__ void post_if(bool condition, std::uint32_t* to, std::uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.relaxed.sys.global.b32 [%0], %1; }" ::"l"(to),
+               "r"(value), "r"(static_cast<int>(condition)));
+}
 // NOLINTEND(readability-non-const-parameter)
 
 /// Arrives once this thread's `copy_16_async_if` calls so far have landed.

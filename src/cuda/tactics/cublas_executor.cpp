@@ -7,11 +7,13 @@
 namespace garfish::detail::gpu {
 namespace {
 
+static_assert(group_token_multiple == block_scaling_token_multiple);
+
 Scaling scaling_of(const LayerSpec& spec) {
   const Scheme& scheme = spec.scheme;
   const InputRounding rounding = scheme.input_rounding;
   if (scheme.weight_type != WeightType::fp8 || rounding == InputRounding::none) return Scaling::none;
-  if (rounding == InputRounding::fp8_per_group) {
+  if (has_fp8_groups(rounding)) {
     const bool has_blocks = scheme.group_size == tile_inputs && scheme.group_outputs == tile_inputs;
     return has_blocks && !spec.has_channel_scale ? Scaling::blocks : Scaling::none;
   }
@@ -40,7 +42,8 @@ CublasExecutor::CublasExecutor(const GpuProperties& gpu, const PackedLayout& lay
       layout_(layout),
       cublas_workspace_size_(cublas_workspace_size),
       scaling_(scaling_of(layout.spec)),
-      input_stage_(gpu, layout, input_form(scaling_)) {}
+      input_stage_(gpu, layout, input_form(scaling_)),
+      choices_(CublasChoices::of(handle_, shape(1))) {}
 
 void CublasExecutor::search(std::int64_t tokens, Contest& contest) const {
   const CublasSettings settings(handle_, shape(tokens));
@@ -121,8 +124,12 @@ void CublasExecutor::run(const Call& call) const {
   product_shape.has_device_alpha = call.device_alpha != nullptr;
   product_shape.x_stride = input.x.row_stride;
   if (y.rows > 1) product_shape.y_stride = y.row_stride;
+  // NVIDIA's defect CUB-10409: on Blackwell, cuBLASLt reads alpha before it waits for the kernel ahead of it.
+  // It cannot overlap a memset, so one that touches a byte of y makes it start later.
+  if (call.device_alpha != nullptr && gpu_.capability >= 100)
+    check(cudaMemsetAsync(y.data, 0, 1, call.stream), "fill memory");
   CublasProduct product(handle_, product_shape);
-  product.enqueue(algorithm_ && product.accepts(*algorithm_) ? *algorithm_ : product.first_choice(),
+  product.enqueue(algorithm_ && product.accepts(*algorithm_) ? *algorithm_ : choices_.best_for(product),
                   {.x = input.x.data,
                    .weights = call.packed,
                    .bias = call.packed + layout_.cublas_bias_offset,

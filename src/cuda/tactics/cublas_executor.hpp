@@ -4,7 +4,7 @@
 #include <string>
 
 #include "backend/backend.hpp"
-#include "cuda/cublas/product.hpp"
+#include "cuda/cublas/choices.hpp"
 #include "cuda/input/input_stage.hpp"
 #include "cuda/runtime.hpp"
 #include "tuning/exploration.hpp"
@@ -15,7 +15,7 @@ namespace garfish::detail::gpu {
 /// so every algorithm sees the alignment that it was chosen for.
 class CublasExecutor final : public Executor {
  public:
-  /// Takes the heuristic's first choice for each call. `gpu` outlives the executor.
+  /// Runs the heuristic's choices. `gpu` outlives the executor.
   CublasExecutor(const GpuProperties& gpu, const PackedLayout& layout, std::size_t cublas_workspace_size);
 
   /// Whether cuBLASLt computes just what the layer's scheme says.
@@ -45,8 +45,9 @@ class CublasExecutor final : public Executor {
   std::size_t cublas_workspace_size_;
   Scaling scaling_;
   InputStage input_stage_;
+  const CublasChoices& choices_;
   std::string name_{heuristic_tactic};
-  /// Checked against each call's shape; the heuristic serves those that it cannot run.
+  /// Checked against each call's shape; `choices_` serves those that it cannot run.
   std::optional<cublasLtMatmulAlgo_t> algorithm_;
 };
 

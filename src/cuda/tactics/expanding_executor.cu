@@ -1,7 +1,6 @@
 #include "cuda/tactics/expanding_executor.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "core/elements.hpp"
 #include "core/sizes.hpp"
@@ -48,15 +47,11 @@ ExpandingExecutor::ExpandingExecutor(const GpuProperties& gpu, const PackedLayou
       layout_(layout),
       expand_(expand.function),
       input_stage_(gpu, layout),
-      chunk_tiles_(count_chunk_tiles(layout)) {
+      chunk_tiles_(count_chunk_tiles(layout)),
+      // An odd multiple of 8 is the least aligned stride that the input stage lets through.
+      choices_(CublasChoices::of(
+          handle_, shape(1, chunk_tiles_ * tile_channels, round_up(layout.positions(), 16) + 8))) {
   load_kernel(reinterpret_cast<const void*>(&finish_kernel));
-  // An odd multiple of 8 is the least aligned stride that the input stage lets through.
-  const std::int64_t x_stride = round_up(layout.positions(), 16) + 8;
-  for (std::size_t index = 0; index < algorithms_.size(); ++index) {
-    algorithms_[index] =
-        CublasProduct(handle_, shape(std::int64_t{1} << index, chunk_tiles_ * tile_channels, x_stride))
-            .first_choice();
-  }
 }
 
 DenseShape ExpandingExecutor::shape(std::int64_t tokens, std::int64_t channels, std::int64_t x_stride) const {
@@ -105,13 +100,13 @@ void ExpandingExecutor::run(const Call& call) const {
     for (std::int64_t token = 0; token < x.rows; token += chunk_tokens) {
       const std::int64_t tokens = std::min(chunk_tokens, x.rows - token);
       const DenseShape product = shape(tokens, tiles * tile_channels, x.row_stride);
-      CublasProduct(handle_, product)
-          .enqueue(algorithms_[std::bit_width(static_cast<std::uint64_t>(tokens - 1))],
-                   {.x = static_cast<const std::uint16_t*>(x.data) + token * x.row_stride,
-                    .weights = dense,
-                    .y = sums,
-                    .workspace = cublas_workspace},
-                   call.stream);
+      CublasProduct chunk(handle_, product);
+      chunk.enqueue(choices_.best_for(chunk),
+                    {.x = static_cast<const std::uint16_t*>(x.data) + token * x.row_stride,
+                     .weights = dense,
+                     .y = sums,
+                     .workspace = cublas_workspace},
+                    call.stream);
 
       Matrix y = call.y;
       y.data = static_cast<std::uint16_t*>(y.data) + token * y.row_stride + channel;

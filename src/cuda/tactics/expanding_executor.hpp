@@ -1,11 +1,10 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string_view>
 
 #include "backend/executor.hpp"
-#include "cuda/cublas/product.hpp"
+#include "cuda/cublas/choices.hpp"
 #include "cuda/input/input_stage.hpp"
 #include "cuda/tactics/kernel_loader.hpp"
 
@@ -26,8 +25,7 @@ class ExpandingExecutor final : public Executor {
   void run(const Call& call) const override;
 
  private:
-  static constexpr int token_doublings = 11;
-  static constexpr std::int64_t chunk_tokens = 1 << token_doublings;
+  static constexpr std::int64_t chunk_tokens = 2048;
 
   [[nodiscard]] DenseShape shape(std::int64_t tokens, std::int64_t channels, std::int64_t x_stride) const;
   [[nodiscard]] std::size_t dense_bytes() const;
@@ -38,8 +36,7 @@ class ExpandingExecutor final : public Executor {
   const void* expand_;
   InputStage input_stage_;
   int chunk_tiles_;
-  /// Number i serves up to 2^i tokens.
-  std::array<cublasLtMatmulAlgo_t, token_doublings + 1> algorithms_{};
+  const CublasChoices& choices_;
 };
 
 }  // namespace garfish::detail::gpu

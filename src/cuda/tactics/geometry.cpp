@@ -52,8 +52,7 @@ SharedLayout lay_out_shared(const KernelTactic& tactic, const PackedLayout& layo
   const int box_bytes = box_tokens * box_row_bytes;
   // The batch kernel reads all of its tile, whatever part of it the patch has.
   const int tiles = is_decode ? patch_tiles : tactic.tile_capacity();
-  const bool has_group_scales =
-      input == InputKind::fp8 && layout.spec.scheme.input_rounding == InputRounding::fp8_per_group;
+  const bool has_group_scales = input == InputKind::fp8 && has_fp8_groups(layout.spec.scheme.input_rounding);
   const int activation_row = tile_boxes(input) * box_bytes;
   const int weight_row = tiles * layout.tile_bytes;
   const int scale_row = layout.has_tile_scales() ? tiles * tile_scale_bytes : 0;

@@ -41,7 +41,6 @@ Destination destination_of(const Call& call, const StagedInput& input) {
   if (call.exchange != nullptr) {
     destination.stride = call.exchange->slice_columns;
     destination.channels = round_up(destination.channels, tile_channels);
-    destination.takes_pairs = true;
     destination.exchange = *call.exchange;
   }
   return destination;

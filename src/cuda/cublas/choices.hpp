@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "cuda/cublas/product.hpp"
+
+namespace garfish::detail::gpu {
+
+/// What cuBLASLt's heuristic suggests for a product, with any number of tokens. It is asked when a layer is
+/// made and never in a call: it allocates and locks, and in cuBLAS 13.5.1 to 13.6 it ruins a graph's capture.
+class CublasChoices {
+ public:
+  /// The shape's tokens do not count. The result lasts as long as the process, and equal products share it.
+  static const CublasChoices& of(cublasLtHandle_t handle, DenseShape shape);
+
+  /// The best suggestion that can run this call, whose strides may differ from the shape's.
+  [[nodiscard]] const cublasLtMatmulAlgo_t& best_for(CublasProduct& product) const;
+
+ private:
+  CublasChoices(cublasLtHandle_t handle, DenseShape shape);
+
+  std::map<std::int64_t, std::vector<cublasLtMatmulAlgo_t>> by_most_tokens_;
+};
+
+}  // namespace garfish::detail::gpu
