@@ -82,7 +82,7 @@ def groupwise_node(weights: garfish.Weights, dtype: str) -> Node:
     given = {name: tensor.to(real) for name, tensor in inputs.items() if tensor is not None}
     bits = {"bias": 1, "zeros": 2, "pre_scale": 4}
     attributes = {
-        "plugin_namespace": "tensorrt_llm",
+        "plugin_namespace": "garfish",
         "quant_algo": sum(bits.get(name, 0) for name in given) + (16 if scheme.name == "w8a16" else 0),
         "group_size": scheme.group_size,
         "layout": "row_major",

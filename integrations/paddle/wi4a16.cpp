@@ -1,8 +1,13 @@
 #include <paddle/extension.h>
 
+#ifdef PADDLE_WITH_CUDA
+#include <paddle/phi/backends/gpu/gpu_info.h>
+#endif
+
 #include <algorithm>
 #include <garfish/garfish.hpp>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <tuple>
 
@@ -70,6 +75,16 @@ garfish::Device device_of(const paddle::Tensor& tensor) {
   return tensor.is_cpu() ? garfish::Device::cpu() : garfish::Device::cuda(tensor.place().GetDeviceId());
 }
 
+/// Paddle allocates on the current GPU, and gives that one's stream, wherever a tensor is. So this makes the
+/// tensor's GPU current while the result lives.
+std::shared_ptr<const void> follow([[maybe_unused]] const paddle::Tensor& tensor) {
+#ifdef PADDLE_WITH_CUDA
+  if (tensor.is_gpu())
+    return std::make_shared<phi::backends::gpu::GPUDeviceGuard>(tensor.place().GetDeviceId());
+#endif
+  return nullptr;
+}
+
 garfish::Stream stream_of(const paddle::Tensor& tensor) {
 #ifdef PADDLE_WITH_CUDA
   if (tensor.is_gpu()) return tensor.stream();
@@ -109,6 +124,7 @@ garfish::Linear layer_over(const garfish::LayerSpec& spec, std::span<std::byte> 
 std::vector<paddle::Tensor> quantize(const paddle::Tensor& w, int group_size) try {
   const std::vector<Shape> shapes = quantize_shapes(w.shape(), group_size);
   const std::vector<paddle::DataType> types = quantize_types(w.dtype());
+  const auto current_device = follow(w);
   std::vector<paddle::Tensor> outputs(shapes.size());
   for (std::size_t index = 0; index < outputs.size(); ++index) {
     outputs[index] = paddle::empty(shapes[index], types[index], w.place());
@@ -126,6 +142,7 @@ std::vector<paddle::Tensor> matmul(const paddle::Tensor& x, const paddle::Tensor
       matmul_types(x.dtype(), quant_weight.dtype(), scales.dtype(), zeros.dtype())[0];
   const garfish::Device device = device_of(x);
   PD_CHECK(device_of(quant_weight) == device, "quant_weight must be on the device of x");
+  const auto current_device = follow(x);
   const paddle::Tensor y = paddle::empty(shape, type, x.place());
   if (y.numel() == 0) return {y};
 

@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 
 #include <deque>
+#include <mutex>
+#include <set>
 #include <vector>
 
 #include "gpu.hpp"
@@ -18,6 +20,8 @@ namespace nv = nvinfer1;
 class Creator final : public nv::IPluginCreatorV3One {
  public:
   explicit Creator(const PluginKind& kind) : kind_(kind) { field_names_.assign(kind.fields); }
+
+  [[nodiscard]] const PluginKind& kind() const { return kind_; }
 
   [[nodiscard]] const char* getPluginName() const noexcept override { return kind_.name; }
   [[nodiscard]] const char* getPluginVersion() const noexcept override { return plugin_version; }
@@ -71,32 +75,46 @@ bool makes(const nv::IPluginCreatorInterface& creator, const PluginKind& kind) {
          has_name(static_cast<const nv::IPluginCreatorV3One&>(creator));
 }
 
-/// TensorRT refuses a whole library if one of its names is taken, and its own libnvinfer_plugin, which
-/// trtexec always loads, takes that of the FC plugin. So that creator comes last, to be left out, and has a
-/// twin in a namespace of ours.
+/// TensorRT refuses a whole library if one of its names is taken. Its own libnvinfer_plugin, which trtexec
+/// always loads, takes that of the FC plugin, and TensorRT-LLM's library takes two more. So each plugin that
+/// replaces another's has a twin in a namespace of ours, and yields its usual name to a rival.
 class Catalog {
  public:
   Catalog() {
-    PluginKind twin = fully_connected;
-    twin.name_space = "garfish";
-    for (const PluginKind& kind : {garfish_linear, groupwise_matmul, gemm_all_reduce, twin, fully_connected})
-      pointers_.push_back(&creators_.emplace_back(kind));
+    creators_.emplace_back(garfish_linear);
+    for (PluginKind kind : {groupwise_matmul, gemm_all_reduce, fully_connected}) {
+      creators_.emplace_back(kind);
+      kind.name_space = own_namespace;
+      creators_.emplace_back(kind);
+    }
     set_warning_handler(warn);
   }
 
-  [[nodiscard]] std::span<nv::IPluginCreatorInterface* const> offer() const {
-    const auto is_rival = [&](const nv::IPluginCreatorInterface* other) {
-      return other != pointers_.back() && makes(*other, fully_connected);
-    };
-    if (std::ranges::none_of(registered_creators(), is_rival)) return pointers_;
-    log(Severity::kINFO,
-        "Garfish: another CustomFCPluginDynamic is registered; Garfish's is in the namespace 'garfish'");
-    return std::span(pointers_).first(pointers_.size() - 1);
+  /// The result lasts as long as this object.
+  [[nodiscard]] std::span<nv::IPluginCreatorInterface* const> offer() {
+    const std::vector<nv::IPluginCreatorInterface*> registered = registered_creators();
+    std::vector<nv::IPluginCreatorInterface*> offered;
+    for (Creator& creator : creators_) {
+      const auto is_rival = [&](const nv::IPluginCreatorInterface* other) {
+        return other != &creator && makes(*other, creator.kind());
+      };
+      if (std::ranges::none_of(registered, is_rival)) {
+        offered.push_back(&creator);
+      } else {
+        log(Severity::kINFO, std::string("Garfish: another ") + creator.kind().name +
+                                 " is registered; Garfish's is in the namespace '" + own_namespace + "'");
+      }
+    }
+    const std::scoped_lock lock(mutex_);
+    return *offers_.insert(std::move(offered)).first;
   }
 
  private:
+  static constexpr const char* own_namespace = "garfish";
+
   std::deque<Creator> creators_;
-  std::vector<nv::IPluginCreatorInterface*> pointers_;
+  std::mutex mutex_;
+  std::set<std::vector<nv::IPluginCreatorInterface*>> offers_;
 };
 
 }  // namespace
@@ -110,7 +128,7 @@ extern "C" GARFISH_API void setLoggerFinder(nv::ILoggerFinder* finder) noexcept 
 extern "C" GARFISH_API nv::IPluginCreatorInterface* const* getCreators(std::int32_t& count) noexcept {
   count = 0;
   return guarded("Garfish", nullptr, [&] {
-    static const Catalog catalog;
+    static Catalog catalog;
     const std::span creators = catalog.offer();
     count = static_cast<std::int32_t>(creators.size());
     return creators.data();

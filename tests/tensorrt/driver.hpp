@@ -87,7 +87,8 @@ struct Node {
 /// For contiguous weights on the host, with unsigned codes.
 inline Node linear_node(const Weights& weights, DType dtype, Device device) {
   constexpr std::array zero_kinds{"symmetric", "point", "offset"};
-  constexpr std::array roundings{"none", "fp8_static", "fp8_per_token", "fp8_per_group", "nvfp4"};
+  constexpr std::array roundings{"none",          "fp8_static", "fp8_per_token",
+                                 "fp8_per_group", "nvfp4",      "fp8_per_group_pow2"};
   const Scheme& scheme = weights.scheme;
   Node node(garfish_linear, dtype, weights.outputs(), weights.inputs(), device);
   node.set("out_features", static_cast<int>(node.outputs))

@@ -5,6 +5,8 @@
 #include <gmock/gmock.h>
 #include <link.h>
 
+#include <deque>
+
 #include "tensorrt/all_reduce_layer.hpp"
 #include "tensorrt/shell_driver.hpp"
 #include "tensorrt_types.hpp"
@@ -33,7 +35,7 @@ class TensorRtRuntime : public ::testing::Test {
 
   void TearDown() override {
     if (plugins_ != nullptr) registry().deregisterLibrary(plugins_);
-    if (stand_in != nullptr) registry().deregisterCreator(*stand_in);
+    for (nv::IPluginCreatorInterface* each : stand_ins) registry().deregisterCreator(*each);
   }
 
   template <class Function>
@@ -52,7 +54,7 @@ class TensorRtRuntime : public ::testing::Test {
     plugins_ = made(registry().loadLibrary(library->l_name));
   }
 
-  nv::IPluginCreatorInterface* stand_in = nullptr;
+  std::vector<nv::IPluginCreatorInterface*> stand_ins;
 
  private:
   void* runtime_ = nullptr;
@@ -71,12 +73,14 @@ TEST_F(TensorRtRuntime, LoadsAndRegistersThePlugins) {
 
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-/// Has the name and the interface of the one in libnvinfer_plugin.
+/// Has the name and the interface of the one in libnvinfer_plugin, or in TensorRT-LLM's library.
 class OtherCreator final : public nv::IPluginCreator {
  public:
-  [[nodiscard]] const char* getPluginName() const noexcept override { return fully_connected.name; }
+  explicit OtherCreator(const PluginKind& kind) : kind_(kind) {}
+
+  [[nodiscard]] const char* getPluginName() const noexcept override { return kind_.name; }
   [[nodiscard]] const char* getPluginVersion() const noexcept override { return "1"; }
-  [[nodiscard]] const char* getPluginNamespace() const noexcept override { return ""; }
+  [[nodiscard]] const char* getPluginNamespace() const noexcept override { return kind_.name_space; }
   void setPluginNamespace(const char* /*name*/) noexcept override {}
   const nv::PluginFieldCollection* getFieldNames() noexcept override { return &fields_; }
   nv::IPluginV2* createPlugin(const char* /*name*/,
@@ -89,18 +93,24 @@ class OtherCreator final : public nv::IPluginCreator {
   }
 
  private:
+  const PluginKind& kind_;
   nv::PluginFieldCollection fields_;
 };
 #pragma GCC diagnostic pop
 
-TEST_F(TensorRtRuntime, LoadsThePluginsBesideItsOwnFullyConnectedOne) {
-  static OtherCreator creator;
-  nv::IPluginCreatorInterface& other = creator;
-  if (registry().registerCreator(other, "")) stand_in = &other;
-  const nv::IPluginCreatorInterface* first = registry().getCreator(fully_connected.name, "1", "");
+TEST_F(TensorRtRuntime, LoadsThePluginsBesideThoseThatTheyReplace) {
+  static std::deque<OtherCreator> creators;
+  std::vector<std::pair<const PluginKind*, const nv::IPluginCreatorInterface*>> rivals;
+  for (const PluginKind* kind : {&groupwise_matmul, &gemm_all_reduce, &fully_connected}) {
+    nv::IPluginCreatorInterface& other = creators.emplace_back(*kind);
+    if (registry().registerCreator(other, kind->name_space)) stand_ins.push_back(&other);
+    rivals.emplace_back(kind, registry().getCreator(kind->name, "1", kind->name_space));
+  }
   load_plugins();
-  EXPECT_EQ(registry().getCreator(fully_connected.name, "1", ""), first);
-  EXPECT_NE(registry().getCreator(fully_connected.name, "1", "garfish"), nullptr);
+  for (const auto& [kind, rival] : rivals) {
+    EXPECT_EQ(registry().getCreator(kind->name, "1", kind->name_space), rival);
+    EXPECT_NE(registry().getCreator(kind->name, "1", "garfish"), nullptr) << kind->name;
+  }
   EXPECT_NE(registry().getCreator(garfish_linear.name, "1", ""), nullptr);
 }
 

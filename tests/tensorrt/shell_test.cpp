@@ -33,7 +33,8 @@ TEST(TensorRtShell, KeepsTheNamesAndFieldsOfThePluginsThatItReplaces) {
                      "has_sfb alpha_is_ptr"),
           StartsWith("::CustomFCPluginDynamic 1 out_dims type_id W"),
           StartsWith("garfish::CustomFCPluginDynamic 1 out_dims type_id W"),
-          StartsWith("::GarfishLinear 1")));
+          StartsWith("garfish::WeightOnlyGroupwiseQuantMatmul 1 type_id"),
+          StartsWith("garfish::GemmAllReduce 1 type_a"), StartsWith("::GarfishLinear 1")));
 }
 
 class GpuTensorRtShell : public garfish::testing::GpuTest {
