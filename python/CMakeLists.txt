@@ -17,6 +17,7 @@ nanobind_add_module(garfish_extension STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN 
   src/arrays.cpp
   src/checkpoint.cpp
   src/communicator.cpp
+  src/interpreter.cpp
   src/linear.cpp
   src/module.cpp
   src/packing.cpp

@@ -1,7 +1,6 @@
 #include "garfish/communicator.hpp"
 
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,39 +8,58 @@
 #include <bit>
 #include <cstring>
 
+#include "interpreter.hpp"
 #include "layer.hpp"
 
 namespace garfish::python {
 namespace {
 
-using PythonGather = std::function<std::vector<nb::bytes>(nb::bytes own, double timeout_seconds)>;
+using PythonGather = nb::typed<nb::callable, std::vector<nb::bytes>(nb::bytes own, double timeout_seconds)>;
 
 [[noreturn]] void fail_to_gather(const std::string& reason) {
   throw Error(ErrorCode::communication, "the group's all_gather " + reason);
 }
 
-std::vector<nb::bytes> gather_in_python(const PythonGather& gather, std::span<const std::byte> own,
+/// Has no destructors to run, and is noexcept, so that an interpreter that ends meanwhile unwinds nothing
+/// without the GIL; see interpreter.cpp.
+PyObject* call_to_the_end(PyObject* callable, PyObject* arguments) noexcept {
+  return PyObject_CallObject(callable, arguments);
+}
+
+std::vector<nb::bytes> gather_in_python(nb::handle gather, std::span<const std::byte> own,
                                         double timeout_seconds) {
   try {
-    return gather(nb::bytes(own.data(), own.size()), timeout_seconds);
+    const nb::tuple arguments = nb::make_tuple(nb::bytes(own.data(), own.size()), timeout_seconds);
+    const nb::object messages = nb::steal(call_to_the_end(gather.ptr(), arguments.ptr()));
+    if (!messages.is_valid()) throw nb::python_error();
+    return nb::cast<std::vector<nb::bytes>>(messages);
   } catch (const nb::python_error& error) {
-    fail_to_gather(std::string("raised ") + nb::repr(error.value()).c_str());
+    if (error.matches(PyExc_Exception))
+      fail_to_gather(std::string("raised ") + nb::repr(error.value()).c_str());
+    keep_interrupt(std::current_exception());
+    throw Error(ErrorCode::interrupted, "the group's all_gather was interrupted");
   } catch (const nb::cast_error&) {
     fail_to_gather("must return a sequence of bytes objects");
   }
 }
 
-void construct_group(Group* self, int rank, int ranks, const PythonGather& gather) {
+void construct_group(Group* self, int rank, int ranks, const PythonGather& callable) {
+  // The library copies and destroys a group without the GIL.
+  const std::shared_ptr<PyObject> gather(nb::object(callable).release().ptr(), [](PyObject* object) {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire locked;
+    Py_DECREF(object);
+  });
   const auto all_gather = [gather](std::span<const std::byte> own, std::span<std::byte> all, double timeout) {
     const nb::gil_scoped_acquire locked;
-    const std::vector<nb::bytes> messages = gather_in_python(gather, own, timeout);
+    const std::vector<nb::bytes> messages = gather_in_python(gather.get(), own, timeout);
     if (messages.size() * own.size() != all.size()) fail_to_gather("must return one message for each rank");
     for (std::size_t index = 0; index < messages.size(); ++index) {
       if (messages[index].size() != own.size()) fail_to_gather("returned messages of different sizes");
       std::memcpy(all.subspan(index * own.size()).data(), messages[index].data(), own.size());
     }
   };
-  new (self) Group{rank, ranks, all_gather};
+  new (self) Group(Group::joined_by(all_gather, rank, ranks));
 }
 
 void construct(Communicator* self, const Group& group, const std::string& device, std::int64_t max_tokens,
@@ -64,10 +82,7 @@ nb::object all_reduce(const Communicator& communicator, const ArrayLike& x, cons
   {
     const nb::gil_scoped_release unlocked;
     communicator.all_reduce(input.matrix(), output.matrix(), stream);
-    if (!out) {
-      synchronize(communicator.device(), stream);
-      communicator.check();
-    }
+    if (!out) communicator.wait(stream);
   }
   return output.to_python();
 }

@@ -43,14 +43,13 @@ nb::object multiply(const Communicator* communicator, const Layer& layer, const 
     const nb::gil_scoped_release unlocked;
     const Buffer own = given ? Buffer() : Buffer(linear.workspace_size(input.matrix().rows), device);
     const std::span<std::byte> scratch = given ? given->bytes_on(device) : own.bytes();
+    const bool waits = !out || !workspace;
     if (communicator != nullptr) {
       communicator->forward(linear, input.matrix(), output.matrix(), scratch, stream, {.alpha = alpha});
+      if (waits) communicator->wait(stream);
     } else {
       linear.forward(input.matrix(), output.matrix(), scratch, stream, {.alpha = alpha});
-    }
-    if (!out || !workspace) {
-      synchronize(device, stream);
-      if (communicator != nullptr) communicator->check();
+      if (waits) synchronize(device, stream);
     }
   }
   return output.to_python();

@@ -1,5 +1,6 @@
 #include "bindings.hpp"
 #include "garfish/device.hpp"
+#include "interpreter.hpp"
 
 namespace garfish::python {
 namespace {
@@ -20,11 +21,23 @@ PyObject* exception_type(ErrorCode code) {
   }
 }
 
+void restore(const std::exception_ptr& from_python) {
+  try {
+    std::rethrow_exception(from_python);
+  } catch (nb::python_error& error) {
+    error.restore();
+  }
+}
+
 void translate(const std::exception_ptr& exception, void* /*payload*/) {
   try {
     std::rethrow_exception(exception);
   } catch (const Error& error) {
-    PyErr_SetObject(exception_type(error.code()), to_text(error.what()).ptr());
+    if (const std::exception_ptr interrupt = take_interrupt()) {
+      restore(interrupt);
+    } else {
+      PyErr_SetObject(exception_type(error.code()), to_text(error.what()).ptr());
+    }
   }
 }
 
@@ -38,6 +51,7 @@ void bind(nb::module_& module) {
   nb::set_leak_warnings(false);  // PyTorch keeps modules, and so our objects, alive to the end.
   nb::register_exception_translator(&translate);
   set_warning_handler(&warn);
+  watch_interpreter();
 
   module.doc() = "The compiled part of garfish.";
   module.def("version", &version, "MAJOR.MINOR.PATCH.");

@@ -85,7 +85,7 @@ void bind_scheme(nb::module_& module) {
       .def_ro("group_size", &Scheme::group_size, "Consecutive inputs that share a scale; 0 for a whole row.")
       .def_prop_ro("zero_kind", &zero_kind_of, "symmetric, point or offset.")
       .def_prop_ro("input_rounding", &input_rounding_of,
-                   "none, fp8_static, fp8_per_token, fp8_per_group or nvfp4.")
+                   "none, fp8_static, fp8_per_token, fp8_per_group, fp8_per_group_pow2 or nvfp4.")
       .def_ro("group_outputs", &Scheme::group_outputs,
               "Consecutive outputs that share their scales; 0 for all.")
       .def_prop_ro("is_dense", &Scheme::is_dense, "Whether weights are plain numbers, with no scales.")

@@ -95,7 +95,7 @@ void construct(Weights* self, const SchemeLike& scheme, const ArrayLike& codes, 
 }
 
 Weights quantize_array(const ArrayLike& dense, const SchemeLike& scheme, const std::string& method,
-                       const OptionalArray& bias, float input_scale) {
+                       const OptionalArray& bias, std::optional<float> input_scale) {
   const auto chosen = static_cast<QuantizeMethod>(choose("method", method, quantize_method_names));
   const Borrowed values("dense", dense);
   values.check_rank(2);
@@ -105,7 +105,7 @@ Weights quantize_array(const ArrayLike& dense, const SchemeLike& scheme, const s
   const nb::gil_scoped_release unlocked;
   Weights weights = quantize(values.matrix(), scheme_of(scheme), chosen);
   weights.bias = given.bias;
-  weights.input_scale = input_scale;
+  weights.input_scale = input_scale.value_or(weights.input_scale);
   weights.owners.insert(weights.owners.end(), given.owners.begin(), given.owners.end());
   return weights.to(weights.device());  // Which checks those two.
 }
@@ -192,10 +192,17 @@ void bind_weights(nb::module_& module) {
 
   module.def(
       "quantize", &quantize_array, "dense"_a, "scheme"_a = "w4a16", nb::kw_only(), "method"_a = "search",
-      "bias"_a = nb::none(), "input_scale"_a = 1.0F,
+      "bias"_a = nb::none(), "input_scale"_a = nb::none(),
       "Quantizes an [N,K] array of f32, f16 or bf16 on its own device. Every device gives the same bytes.\n"
       "`method` is search, absmax or minmax. The result views `bias`. Static FP8 and NVFP4 activations\n"
       "need an `input_scale` from your own calibration.");
+  module.def(
+      "model_scheme",
+      [](const std::string& name, const std::string& method) {
+        return model_scheme(name,
+                            static_cast<QuantizeMethod>(choose("method", method, quantize_method_names)));
+      },
+      "name"_a, "method"_a, "What the name means to `garfish quantize`. The package does not export this.");
   module.def(
       "fuse", [](const std::vector<Weights>& layers) { return fuse(layers); }, "layers"_a, WithoutGil(),
       "Layers that take the same x as one, with their outputs side by side. No weight changes its value:\n"

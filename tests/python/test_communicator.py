@@ -88,5 +88,7 @@ def test_a_missing_rank_is_a_time_out():
     ],
 )
 def test_a_faulty_all_gather_is_named(all_gather, message):
-    with pytest.raises(RuntimeError, match=message):
-        garfish.Communicator(garfish.Group(0, 2, all_gather), "cpu", 8, 40)
+    group = garfish.Group(0, 2, all_gather)
+    for expected in (message, "make a new group"):
+        with pytest.raises(RuntimeError, match=expected):
+            garfish.Communicator(group, "cpu", 8, 40)

@@ -38,7 +38,7 @@ def test_quantizes_and_multiplies(scheme):
 
 @pytest.mark.parametrize("scheme", SCHEMES + ROUNDING_SCHEMES, ids=repr)
 def test_weights_survive_packing_and_numpy(scheme):
-    weights, x = garfish.quantize(gaussian(21, 131), scheme), gaussian(3, 131)
+    weights, x = garfish.quantize(gaussian(21, 131), scheme, input_scale=1), gaussian(3, 131)
     layer = garfish.Linear(weights, "f16")
     unpacked = layer.weights()
     parts = {name: np.array(part) for name in PARTS if (part := getattr(unpacked, name)) is not None}
@@ -54,6 +54,8 @@ def test_weights_survive_packing_and_numpy(scheme):
         (garfish.Scheme("fp8", input_rounding="fp8_static"), 1, 288),  # It has steps of 32 there.
         (garfish.Scheme("nvfp4"), 1, 288),  # 6 times a scale of 50, which becomes 48.
         (garfish.Scheme("fp8"), 1, 300),
+        (garfish.Scheme("fp8", input_rounding="fp8_per_group"), 1, 300),
+        (garfish.Scheme("fp8", input_rounding="fp8_per_group_pow2"), 1, 288),  # Its scale is 1.
     ],
 )
 def test_activations_are_rounded_as_the_scheme_says(scheme, input_scale, rounded):
@@ -174,7 +176,12 @@ def test_a_bad_call_names_the_argument(layer, arguments, error, message):
             "inputs is 300",
         ),
         (lambda w: garfish.Weights("w4a16", w.codes, scales=w.scales, bias=gaussian(0)), ValueError, "bias"),
-        (lambda _: garfish.quantize(gaussian(4, 8), "nvfp4", input_scale=0), ValueError, "input.scale"),
+        (lambda _: garfish.quantize(gaussian(4, 8), "nvfp4", input_scale=-1), ValueError, "input.scale"),
+        (
+            lambda _: garfish.Linear(garfish.quantize(gaussian(4, 8), "nvfp4"), "f16"),
+            ValueError,
+            "not been set",
+        ),
         (lambda w: w.slice("rows", 0, 1), ValueError, "axis is 'rows'"),
         (lambda w: w.shard("inputs", 2, 2), ValueError, "rank"),
         (lambda w: garfish.Linear(w, "float16"), ValueError, "dtype is 'float16'"),

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from headers import CHECKOUT, compile_source
 
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in CHECKOUT.glob("docs/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{page.name}" for page in CHECKOUT.glob("docs/*.md"))]
 
 
 def examples_in(page, language):
@@ -93,8 +93,10 @@ def test_commands(command, page, with_sample_checkpoint, monkeypatch):
         command(*arguments)
 
 
-def test_every_option_is_described():
-    options = set(re.findall(r"--[\w-]+", (CHECKOUT / "tests/released/command_line.txt").read_text()))
+def test_every_option_is_described(command):
+    usage = command("--help")
+    names = re.findall(r"^  ([a-z-]+)  ", usage.lower().split("subcommands:")[1], re.MULTILINE)
+    options = set(re.findall(r"--\w[\w-]*", usage + "".join(command(name, "--help") for name in names)))
     assert set(re.findall(r"--\w[\w-]*", (CHECKOUT / "docs/command-line.md").read_text())) == options
 
 

@@ -12,95 +12,28 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from safetensors.torch import load_file, save_file  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
+from small_models import (  # noqa: E402
+    MODELS,
+    TOKENS,
+    UP,
+    assert_matches_dequantized,
+    edit_config,
+    edit_tensors,
+    garfish_layers,
+    logits_of,
+    quantized_folder,
+    random_model,
+    weights_in,
+)
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import garfish.torch  # noqa: E402
-
-SIZES = {
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-}
-# Each type's class, sizes, and number of layers once projections have been fused.
-MODELS = {
-    "llama": (transformers.AutoModelForCausalLM, SIZES, 8),
-    "qwen2": (transformers.AutoModelForCausalLM, SIZES | {"tie_word_embeddings": True}, 8),
-    "bert": (transformers.AutoModelForMaskedLM, SIZES, 8),
-    "t5": (
-        transformers.AutoModelForSeq2SeqLM,
-        {"d_model": 128, "d_ff": 256, "num_layers": 1, "d_kv": 16, "feed_forward_proj": "gated-gelu"},
-        12,
-    ),
-}
-UP = "model.layers.0.mlp.up_proj"
-TOKENS = torch.arange(3, 27).view(2, 12)
-
-
-def random_model(model_type="llama", **settings):
-    model_class, sizes, _ = MODELS.get(model_type, MODELS["llama"])
-    tokens = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    torch.manual_seed(1)
-    model = model_class.from_config(
-        transformers.AutoConfig.for_model(model_type, **sizes | tokens | settings)
-    )
-    for name, parameter in model.named_parameters():
-        if name.endswith(".bias"):
-            torch.nn.init.normal_(parameter, std=0.1)
-    return model.bfloat16().eval()
-
-
-def logits_of(model, tokens=TOKENS):
-    tokens = tokens.to(model.device)
-    extra = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
-    with torch.no_grad():
-        return model(tokens, **extra)[0].float().cpu()
-
-
-def garfish_layers(model):
-    return [module for module in model.modules() if isinstance(module, garfish.torch.Linear)]
-
-
-def assert_matches_dequantized(model, dense, weights, tokens=TOKENS):
-    """The logits are about as near to those of float32 as the dequantized model's are in the same type."""
-    exact = copy.deepcopy(dense).float()
-    for name, each in weights.items():
-        exact.get_submodule(name).weight.data = torch.from_dlpack(each.dequantize())
-    expected = logits_of(exact, tokens)
-    for name, parameter in exact.named_parameters():
-        dense.get_parameter(name).data.copy_(parameter)
-    rounding_error = (logits_of(dense, tokens) - expected).norm()
-    assert (logits_of(model, tokens) - expected).norm() <= 2 * rounding_error
-
-
-def weights_in(folder):
-    checkpoint = garfish.Checkpoint(folder)
-    return {name: checkpoint.weights(name) for name in checkpoint.layers}
-
-
-def quantized_folder(command, model, work, *options):
-    model.save_pretrained(work / "dense")
-    command("quantize", work / "dense", "-o", work / "checkpoint", *options)
-    return work / "checkpoint"
 
 
 @pytest.fixture
 def folder(command, tmp_path):
     return quantized_folder(command, random_model(), tmp_path)
-
-
-def edit_tensors(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
-def edit_config(folder, **settings):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
 
 
 @pytest.mark.parametrize("model_type", MODELS)
@@ -117,20 +50,24 @@ def test_from_pretrained(command, device, model_type, tmp_path):
 
 @pytest.mark.parametrize("scheme", ["w8a16", "w4a8", "fp8", "fp8a16", "nvfp4a16", "mxfp4a16"])
 def test_loading_gives_what_quantizing_in_place_gives(command, device, scheme, tmp_path):
-    folder = quantized_folder(command, random_model(), tmp_path, "--scheme", scheme)
+    dense = random_model()
+    for name, parameter in dense.named_parameters():
+        if name.endswith("proj.weight"):
+            parameter.data[0, 0] = 0.125  # A checkpoint's q, k and v share NVFP4's global scale.
+    folder = quantized_folder(command, dense, tmp_path, "--scheme", scheme)
     loaded = garfish.torch.from_pretrained(folder, device=device)
     loaded_scheme = loaded.model.layers[0].mlp.down_proj.scheme  # The others' rows are one group.
     assert loaded_scheme.name == scheme
-    converted = random_model().to(device)
+    converted = copy.deepcopy(dense).to(device)
     converted.model.rotary_emb = loaded.model.rotary_emb  # `random_model` rounds its frequencies.
     garfish.torch.quantize_(converted, loaded_scheme)
     assert torch.equal(logits_of(loaded), logits_of(converted))
     weight_only = garfish.torch.from_pretrained(folder, device=device, weight_only=True)
-    assert_matches_dequantized(weight_only, random_model(), weights_in(folder))
+    assert_matches_dequantized(weight_only, dense, weights_in(folder))
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-@pytest.mark.parametrize("scheme", ["w4a16", "nvfp4a16"])
+@pytest.mark.parametrize("scheme", [garfish.Scheme("w4a16"), "nvfp4a16"], ids=str)
 def test_quantize(device, scheme, fuse):
     dense, model = random_model("qwen2"), random_model("qwen2").to(device)
     names = garfish.torch.quantize_(model, scheme, skip=["layers.1.mlp", "0.*.k_proj"], fuse=fuse)
@@ -138,6 +75,20 @@ def test_quantize(device, scheme, fuse):
     assert len(garfish_layers(model)) == (6 if fuse else 10)
     weights = {name: garfish.quantize(dense.get_submodule(name).weight.detach(), scheme) for name in names}
     assert_matches_dequantized(model, dense, weights)
+
+
+@pytest.mark.parametrize("method", ["search", "absmax", "minmax"])
+@pytest.mark.parametrize("name", ["w4a16", "w8a16", "w4a8"])
+def test_a_name_means_the_same_to_every_quantizer(command, name, method, tmp_path):
+    model, down = random_model(), "model.layers.0.mlp.down_proj"
+    written = weights_in(quantized_folder(command, model, tmp_path, "--scheme", name, "--method", method))[
+        down
+    ]
+    alone = garfish.torch.Linear.from_linear(model.get_submodule(down), name, method=method)
+    garfish.torch.quantize_(model, name, method=method)
+    assert written.scheme == alone.scheme == model.get_submodule(down).scheme
+    has_points = method == "minmax" or (method, name) == ("search", "w4a16")
+    assert written.scheme.zero_kind == ("point" if has_points else "symmetric")
 
 
 def test_a_classifier_stays_dense():
@@ -341,7 +292,7 @@ def test_a_fused_model_is_copied_and_saved(model, tmp_path):
     garfish_layers(model)[0].packed.zero_()
     for same in copies:
         assert torch.equal(logits_of(same), expected)
-    with pytest.raises(ValueError, match="garfish and is not serializable"):
+    with pytest.raises(ValueError, match="cannot store the Garfish layer"):
         model.save_pretrained(tmp_path)
 
 

@@ -25,7 +25,7 @@ def assert_weights(values, weights):
 
 
 def sample(scheme, plugin="linear"):
-    return quantize(gaussian(128, 256), scheme, bias=None if plugin == "fc" else gaussian(128))
+    return quantize(gaussian(128, 256), scheme, input_scale=1, bias=None if plugin == "fc" else gaussian(128))
 
 
 def fields_of(model):

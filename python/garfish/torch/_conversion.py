@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -10,7 +11,7 @@ import torch
 from garfish import _core
 from garfish._core import Scheme, TuningReport, Weights
 from garfish.torch._fusion import families, install_fused
-from garfish.torch._linear import DEFAULT_SCHEME, Linear, weights_of
+from garfish.torch._linear import DEFAULT_SCHEME, Linear, is_customized, weights_of
 
 
 def quantize_(
@@ -24,11 +25,12 @@ def quantize_(
 ) -> list[str]:
     """Replaces the model's `torch.nn.Linear` layers by quantized ones, and returns their names.
 
-    The head of a transformers model stays dense, and so do layers whose weights are tied and those that
-    `skip` matches: shell globs for whole parts of a dotted name. With `fuse`, projections that share an input
-    become one layer. After an error the model is as it was.
+    These stay dense: the head of a transformers model, the matrices of adapters such as LoRA's, layers whose
+    weights are tied, layers with hooks or a patched `forward`, and those that `skip` matches, by shell globs
+    for whole parts of a dotted name. With `fuse`, projections that share an input become one layer. After an
+    error the model is as it was.
 
-    The default scheme has zero points. The name "w4a16" alone is symmetric, which loses more.
+    A scheme's name means what it does to `garfish quantize`, so "w4a16" has zero points.
     """
     _refuse_experts(model)
     dense = _dense_layers(model)
@@ -37,6 +39,12 @@ def quantize_(
         if not skipped:
             raise ValueError(f"skip has {pattern!r}, which matches no module")
         dense = {name: layer for name, layer in dense.items() if f".{name}." not in skipped}
+    if customized := [name for name, layer in dense.items() if is_customized(layer)]:
+        message = (
+            f"layers with hooks or a patched forward stay dense: {len(customized)}, such as {customized[0]!r}"
+        )
+        warnings.warn(message, stacklevel=2)
+        dense = {name: layer for name, layer in dense.items() if not is_customized(layer)}
     if not dense:
         raise ValueError(f"this {type(model).__name__} holds no torch.nn.Linear that can be quantized")
 
@@ -106,15 +114,29 @@ def _naming(layers: list[str]) -> Iterator[None]:
 def _dense_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
     """Subclasses are left out, since they may compute anything, or lend their weights to their parent."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    # A classifier has no output embeddings, but like every head it is outside the base model.
-    base = getattr(model, "base_model", model) if hasattr(model, "base_model_prefix") else model
-    body = set(base.modules()) - {model, head}
+    spared = {model}.union(*(_heads_and_adapters(module) for module in model.modules()))
     return {
         name: module
         for name, module in model.named_modules()
-        if module in body and type(module) is torch.nn.Linear and uses[id(module.weight)] == 1
+        if module not in spared
+        and type(module) is torch.nn.Linear
+        and uses[id(module.weight)] == 1
+        and not any(part.lower().startswith("lora") for part in name.split("."))
     }
+
+
+def _heads_and_adapters(module: torch.nn.Module) -> set[torch.nn.Module]:
+    """Asks the class, since PEFT's wrappers answer for the model inside of them."""
+    found = set()
+    if hasattr(type(module), "base_model_prefix"):
+        # A classifier has no output embeddings, but like every head it is outside the base model.
+        found |= set(module.modules()) - set(module.base_model.modules())
+        if (head := module.get_output_embeddings()) is not None:
+            found |= set(head.modules())
+    for name in getattr(type(module), "adapter_layer_names", ()):
+        if isinstance(adapters := getattr(module, name, None), torch.nn.Module):
+            found |= set(adapters.modules())
+    return found
 
 
 def _refuse_experts(model: torch.nn.Module) -> None:

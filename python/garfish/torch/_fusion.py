@@ -1,10 +1,11 @@
 """Runs projections that share an input as one layer, in a model whose code still calls them one by one."""
 
 from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
-from garfish.torch._linear import Linear
+from garfish.torch._linear import Linear, is_customized
 
 # How transformers names such projections, and the end of their parent's name. That leaves out
 # cross-attention, where the query has another input.
@@ -37,30 +38,63 @@ def _family_of(layer: str, layers: Collection[str]) -> list[str]:
     return [layer]
 
 
+class _Result(NamedTuple):
+    x: torch.Tensor
+    version: int | None
+    y: torch.Tensor
+    taken: list[int]
+    """The first output of each part that has had its columns, and may have changed them."""
+
+
+def _version_of(x: torch.Tensor) -> int | None:
+    """A count of its changes in place. Inference mode keeps none, and compiled code cannot branch on it."""
+    return None if torch.compiler.is_compiling() or x.is_inference() else x._version
+
+
+def _leaves_input_alone(parent: torch.nn.Module) -> bool:
+    """Whether only the code of transformers runs between the parts' calls. It never changes their input."""
+    hooks = torch.nn.modules.module
+    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks or "forward" in parent.__dict__:
+        return False
+    return _is_from(type(parent).forward, ("transformers.models.",)) and all(
+        _is_from(type(child).forward, ("transformers.", "torch.nn.", "garfish.")) and not is_customized(child)
+        for child in parent.children()
+        if not isinstance(child, Linear)
+    )
+
+
+def _is_from(function: object, packages: tuple[str, ...]) -> bool:
+    return function.__module__.startswith(packages)
+
+
 class SharedProduct:
     """A fused layer, and its latest result during one call of the module that holds it.
 
-    The result is reused only for the very same tensor, so any other use is slower but still right.
+    A part gets its columns of that result only once, and only for the very same tensor, known to be
+    unchanged. Any other use runs the layer again, so it is slower but still right.
     """
+
+    parent: torch.nn.Module | None = None
+    """Only during its call."""
 
     def __init__(self, layer: Linear) -> None:
         self.layer = layer
-        self.is_open = False
-        self.latest: tuple[torch.Tensor, torch.Tensor] | None = None
+        self.latest: _Result | None = None
 
-    def open(self, *_: object) -> None:
-        self.is_open, self.latest = True, None
+    def open(self, parent: torch.nn.Module, *_: object) -> None:
+        self.parent, self.latest = parent, None
 
     def close(self, *_: object) -> None:
-        self.is_open, self.latest = False, None
+        self.parent, self.latest = None, None
 
-    def of(self, x: torch.Tensor) -> torch.Tensor:
-        latest = self.latest
-        if latest is not None and latest[0] is x:
-            return latest[1]
+    def of(self, x: torch.Tensor, part: int) -> torch.Tensor:
+        parent, latest, version = self.parent, self.latest, _version_of(x)
+        if latest is not None and latest.x is x and latest.version == version and part not in latest.taken:
+            latest.taken.append(part)
+            return latest.y
         y = self.layer(x)
-        if self.is_open:
-            self.latest = (x, y)
+        if parent is not None and (version is not None or _leaves_input_alone(parent)):
+            self.latest = _Result(x, version, y, [part])
         return y
 
 
@@ -77,7 +111,7 @@ class FusedPart(torch.nn.Module):
         self.out_features = outputs
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.product.of(x).narrow(-1, self.first_output, self.out_features)
+        return self.product.of(x, self.first_output).narrow(-1, self.first_output, self.out_features)
 
     def extra_repr(self) -> str:
         return f"outputs {self.first_output} to {self.first_output + self.out_features} of fused_proj"

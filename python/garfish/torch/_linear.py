@@ -8,13 +8,21 @@ import torch
 from garfish import _core
 from garfish._core import Scheme, Weights
 from garfish.torch._operator import WithoutBackward, linear, settle
+from garfish.torch._saving import refuse_to_save
 from garfish.torch._tensors import dtype_name, finished, from_tensors, tensor_names, to_tensors
 
-DEFAULT_SCHEME = Scheme("w4a16", zero_kind="point")
+DEFAULT_SCHEME = "w4a16"
+
+
+def is_customized(module: torch.nn.Module) -> bool:
+    """Whether hooks or a patched `forward` may make the module do more than its class says."""
+    return "forward" in module.__dict__ or bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def weights_of(dense: torch.nn.Linear, scheme: Scheme | str, method: str) -> Weights:
-    scheme = Scheme(scheme) if isinstance(scheme, str) else scheme
+    if is_customized(dense):
+        raise ValueError("the layer has hooks or a patched forward, which a quantized one would lack")
+    scheme = _core.model_scheme(scheme, method) if isinstance(scheme, str) else scheme
     bias = None if dense.bias is None else finished(dense.bias)
     if scheme.is_dense:
         return Weights(scheme, finished(dense.weight), bias=bias)
@@ -68,7 +76,10 @@ class Linear(torch.nn.Module):
         method: str = "search",
         batch_invariant: bool = False,
     ) -> "Linear":
-        """Quantizes a copy of `dense`, with its type and on its device."""
+        """Quantizes a copy of `dense`, with its type and on its device.
+
+        A scheme's name means what it does to `garfish quantize`, so "w4a16" has zero points.
+        """
         return cls(weights_of(dense, scheme, method), dense.weight.dtype, batch_invariant=batch_invariant)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -106,6 +117,7 @@ class Linear(torch.nn.Module):
         _core.pack(weights, dtype_name(dtype), finished(packed))
         self.packed, self.dtype, self._description = packed, dtype, description
         self._tensor_names = tensor_names(weights)
+        refuse_to_save(Linear)
         self._settle()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Linear":

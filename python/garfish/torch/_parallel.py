@@ -1,8 +1,8 @@
 """Layers that are split along their inputs over the ranks of a `torch.distributed` group."""
 
-import datetime
 import functools
 import itertools
+import time
 import weakref
 from typing import Any, NoReturn
 
@@ -19,11 +19,22 @@ _communicators: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakV
 _numbers = itertools.count()
 
 
+def _wait(work: dist.Work, seconds: float) -> None:
+    """Polls, since Ctrl-C cannot interrupt `work.wait`."""
+    start = time.monotonic()
+    while not work.is_completed():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            raise TimeoutError(f"another rank did not answer within {round(1000 * seconds)} ms")
+        time.sleep(min(waited / 16, 0.005))
+    work.wait()  # It raises what went wrong.
+
+
 def _all_gather(group: dist.ProcessGroup, device: torch.device, own: bytes, seconds: float) -> list[bytes]:
     message = torch.frombuffer(bytearray(own), dtype=torch.uint8).to(device)
     messages = [bytearray(len(own)) for _ in range(group.size())]
     gathered = [torch.empty_like(message) for _ in messages]
-    dist.all_gather(gathered, message, group, async_op=True).wait(datetime.timedelta(seconds=seconds))
+    _wait(dist.all_gather(gathered, message, group, async_op=True), seconds)
     for each, tensor in zip(messages, gathered, strict=True):
         torch.frombuffer(each, dtype=torch.uint8).copy_(tensor)
     return [bytes(each) for each in messages]

@@ -2,7 +2,7 @@
 
 Garfish reads the files, and transformers loads the other tensors from memory. For a quantized layer it gets a
 stand-in: one number, expanded to the layer's shape. So transformers checks every name and shape by its own
-rules, and the layer's place in the model is wherever the stand-in ends up.
+rules, and the layer's place in the model is wherever the stand-in ends up. No stand-in remains.
 """
 
 import math
@@ -67,12 +67,13 @@ def from_pretrained(
         output_loading_info=True,
     )
     _check_report(report, model, checkpoint)
-    places = _find_places(model, stand_ins)
+    places = _find_places(model, stand_ins, checkpoint)
 
     def make(_: str, weights: Weights) -> Linear:
         return Linear(weights, dtype, device, batch_invariant=batch_invariant)
 
     replace_layers(model, places, lambda name: checkpoint.weights(places[name]), make, fuse)
+    _refuse(_copies_of_stand_ins(model), "transformers computes tensors from quantized layers")
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
@@ -137,17 +138,50 @@ def _is_needless(name: str, checkpoint: Checkpoint) -> bool:
     return last in ("k_scale", "v_scale", "kv_scale", "k_bias", "v_bias")
 
 
-def _find_places(model: "PreTrainedModel", stand_ins: dict[str, torch.Tensor]) -> dict[str, str]:
-    """The checkpoint's name for each layer, by its name in the model."""
+def _find_places(
+    model: "PreTrainedModel", stand_ins: dict[str, torch.Tensor], checkpoint: Checkpoint
+) -> dict[str, str]:
+    """The checkpoint's name for each linear layer that is to be replaced, by its name in the model.
+
+    An embedding is no product, so its stand-in gets the weights' values here, as does a tied head.
+    """
     layers = {tensor.data_ptr(): layer for layer, tensor in stand_ins.items()}
-    places = {
-        name: layers[module.weight.data_ptr()]
-        for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, torch.nn.Linear) and module.weight.data_ptr() in layers
-    }
-    lost = set(stand_ins) - set(places.values())
+    users: dict[str, dict[str, torch.nn.Module]] = {layer: {} for layer in stand_ins}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding) and module.weight.data_ptr() in layers:
+            users[layers[module.weight.data_ptr()]][name] = module
+    lost = [layer for layer, modules in users.items() if not modules]
     _refuse(lost, f"{type(model).__name__} has no torch.nn.Linear of {model.dtype} for quantized layers")
+
+    places = {}
+    for layer, modules in users.items():
+        if all(_is_plain_linear(module) for module in modules.values()):
+            places |= dict.fromkeys(modules, layer)
+            continue
+        values = _values_of(checkpoint.weights(layer)).to(stand_ins[layer].dtype)
+        for module in modules.values():
+            module.weight.data = values
     return places
+
+
+def _is_plain_linear(module: torch.nn.Module) -> bool:
+    """A subclass with a `forward` of its own may compute anything. Falcon's only spells the product out."""
+    return type(module).forward is torch.nn.Linear.forward or type(module).__name__ == "FalconLinear"
+
+
+def _values_of(weights: Weights) -> torch.Tensor:
+    values = torch.from_dlpack(weights.dequantize())
+    return values if weights.pre_scale is None else values.mul_(copy_of(weights.pre_scale))
+
+
+def _copies_of_stand_ins(model: "PreTrainedModel") -> list[str]:
+    """All of such a tensor is NaN, so its first element tells."""
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return [
+        name
+        for name, tensor in tensors
+        if tensor.is_floating_point() and tensor.numel() and tensor[(0,) * tensor.ndim].isnan()
+    ]
 
 
 def _refuse(names: Collection[str], problem: str) -> None:

@@ -6,7 +6,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 
 class GarfishQuantizer(HfQuantizer):
-    """Without it, `save_pretrained` would write a model that loads with random weights for these layers."""
+    """Such a model can be compiled, but neither trained nor saved as a checkpoint."""
 
     is_compileable = True
     is_trainable = False
