@@ -87,7 +87,7 @@ OtherFiles list_other_files(const Path& folder, const Json& config, const Tensor
       (is_needless_file(name) ? files.omitted : files.companions).push_back(name);
       continue;
     }
-    const auto inner = is_needless_folder(path, config) || is_within(output, path)
+    const auto inner = is_needless_folder(path, config) || is_within(output, folder / name)
                            ? std::nullopt
                            : files_under(folder, name);
     if (!inner) {

@@ -75,9 +75,9 @@ struct Place {
 
 /// Lookaheads that fit the parents of one list, and not those of other lists of the same name.
 std::string telling_apart(const Landmarks& own, const std::set<Landmarks>& all) {
-  const auto only_in = [](const Landmarks& one, const Landmarks& other) {
+  const auto only_in = [](const Landmarks& having, const Landmarks& lacking) {
     std::vector<std::string_view> parts;
-    std::ranges::set_difference(one, other, std::back_inserter(parts));
+    std::ranges::set_difference(having, lacking, std::back_inserter(parts));
     return parts;
   };
   std::set<std::string> lookaheads;

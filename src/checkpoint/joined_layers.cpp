@@ -37,25 +37,34 @@ bool is_output_projection(std::string_view layer) {
   return std::ranges::count(names, last_part(layer)) > 0;
 }
 
+using Places = std::map<std::string_view, std::size_t>;
+
+/// `first` is the family's first member in one block.
+JoinedLayer join(const Family& family, const LayerReport& first, const std::vector<LayerReport>& layers,
+                 const Places& places) {
+  const std::string stem = first.name.substr(0, first.name.size() - family.members[0].size());
+  JoinedLayer joined;
+  for (const std::string_view member : family.members) {
+    const auto found = places.find(concat(stem, member));
+    if (found != places.end() && layers[found->second].inputs == first.inputs)
+      joined.members.push_back(found->second);
+  }
+  for (const std::string_view name : family.joined) {
+    if (!name.empty() && !places.contains(concat(stem, name))) joined.names.push_back(concat(stem, name));
+  }
+  return joined;
+}
+
 }  // namespace
 
 std::vector<JoinedLayer> joined_layers(const std::vector<LayerReport>& layers) {
-  std::map<std::string_view, std::size_t> places;
+  Places places;
   for (std::size_t place = 0; place < layers.size(); ++place) places[layers[place].name] = place;
   std::vector<JoinedLayer> result;
   for (const LayerReport& first : layers) {
     for (const Family& family : families) {
       if (!first.name.ends_with(concat(".", family.members[0]))) continue;
-      const std::string stem = first.name.substr(0, first.name.size() - family.members[0].size());
-      JoinedLayer joined;
-      for (const std::string_view member : family.members) {
-        const auto found = places.find(concat(stem, member));
-        if (found != places.end() && layers[found->second].inputs == first.inputs)
-          joined.members.push_back(found->second);
-      }
-      for (const std::string_view name : family.joined) {
-        if (!name.empty() && !places.contains(concat(stem, name))) joined.names.push_back(concat(stem, name));
-      }
+      JoinedLayer joined = join(family, first, layers, places);
       if (joined.members.size() > 1 && !joined.names.empty()) result.push_back(std::move(joined));
     }
   }

@@ -88,7 +88,8 @@ Clue clue_in_regex(std::string_view regex) {
   if (!clue.is_at_start) regex.remove_prefix(2);
   while (!regex.empty()) {
     const std::size_t length = regex.starts_with(R"(\.)") ? 2 : 1;
-    const bool is_special = length == 1 && std::string_view(R"(\^$()[]*+?{)").find(regex[0]) != regex.npos;
+    const bool is_special =
+        length == 1 && std::string_view(R"(\^$()[]*+?{)").find(regex[0]) != std::string_view::npos;
     // What follows may make this character optional: a repeat, or a comment or an empty quotation before one.
     const std::string_view rest = regex.substr(length);
     if (is_special || rest.find_first_of("*?{") == 0 || rest.starts_with("(?#") ||

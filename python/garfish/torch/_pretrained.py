@@ -153,7 +153,7 @@ def _find_places(
     lost = [layer for layer, modules in users.items() if not modules]
     _refuse(lost, f"{type(model).__name__} has no torch.nn.Linear of {model.dtype} for quantized layers")
 
-    places = {}
+    places: dict[str, str] = {}
     for layer, modules in users.items():
         if all(_is_plain_linear(module) for module in modules.values()):
             places |= dict.fromkeys(modules, layer)
