@@ -104,6 +104,9 @@ class GARFISH_API Linear {
   Linear(const LayerSpec& spec, std::span<const std::byte> packed, Device device,
          const LinearOptions& options = {});
 
+  /// A layer that has its tactics and no weights. `with_buffer` makes any number that can run from it.
+  Linear(const LayerSpec& spec, Device device, const LinearOptions& options = {});
+
   /// Computes y = alpha * (x * pre_scale) * transpose(W) + bias, in stream order, for x [M,K] and y [M,N].
   /// x may have any strides and y any row stride; they must not overlap each other or the workspace.
   /// If the scheme rounds activations and there is no pre-scale or input order, x may come rounded.
@@ -141,6 +144,7 @@ class GARFISH_API Linear {
  private:
   friend class Communicator;
 
+  [[nodiscard]] const std::byte* packed() const;
   [[nodiscard]] const detail::Executor& executor(std::int64_t tokens) const;
   [[nodiscard]] detail::Call call_of(const ConstMatrix& x, const Matrix& y, std::byte* workspace,
                                      Stream stream, const ForwardOptions& options) const;

@@ -139,10 +139,22 @@ void Borrowed::check_rank(std::size_t rank) const {
 
 std::span<std::byte> Borrowed::bytes_on(Device device) const {
   check_rank(1);
-  if (matrix_.dtype != DType::uint8 || matrix_.column_stride != 1 || matrix_.device != device) {
-    refuse(std::string(argument_) + " must be a contiguous array of uint8 on " + device.name());
+  const bool is_integer = matrix_.dtype == DType::uint8 || matrix_.dtype == DType::int32;
+  if (!is_integer || matrix_.column_stride != 1 || matrix_.device != device) {
+    refuse(std::string(argument_) + " must be a contiguous array of uint8 or int32 on " + device.name());
   }
-  return {static_cast<std::byte*>(matrix_.data), array_.size()};
+  return {static_cast<std::byte*>(matrix_.data), array_.nbytes()};
+}
+
+ConstMatrix viewed_as(ConstMatrix bytes, DType dtype, const char* argument) {
+  if (bit_width(dtype) == 4) {
+    if (bytes.column_stride != 1)
+      refuse("the rows of 4-bit " + std::string(argument) + " must be contiguous");
+    bytes.columns *= 2;
+    bytes.row_stride *= 2;
+  }
+  bytes.dtype = dtype;
+  return bytes;
 }
 
 Array Array::allocate(DType dtype, const Shape& shape, Device device) {

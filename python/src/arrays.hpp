@@ -40,7 +40,7 @@ class Borrowed {
   [[nodiscard]] std::span<const std::int64_t> shape() const { return {array_.shape_ptr(), array_.ndim()}; }
   /// Throws unless the array has so many dimensions.
   void check_rank(std::size_t rank) const;
-  /// The memory of a contiguous array of bytes on `device`.
+  /// The memory of a contiguous array of integers on `device`.
   [[nodiscard]] std::span<std::byte> bytes_on(Device device) const;
 
  private:
@@ -48,6 +48,9 @@ class Borrowed {
   nb::ndarray<nb::ro> array_;
   Matrix matrix_;
 };
+
+/// Few array libraries have 4-bit types or small floats, so those come as bytes.
+ConstMatrix viewed_as(ConstMatrix bytes, DType dtype, const char* argument);
 
 /// Memory that Garfish hands to Python.
 struct Array {

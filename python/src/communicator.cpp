@@ -127,12 +127,7 @@ void bind_communicator(nb::module_& module) {
           "if it does on any. `multiprocessors` are those that this rank can count on; 0 is all. If any\n"
           "rank clears `peer_memory`, GPUs use NCCL. Over peer memory, calls with up to `one_shot_tokens`\n"
           "rows take one shot, and others two.")
-      .def("forward", &multiply, "layer"_a, "x"_a, nb::kw_only(), "out"_a = nb::none(),
-           "workspace"_a = nb::none(), "stream"_a = 0, "alpha"_a = 1.0F,
-           nb::sig("def forward(self, layer: Linear, x: garfish._protocols.SupportsDLPack, *, "
-                   "out: garfish._protocols.SupportsDLPack | None = None, "
-                   "workspace: garfish._protocols.SupportsDLPack | None = None, stream: int = 0, "
-                   "alpha: float = 1.0) -> typing.Any"),
+      .def("forward", &multiply, "layer"_a, GARFISH_MULTIPLY_ARGUMENTS("def forward(self, layer: Linear, "),
            "The sum of every rank's `layer(x, ...)`. The layers are shards along the inputs, so only that\n"
            "of rank 0 may have a bias.")
       .def("all_reduce", &all_reduce, "x"_a, nb::kw_only(), "out"_a = nb::none(), "stream"_a = 0,

@@ -64,9 +64,9 @@ void bind(nb::module_& module) {
   bind_scheme(module);
   bind_weights(module);
   bind_checkpoint(module);
+  bind_packing(module);
   bind_linear(module);
   bind_tuning(module);
-  bind_packing(module);
   bind_communicator(module);
 }
 

@@ -1,7 +1,6 @@
-// What garfish.torch needs to keep a packed buffer in a tensor. The package does not export these.
+// Layers in the caller's memory: what decides a packed buffer, and filling one.
 
-#include <nanobind/stl/pair.h>
-
+#include <bit>
 #include <sstream>
 
 #include "layer.hpp"
@@ -9,66 +8,109 @@
 namespace garfish::python {
 namespace {
 
-/// Visits every setting that a description holds. A new member of either struct stops this compiling.
+/// A new member of either struct stops this compiling.
 template <class Visit>
-void for_each_setting(LayerSpec& spec, LinearOptions& options, Visit visit) {
+void for_each_setting(LayerSpec& spec, Visit visit) {
   auto& [scheme, outputs, inputs, activation_dtype, scale_dtype, has_pre_scale, has_bias, has_channel_scale,
          pre_scale_dtype, order_length] = spec;
   auto& [weight_type, group_size, zero_kind, input_rounding, group_outputs] = scheme;
   [&](auto&... settings) { (visit(settings), ...); }(
       outputs, inputs, activation_dtype, scale_dtype, has_pre_scale, has_bias, has_channel_scale,
-      pre_scale_dtype, order_length, weight_type, group_size, zero_kind, input_rounding, group_outputs,
-      options.batch_invariant);
+      pre_scale_dtype, order_length, weight_type, group_size, zero_kind, input_rounding, group_outputs);
 }
 
-std::pair<std::string, std::size_t> describe_layer(const Weights& weights, const std::string& dtype,
-                                                   bool batch_invariant) {
-  LayerSpec spec = LayerSpec::of(weights, float_dtype(dtype));
-  LinearOptions options{.batch_invariant = batch_invariant};
-  std::string description = version();
-  for_each_setting(spec, options, [&](auto setting) {
-    description.append(" ") += std::to_string(static_cast<std::int64_t>(setting));
-  });
-  return {description, spec.packed_size()};
+std::string to_text(LayerSpec spec) {
+  std::string text = version();
+  for_each_setting(
+      spec, [&](auto setting) { text.append(" ") += std::to_string(static_cast<std::int64_t>(setting)); });
+  return text;
 }
 
-Layer attach(const std::string& description, const ArrayLike& packed, bool settled) {
-  std::istringstream words(description);
+LayerSpec checked(const LayerSpec& spec) {
+  static_cast<void>(spec.packed_size());
+  return spec;
+}
+
+LayerSpec from_text(const std::string& text) {
+  std::istringstream words(text);
   std::string packer;
   words >> packer;
   LayerSpec spec;
-  LinearOptions options;
-  for_each_setting(spec, options, [&]<class Setting>(Setting& setting) {
+  for_each_setting(spec, [&]<class Setting>(Setting& setting) {
     std::int64_t value = 0;
     words >> value;
     setting = static_cast<Setting>(value);
   });
   if (!words || packer != version()) refuse("this layer was not packed by Garfish " + std::string(version()));
-
-  const Borrowed buffer("packed", packed);
-  const Device device = buffer.matrix().device;
-  const nb::gil_scoped_release unlocked;
-  const Linear linear(spec, buffer.bytes_on(device), device, options);
-  return {settled ? linear.settled() : linear, options, buffer};
+  return checked(spec);
 }
 
-void pack_into(const Weights& weights, const std::string& dtype, const ArrayLike& packed) {
+void construct(LayerSpec* self, const SchemeLike& scheme_like, std::int64_t outputs, std::int64_t inputs,
+               const std::string& dtype, const std::optional<std::string>& scale_dtype,
+               const std::optional<std::string>& pre_scale_dtype, bool has_bias, bool has_channel_scale,
+               std::int64_t order_length) {
+  const Scheme scheme = scheme_of(scheme_like);
+  new (self) LayerSpec(checked({.scheme = scheme,
+                                .outputs = outputs,
+                                .inputs = inputs,
+                                .activation_dtype = float_dtype(dtype),
+                                .scale_dtype = scheme.scale_dtype(float_dtype(scale_dtype.value_or(dtype))),
+                                .has_pre_scale = pre_scale_dtype.has_value(),
+                                .has_bias = has_bias,
+                                .has_channel_scale = has_channel_scale,
+                                .pre_scale_dtype = float_dtype(pre_scale_dtype.value_or("f32")),
+                                .order_length = order_length}));
+}
+
+std::string represent(const LayerSpec& spec) {
+  return "<garfish.LayerSpec of " + std::string(nb::repr(nb::cast(spec.scheme)).c_str()) + ", " +
+         std::to_string(spec.outputs) + "x" + std::to_string(spec.inputs) + " for " +
+         std::string(name(spec.activation_dtype)) + ">";
+}
+
+void pack_into(const Weights& weights, const std::string& dtype, const ArrayLike& packed,
+               std::uintptr_t stream_handle) {
   const DType type = float_dtype(dtype);
-  const Borrowed buffer("packed", packed, Access::write);
+  auto* const stream = std::bit_cast<Stream>(stream_handle);
+  const Borrowed buffer("packed", packed, Access::write, stream);
   const Device device = buffer.matrix().device;
   const nb::gil_scoped_release unlocked;
-  pack(weights, type, buffer.bytes_on(device), device);
-  synchronize(device);
+  pack(weights, type, buffer.bytes_on(device), device, stream);
 }
 
 }  // namespace
 
 void bind_packing(nb::module_& module) {
+  nb::class_<LayerSpec>(module, "LayerSpec", "All that decides the size and arrangement of a packed buffer.")
+      .def("__init__", &construct, "scheme"_a, "outputs"_a, "inputs"_a, "dtype"_a, nb::kw_only(),
+           "scale_dtype"_a = nb::none(), "pre_scale_dtype"_a = nb::none(), "has_bias"_a = false,
+           "has_channel_scale"_a = false, "order_length"_a = 0,
+           "That of weights which do not exist yet. Their scales are of `dtype` unless `scale_dtype` or the\n"
+           "scheme says otherwise, and they have a pre-scale if its type is given.")
+      .def_static(
+          "of",
+          [](const Weights& weights, const std::string& dtype) {
+            return checked(LayerSpec::of(weights, float_dtype(dtype)));
+          },
+          "weights"_a, "dtype"_a, "That of `weights`, for activations of `dtype`.")
+      .def_ro("scheme", &LayerSpec::scheme, "That of the weights.")
+      .def_ro("outputs", &LayerSpec::outputs, "N.")
+      .def_ro("inputs", &LayerSpec::inputs, "K.")
+      .def_prop_ro(
+          "dtype", [](const LayerSpec& spec) { return std::string(name(spec.activation_dtype)); },
+          "That of x and of the result.")
+      .def_prop_ro("packed_size", &LayerSpec::packed_size, "Bytes in the packed buffer.")
+      .def("to_text", &to_text, "For `from_text`. Like packed bytes, it serves this version alone.")
+      .def_static("from_text", &from_text, "text"_a, "Refuses the text of another version.")
+      .def(
+          "__eq__", [](const LayerSpec& one, const LayerSpec& other) { return one == other; },
+          nb::is_operator(), nb::sig("def __eq__(self, other: object, /) -> bool"))
+      .def("__hash__", [](const LayerSpec& spec) { return nb::hash(nb::cast(to_text(spec))); })
+      .def("__repr__", &represent);
   module.def(
-      "describe", &describe_layer, "weights"_a, "dtype"_a, "batch_invariant"_a,
-      "Words that say what such a layer is, which begin with the version, N and K; and its packed size.");
-  module.def("pack", &pack_into, "weights"_a, "dtype"_a, "packed"_a, "Fills an array of bytes, and waits.");
-  module.def("attach", &attach, "description"_a, "packed"_a, "settled"_a, "A layer over such an array.");
+      "pack", &pack_into, "weights"_a, "dtype"_a, "packed"_a, nb::kw_only(), "stream"_a = 0,
+      "Fills `packed`, a contiguous array of at least `LayerSpec.packed_size` bytes that is aligned to 16.\n"
+      "If it and the weights are on one GPU, this only enqueues work, and both must outlive that.");
 }
 
 }  // namespace garfish::python

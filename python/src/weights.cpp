@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <array>
+#include <bit>
 
 #include "arrays.hpp"
 #include "garfish/names.hpp"
@@ -13,25 +14,19 @@ namespace garfish::python {
 namespace {
 
 /// Views an array for as long as `weights` or a copy lives.
-ConstMatrix borrow_part(Weights& weights, const char* argument, const OptionalArray& object,
-                        std::size_t rank) {
+ConstMatrix borrow_part(Weights& weights, const char* argument, const OptionalArray& object, std::size_t rank,
+                        Stream stream = nullptr) {
   if (!object || object->is_none()) return {};
-  const auto array = std::make_shared<Borrowed>(argument, *object);
+  const auto array = std::make_shared<Borrowed>(argument, *object, Access::read, stream);
   array->check_rank(rank);
   if (array->matrix().data == nullptr) refuse(std::string(argument) + " is empty");
   weights.owners.push_back(array);
   return array->matrix();
 }
 
-/// Few array libraries have 4-bit types or small floats, so those come as bytes.
-ConstMatrix codes_from_bytes(ConstMatrix codes, const Scheme& scheme) {
-  if (scheme.weight_bits() == 4 && (codes.dtype == DType::uint8 || codes.dtype == DType::int8)) {
-    if (codes.column_stride != 1) refuse("the rows of 4-bit codes must be contiguous");
-    codes.dtype = codes.dtype == DType::int8 ? DType::int4 : scheme.dtype();
-    codes.columns *= 2;
-    codes.row_stride *= 2;
-  }
-  if (codes.dtype == DType::uint8 && !scheme.is_dense()) codes.dtype = scheme.dtype();
+ConstMatrix codes_from_bytes(const ConstMatrix& codes, const Scheme& scheme) {
+  if (codes.dtype == DType::int8 && scheme.weight_bits() == 4) return viewed_as(codes, DType::int4, "codes");
+  if (codes.dtype == DType::uint8 && !scheme.is_dense()) return viewed_as(codes, scheme.dtype(), "codes");
   return codes;
 }
 
@@ -71,16 +66,17 @@ std::optional<Array> export_part(const Weights& weights) {
 void construct(Weights* self, const SchemeLike& scheme, const ArrayLike& codes, const OptionalArray& scales,
                const OptionalArray& zeros, const OptionalArray& pre_scale, const OptionalArray& bias,
                const OptionalArray& channel_scale, const OptionalArray& input_order, float input_scale,
-               std::optional<std::int64_t> inputs) {
+               std::optional<std::int64_t> inputs, std::optional<std::uintptr_t> stream_handle) {
+  auto* const stream = std::bit_cast<Stream>(stream_handle.value_or(0));
   Weights weights;
   weights.scheme = scheme_of(scheme);
-  weights.codes = codes_from_bytes(borrow_part(weights, "codes", codes, 2), weights.scheme);
-  weights.scales = scales_from_bytes(borrow_part(weights, "scales", scales, 2), weights.scheme);
-  weights.zeros = borrow_part(weights, "zeros", zeros, 2);
-  weights.pre_scale = borrow_part(weights, "pre_scale", pre_scale, 1);
-  weights.bias = borrow_part(weights, "bias", bias, 1);
-  weights.channel_scale = borrow_part(weights, "channel_scale", channel_scale, 1);
-  weights.input_order = borrow_part(weights, "input_order", input_order, 1);
+  weights.codes = codes_from_bytes(borrow_part(weights, "codes", codes, 2, stream), weights.scheme);
+  weights.scales = scales_from_bytes(borrow_part(weights, "scales", scales, 2, stream), weights.scheme);
+  weights.zeros = borrow_part(weights, "zeros", zeros, 2, stream);
+  weights.pre_scale = borrow_part(weights, "pre_scale", pre_scale, 1, stream);
+  weights.bias = borrow_part(weights, "bias", bias, 1, stream);
+  weights.channel_scale = borrow_part(weights, "channel_scale", channel_scale, 1, stream);
+  weights.input_order = borrow_part(weights, "input_order", input_order, 1, stream);
   weights.input_scale = input_scale;
   if (inputs && *inputs != weights.inputs()) {
     if (weights.scheme.weight_bits() != 4 || *inputs != weights.inputs() - 1) {
@@ -90,7 +86,7 @@ void construct(Weights* self, const SchemeLike& scheme, const ArrayLike& codes, 
     weights.codes.columns = *inputs;
   }
   const nb::gil_scoped_release unlocked;
-  synchronize(weights.device());  // Weights are always finished, so that any stream may read them.
+  if (!stream_handle) synchronize(weights.device());
   new (self) Weights(weights.to(weights.device()));  // Which checks them.
 }
 
@@ -150,9 +146,11 @@ void bind_weights(nb::module_& module) {
       .def("__init__", &construct, "scheme"_a, "codes"_a, nb::kw_only(), "scales"_a = nb::none(),
            "zeros"_a = nb::none(), "pre_scale"_a = nb::none(), "bias"_a = nb::none(),
            "channel_scale"_a = nb::none(), "input_order"_a = nb::none(), "input_scale"_a = 1.0F,
-           "inputs"_a = nb::none(),
+           "inputs"_a = nb::none(), "stream"_a = nb::none(),
            "Views the arrays, which have the forms of the attributes of the same names, and keeps them\n"
-           "alive. Only 4-bit codes with an odd K need `inputs`.")
+           "alive. Only 4-bit codes with an odd K need `inputs`. This waits for the arrays, unless a "
+           "`stream`\n"
+           "is given: until that stream has finished them, the weights only serve `pack` on it.")
       .def_prop_ro(
           "scheme", [](const Weights& weights) { return weights.scheme; }, "What the parts mean.")
       .def_prop_ro("outputs", &Weights::outputs, "N.")

@@ -31,6 +31,9 @@ Linear::Linear(const LayerSpec& spec, std::span<const std::byte> packed, Device 
   detail::check_packed_buffer(plan_->layout, packed);
 }
 
+Linear::Linear(const LayerSpec& spec, Device device, const LinearOptions& options)
+    : plan_(std::make_shared<detail::LayerPlan>(spec, device, options)) {}
+
 void Linear::forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte> workspace, Stream stream,
                      const ForwardOptions& options) const {
   detail::check_operands(spec(), device(), x, y, options);
@@ -43,7 +46,7 @@ void Linear::forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte>
 
 detail::Call Linear::call_of(const ConstMatrix& x, const Matrix& y, std::byte* workspace, Stream stream,
                              const ForwardOptions& options) const {
-  return {.packed = packed_,
+  return {.packed = packed(),
           .x = x,
           .given_scales = {options.input_scales, options.swizzled_scales},
           .y = y,
@@ -71,7 +74,7 @@ Device Linear::device() const {
 }
 
 Weights Linear::weights(Stream stream) const {
-  return detail::unpack(plan_->layout, packed_, device(), stream);
+  return detail::unpack(plan_->layout, packed(), device(), stream);
 }
 
 Linear Linear::with_buffer(std::span<const std::byte> packed) const {
@@ -112,6 +115,11 @@ Linear Linear::with_tactic(const Tactic& tactic) const {
   layer.forced_ = plan_->table.find(tactic.name());
   require(layer.forced_ != nullptr, "this layer has no tactic '", tactic.name(), "'");
   return layer;
+}
+
+const std::byte* Linear::packed() const {
+  require(packed_ != nullptr, "this layer has no weights; give it a buffer with with_buffer");
+  return packed_;
 }
 
 const detail::Executor& Linear::executor(std::int64_t tokens) const {

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include "garfish/error.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 
@@ -89,6 +90,9 @@ TEST_P(Packing, ACallersBufferServesAsTheLayersOwnDoes) {
   };
   EXPECT_EQ(outputs_of(layer, x.view()), owned_outputs(1));
   EXPECT_EQ(outputs_of(layer.with_buffer(second).settled(), x.view()), owned_outputs(2));
+  const Linear without_weights(layer.spec(), device());
+  EXPECT_EQ(outputs_of(without_weights.with_buffer(second), x.view()), owned_outputs(2));
+  EXPECT_THROW(outputs_of(without_weights, x.view()), Error);
   const std::vector<std::byte> after = bytes_of(memory);
   EXPECT_THAT(std::vector(after.end() - 16, after.end()), ::testing::Each(std::byte{0xFF}));
 }

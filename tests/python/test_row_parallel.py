@@ -59,7 +59,7 @@ class Rank:
         arguments = (
             self.input(2, 3)[1],
             layer.packed,
-            layer._description,
+            layer._operator.description,
             communicator._name,
             communicator._order,
         )

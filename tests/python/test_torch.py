@@ -68,9 +68,9 @@ def test_errors():
     with pytest.raises(ValueError, match="f32"):
         layer.float()
     with pytest.raises(ValueError, match="not packed by Garfish"):
-        torch.ops.garfish.linear(random(2, 256), layer.packed, "99." + layer._description)
+        torch.ops.garfish.linear(random(2, 256), layer.packed, "99." + layer._operator.description)
     with pytest.raises(ValueError, match="packed buffer has 16 bytes"):
-        torch.ops.garfish.linear(random(2, 256), layer.packed[:16].clone(), layer._description)
+        torch.ops.garfish.linear(random(2, 256), layer.packed[:16].clone(), layer._operator.description)
     assert_right(layer(random(2, 256)), random(2, 256), layer)
 
 
@@ -80,7 +80,7 @@ def test_asking_for_gradients_is_an_error():
     assert_right(y, x, layer)
     attempts = (
         y.sum().backward,
-        lambda: torch.ops.garfish.linear(x, layer.packed, layer._description),
+        lambda: torch.ops.garfish.linear(x, layer.packed, layer._operator.description),
         lambda: torch.func.grad(lambda x: layer(x).sum())(x.detach()),
         lambda: torch.func.jvp(layer, (x.detach(),), (x.detach(),)),
         lambda: torch.compile(layer, backend="aot_eager")(x).sum().backward(),
@@ -93,7 +93,9 @@ def test_asking_for_gradients_is_an_error():
 def test_opcheck(device):
     layer = make_layer(device)
     for x in (random(2, 3, 256, device=device), random(256, 5, device=device).T):
-        torch.library.opcheck(torch.ops.garfish.linear.default, (x, layer.packed, layer._description))
+        torch.library.opcheck(
+            torch.ops.garfish.linear.default, (x, layer.packed, layer._operator.description)
+        )
 
 
 @pytest.mark.parametrize(
@@ -195,7 +197,7 @@ def test_tuning_times_each_kind_of_layer_once(cache):
     model = torch.nn.Sequential(make_layer(outputs=256), make_layer(outputs=256, seed=1), make_layer())
     reports = garfish.torch.tune_(model, max_tokens=1, budget_seconds=60)
     assert len(reports) == 2
-    assert model[2]._settled.tactic(1) == reports[1].ranges[0].tactic
+    assert model[2]._operator.layer(model[2].packed).tactic(1) == reports[1].ranges[0].tactic
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=repr)
@@ -239,3 +241,26 @@ def test_the_first_call_can_be_captured_Gpu(gpu, rows):
         x.copy_(seed * random(rows, 256))
         graph.replay()
         assert torch.equal(y, model(x))
+
+
+def test_the_operator_runs_any_packed_tensor(device):
+    layer, bias = make_layer(device, outputs=48), random(48, device=device)
+    weights = layer.weights()
+    operator = garfish.torch.Operator(garfish.LayerSpec.of(weights, "bf16"), settled=True)
+    packed = torch.empty(operator.spec.packed_size, dtype=torch.uint8, device=device)
+    operator.pack(weights, packed)
+    x = random(5, 512, device=device)[:, 256:]
+    assert torch.equal(operator(x, packed), layer(x))
+    compiled = torch.compile(operator, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x, packed.clone().view(torch.int32), bias), layer(x) + bias)
+    with pytest.raises(ValueError, match=r"the weights are .*64x256"):
+        operator.pack(make_layer(device, outputs=64).weights(), packed)
+
+
+def test_evenly_spaced_rows_are_read_in_place():
+    layer, whole = make_layer(), random(3, 5, 512)
+    for x, copies in ((whole[..., 256:], False), (whole[:, :2, 256:], True)):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            y = layer(x)
+        assert any(event.name == "aten::copy_" for event in profile.events()) == copies
+        assert_right(y, x, layer)

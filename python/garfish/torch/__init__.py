@@ -2,7 +2,8 @@
 
 from garfish.torch._conversion import quantize_, tune_
 from garfish.torch._linear import Linear
+from garfish.torch._operator import Operator
 from garfish.torch._parallel import Communicator, RowParallelLinear
 from garfish.torch._pretrained import from_pretrained
 
-__all__ = ["Communicator", "Linear", "RowParallelLinear", "from_pretrained", "quantize_", "tune_"]
+__all__ = ["Communicator", "Linear", "Operator", "RowParallelLinear", "from_pretrained", "quantize_", "tune_"]

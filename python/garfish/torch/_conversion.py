@@ -58,13 +58,13 @@ def quantize_(
 def tune_(model: torch.nn.Module, *, max_tokens: int = 8192, budget_seconds: float = 5) -> list[TuningReport]:
     """Runs `garfish.tune` once for each kind of Garfish layer in the model, which then uses the results."""
     layers = [module for module in model.modules() if isinstance(module, Linear)]
-    kinds = {(layer._description, layer.packed.device): layer for layer in layers}
+    kinds = {(layer._operator.description, layer.packed.device): layer for layer in layers}
     reports = [
-        _core.tune(layer._core_layer(), max_tokens=max_tokens, budget_seconds=budget_seconds)
+        _core.tune(layer._operator.layer(layer.packed), max_tokens=max_tokens, budget_seconds=budget_seconds)
         for layer in kinds.values()
     ]
-    for layer in layers:
-        layer._settle()
+    for layer in kinds.values():
+        layer._operator.prepare(layer.packed.device)
     return reports
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from garfish import _core
-from garfish._core import Scheme, Weights
-from garfish.torch._operator import WithoutBackward, linear, settle
+from garfish._core import LayerSpec, Scheme, Weights
+from garfish.torch._operator import Operator, WithoutBackward
 from garfish.torch._saving import refuse_to_save
 from garfish.torch._tensors import dtype_name, finished, from_tensors, tensor_names, to_tensors
 
@@ -45,6 +45,7 @@ class Linear(torch.nn.Module):
     """There is no dense matrix. Models that read its type, such as T5, first ask whether it is a tensor."""
 
     packed: torch.Tensor
+    _operator: Operator
 
     def __init__(
         self,
@@ -63,7 +64,6 @@ class Linear(torch.nn.Module):
         self.out_features = weights.outputs
         self.scheme = weights.scheme
         self._batch_invariant = batch_invariant
-        self._description = ""
         self.register_buffer("packed", None, persistent=False)
         self._pack(weights, dtype, torch.device(weights.device if device is None else device))
 
@@ -93,7 +93,8 @@ class Linear(torch.nn.Module):
 
     def weights(self) -> Weights:
         """Unpacks the weights on the layer's device, without loss."""
-        return self._core_layer().weights()
+        finished(self.packed)
+        return self._operator.layer(self.packed).weights()
 
     def extra_repr(self) -> str:
         return (
@@ -101,31 +102,28 @@ class Linear(torch.nn.Module):
         )
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
-        return linear(x, self.packed, self._description)
-
-    def _core_layer(self) -> _core.Linear:
-        return _core.attach(self._description, finished(self.packed), settled=False)
-
-    def _settle(self) -> None:
-        self._settled = None if self.packed.is_meta else settle(self.packed, self._description)
+        return self._operator(x, self.packed)
 
     def _pack(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> None:
-        description, size = _core.describe(weights, dtype_name(dtype), self._batch_invariant)
+        spec = LayerSpec.of(weights, dtype_name(dtype))
+        operator = Operator(spec, batch_invariant=self._batch_invariant, settled=True)
         # Like a parameter, a layer is loaded in place, where CUDA graphs expect it.
-        in_place = description == self._description and device == self.packed.device
-        packed = self.packed if in_place else torch.empty(size, dtype=torch.uint8, device=device)
-        _core.pack(weights, dtype_name(dtype), finished(packed))
-        self.packed, self.dtype, self._description = packed, dtype, description
+        in_place = self.packed is not None and (spec, device) == (self._operator.spec, self.packed.device)
+        packed = self.packed if in_place else torch.empty(spec.packed_size, dtype=torch.uint8, device=device)
+        finished(packed)  # Other streams may be reading it.
+        operator.pack(weights, packed)
+        finished(packed)  # The caller may now drop the weights, and call on any stream.
+        self.packed, self.dtype, self._operator = packed, dtype, operator
         self._tensor_names = tensor_names(weights)
         refuse_to_save(Linear)
-        self._settle()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Linear":
         dtype = fn(self.packed.new_empty(0, dtype=self.dtype)).dtype
         if dtype != self.dtype:
             self._pack(self.weights(), dtype, self.packed.device)
         super()._apply(fn, recurse)  # The packed bytes are the same on every device.
-        self._settle()
+        if not self.packed.is_meta:
+            self._operator.prepare(self.packed.device)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -154,8 +152,8 @@ class Linear(torch.nn.Module):
             )
             if weights.outputs != self.out_features:
                 raise ValueError(f"codes has {weights.outputs} rows but must have {self.out_features}")
-            description, _ = _core.describe(weights, dtype_name(self.dtype), self._batch_invariant)
-            if description != self._description and not local_metadata.get("assign_to_params_buffers"):
+            spec = LayerSpec.of(weights, dtype_name(self.dtype))
+            if spec != self._operator.spec and not local_metadata.get("assign_to_params_buffers"):
                 raise ValueError(
                     "its scales have another type, or its input order another length, so it needs new memory,"
                     " which a CUDA graph would not see; pass assign=True"
@@ -165,7 +163,7 @@ class Linear(torch.nn.Module):
             error_msgs.append(f"cannot load {prefix}codes: {error}")
 
     def __getstate__(self) -> dict[str, Any]:
-        unpacked = {"_buffers": self._buffers | {"packed": None}, "_description": "", "_settled": None}
+        unpacked = {"_buffers": self._buffers | {"packed": None}, "_operator": None}
         return {**super().__getstate__(), **unpacked, "tensors": to_tensors(self.weights())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -119,5 +119,5 @@ class RowParallelLinear(Linear):
         return f"{super().extra_repr()}, rank {self.communicator.rank} of {self.communicator.ranks}"
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
-        communicator = self.communicator
-        return row_parallel_linear(x, self.packed, self._description, communicator._name, communicator._order)
+        communicator, description = self.communicator, self._operator.description
+        return row_parallel_linear(x, self.packed, description, communicator._name, communicator._order)

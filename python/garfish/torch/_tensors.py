@@ -19,6 +19,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return _DTYPE_NAMES[dtype]
 
 
+def current_stream(tensor: torch.Tensor) -> int:
+    """The `cudaStream_t` of the tensor's GPU. `torch.cuda.current_stream` would take microseconds."""
+    stream: int = torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+    return stream
+
+
 def finished(tensor: torch.Tensor) -> SupportsDLPack:
     """The tensor, once its GPU has nothing left to do with it on any stream."""
     if tensor.is_cuda:
@@ -52,4 +58,4 @@ def from_tensors(tensors: Mapping[str, torch.Tensor], scheme: Scheme, inputs: in
     if saved_scheme != repr(scheme):
         raise ValueError(f"the saved scheme is {saved_scheme!r} but must be {repr(scheme)!r}")
     parts = {name: finished(tensors[name].contiguous()) for name in PARTS if name in tensors}
-    return Weights(scheme, **parts, input_scale=tensors["input_scale"].item(), inputs=inputs)
+    return Weights(scheme, **parts, input_scale=tensors["input_scale"].item(), inputs=inputs, stream=None)
