@@ -1,0 +1,115 @@
+"""Decides which layers Garfish takes, and says so in the log."""
+
+import os
+import re
+
+import torch
+from vllm import envs
+from vllm.config import get_current_vllm_config_or_none
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+
+import garfish
+from garfish import LayerSpec, Scheme
+
+DTYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+
+# The others hand their kernels further tensors, or their models read the weights themselves.
+_METHODS = re.compile(r"compressed-tensors|(auto_)?(gptq|awq)(_marlin)?|inc|fp8|online|modelopt.*")
+# These load tensors that another process has arranged for its own kernels.
+_ARRANGED_LOAD_FORMATS = {
+    "ipc_cache",
+    "model_share",
+    "modelexpress",
+    "runai_streamer_sharded",
+    "sharded_state",
+    "tensorizer",
+}
+
+# Where Garfish is at least as fast as vLLM's choice for any number of tokens; see docs/performance.md.
+_MEASURED_GPUS = re.compile(r"\bH[12]00\b")
+_MEASURED_LAYERS = {
+    (Scheme(name, group_size=group_size, zero_kind=zero_kind), dtype)
+    for name, zero_kind, group_sizes in (
+        ("w4a16", "symmetric", (64, 128, 0)),
+        ("w4a16", "point", (64, 128)),
+        ("w8a16", "symmetric", (128, 0)),
+    )
+    for group_size in group_sizes
+    for dtype in DTYPE_NAMES
+} | {
+    (Scheme("nvfp4a16"), torch.bfloat16),
+    (Scheme("w4a16", group_size=32, zero_kind="point"), torch.bfloat16),
+}
+
+_logger = init_logger("vllm.garfish")
+
+
+def takes_all() -> bool:
+    return os.environ.get("GARFISH_VLLM") == "1"
+
+
+def objection(scheme: Scheme, dtype: torch.dtype) -> str | None:
+    """Why a layer of the model that is being built should stay with vLLM's kernels."""
+    return (None if takes_all() else _lack_of_evidence(scheme, dtype)) or obstacle(scheme, dtype)
+
+
+def obstacle(scheme: Scheme, dtype: torch.dtype) -> str | None:
+    """Why Garfish cannot run such a layer here."""
+    if not current_platform.is_cpu() and not current_platform.is_cuda():
+        return "it runs on NVIDIA's GPUs and on CPUs"
+    if dtype not in DTYPE_NAMES:
+        return f"it takes no activations of {dtype}"
+    try:
+        # This fails for a scheme that does not exist, a build without CUDA, and an old GPU or driver.
+        garfish.Linear.of_spec(LayerSpec(scheme, 128, 128, DTYPE_NAMES[dtype]), _device())
+    except (ValueError, RuntimeError) as error:
+        return str(error)
+    engine = get_current_vllm_config_or_none()
+    if engine is None or engine.quant_config is None:
+        return "the model has no quantization config"
+    if not _METHODS.fullmatch(method := engine.quant_config.get_name()):
+        return f"it does not serve the quantization method {method}"
+    if (load_format := engine.load_config.load_format) in _ARRANGED_LOAD_FORMATS:
+        return f"--load-format {load_format} brings weights that are arranged for another kernel"
+    # vLLM chooses a kernel for that head anew at each update, and needs the same answer.
+    has_draft_head = getattr(engine.speculative_config, "draft_lm_head_quantization", None)
+    if has_draft_head and scheme.name in ("fp8", "fp8a16", "nvfp4a16"):
+        return "draft_lm_head_quantization is set"
+    # vLLM describes such layers to a kernel as if their activations had 16 bits.
+    groups = getattr(engine.quant_config, "target_scheme_map", {}).values()
+    if any(getattr(group.get("input_activations"), "type", None) == "int" for group in groups):
+        return "the checkpoint rounds activations to integers"
+    return None
+
+
+def _device() -> str:
+    return "cpu" if current_platform.is_cpu() else f"cuda:{torch.cuda.current_device()}"
+
+
+def _lack_of_evidence(scheme: Scheme, dtype: torch.dtype) -> str | None:
+    engine = get_current_vllm_config_or_none()
+    if not current_platform.is_cuda() or not _MEASURED_GPUS.search(current_platform.get_device_name()):
+        where = "on this device"
+    elif engine is not None and engine.offload_config.uva.cpu_offload_gb > 0:
+        where = "with weights in host memory"
+    elif envs.VLLM_BATCH_INVARIANT:
+        where = "in batch-invariant mode"
+    elif (scheme, dtype) not in _MEASURED_LAYERS:
+        where = "in this scheme"
+    else:
+        return None
+    return f"it is not known to be faster {where}, which GARFISH_VLLM=1 overrides"
+
+
+def report_left(layers: str, reason: str) -> None:
+    _logger.info_once("Garfish leaves %s to vLLM: %s", layers, reason)
+
+
+def report_taken(name: str, spec: LayerSpec) -> None:
+    """One line stands for that layer in every block."""
+    names = re.sub(r"\b\d+\b", "*", name)
+    shape = f"{spec.outputs}x{spec.inputs}"
+    _logger.info_once(
+        "Garfish %s runs %s: %s, %s, %s", garfish.__version__, names, shape, spec.scheme, spec.dtype
+    )
