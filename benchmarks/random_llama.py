@@ -1,11 +1,14 @@
-"""A model with the shape of Llama 3 8B and random weights, as a 4-bit checkpoint."""
+"""A model with the shape of Llama 3 8B and random weights, as a quantized checkpoint."""
 
 import json
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 
 GROUP_SIZE = 128
 DEVIATION = 0.02  # As transformers initializes dense weights.
@@ -28,8 +31,8 @@ def llama_config(shrink: int) -> dict[str, Any]:
     }
 
 
-def quantized_block(hidden: int, intermediate: int) -> dict[str, torch.Tensor]:
-    shapes = {
+def layer_shapes(hidden: int, intermediate: int) -> dict[str, tuple[int, int]]:
+    return {
         "self_attn.q_proj": (hidden, hidden),
         "self_attn.k_proj": (hidden // 4, hidden),
         "self_attn.v_proj": (hidden // 4, hidden),
@@ -38,9 +41,11 @@ def quantized_block(hidden: int, intermediate: int) -> dict[str, torch.Tensor]:
         "mlp.up_proj": (intermediate, hidden),
         "mlp.down_proj": (hidden, intermediate),
     }
-    norms = ("input_layernorm", "post_attention_layernorm")
-    tensors = {f"{name}.weight": torch.ones(hidden, dtype=torch.bfloat16) for name in norms}
-    for name, (outputs, inputs) in shapes.items():
+
+
+def uniform_block(hidden: int, intermediate: int) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for name, (outputs, inputs) in layer_shapes(hidden, intermediate).items():
         signs = 2 * torch.randint(2, (outputs, inputs // GROUP_SIZE)) - 1  # The codes' mean is not 0.
         codes = torch.randint(-(2**31), 2**31, (outputs, inputs // 8), dtype=torch.int32)
         tensors[f"{name}.weight_packed"] = codes
@@ -49,18 +54,39 @@ def quantized_block(hidden: int, intermediate: int) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def write_checkpoint(shrink: int, folder: Path) -> None:
-    """Writes symmetric compressed-tensors. To save time, blocks and rows of the vocabulary repeat."""
-    config = llama_config(shrink)
-    hidden = config["hidden_size"]
-    block = quantized_block(hidden, config["intermediate_size"])
+def gaussian_block(dtype: torch.dtype, scheme: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """One block as `garfish quantize` writes it, and its quantization config. `scheme` may have options."""
+    config, prefix = llama_config(1), "model.layers.0."
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dense = {
+        f"{prefix}{name}.weight": (DEVIATION * torch.randn(shape, device=device)).to("cpu", dtype)
+        for name, shape in layer_shapes(config["hidden_size"], config["intermediate_size"]).items()
+    }
+    with tempfile.TemporaryDirectory() as work:
+        output = Path(work, "quantized")
+        Path(work, "config.json").write_text(json.dumps(config))
+        save_file(dense, Path(work, "model.safetensors"))
+        command = [sys.executable, "-m", "garfish", "quantize", work, "-o", str(output), "--scheme"]
+        subprocess.run([*command, *scheme.split()], check=True, capture_output=True)
+        tensors = load((output / "model.safetensors").read_bytes())
+        quantization = json.loads((output / "config.json").read_text())["quantization_config"]
+    (group,) = quantization["config_groups"].values()
+    group["targets"], quantization["ignore"] = ["Linear"], ["lm_head"]
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}, quantization
+
+
+def write_model(config: dict[str, Any], layers: dict[str, torch.Tensor], folder: Path) -> None:
+    """To save time, the blocks all have these layers, and rows of the vocabulary repeat."""
+    hidden, dtype = config["hidden_size"], getattr(torch, config["dtype"])
+    norms = ("input_layernorm", "post_attention_layernorm")
+    block = layers | {f"{name}.weight": torch.ones(hidden, dtype=dtype) for name in norms}
     shards = [
         {f"model.layers.{index}.{name}": tensor for name, tensor in block.items()}
         for index in range(config["num_hidden_layers"])
     ]
-    rows = (torch.randn(4096, hidden) * DEVIATION).bfloat16()
+    rows = (torch.randn(4096, hidden) * DEVIATION).to(dtype)
     table = rows[torch.arange(config["vocab_size"]) % len(rows)]
-    norm = torch.ones(hidden, dtype=torch.bfloat16)
+    norm = torch.ones(hidden, dtype=dtype)
     shards += [{"model.embed_tokens.weight": table, "model.norm.weight": norm}, {"lm_head.weight": table}]
 
     files: dict[str, str] = {}
@@ -68,7 +94,11 @@ def write_checkpoint(shrink: int, folder: Path) -> None:
         save_file(shard, folder / f"{index}.safetensors")
         files |= dict.fromkeys(shard, f"{index}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "config.json").write_text(json.dumps(config))
 
+
+def write_checkpoint(shrink: int, folder: Path) -> None:
+    """Writes symmetric compressed-tensors with uniform codes."""
     weights = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
     quantization = {
         "quant_method": "compressed-tensors",
@@ -77,4 +107,13 @@ def write_checkpoint(shrink: int, folder: Path) -> None:
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
         "ignore": ["lm_head"],
     }
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    config = llama_config(shrink)
+    config["quantization_config"] = quantization
+    write_model(config, uniform_block(config["hidden_size"], config["intermediate_size"]), folder)
+
+
+def write_gaussian(folder: Path, scheme: str, **settings: object) -> None:
+    """Writes a model of Gaussian weights in any scheme. `settings` replace those of its config."""
+    config: dict[str, Any] = llama_config(1) | settings
+    layers, quantization = gaussian_block(getattr(torch, config["dtype"]), scheme)
+    write_model(config | {"quantization_config": quantization}, layers, folder)
