@@ -61,6 +61,11 @@ def packed_integers(n, k, dtype, bits=4, group=128, has_zeros=False):
     return parts | ({"weight_zero_point": words(zeros.T, bits).T} if has_zeros else {}), weights
 
 
+def signed_bytes(n, k, dtype):
+    codes, zeros, scales, weights = integers(n, k, dtype, 8, 128, False)
+    return {"weight": (codes - zeros[0, 0]).to(torch.int8), "weight_scale": scales}, weights
+
+
 def fp8(n, k, dtype, per, scale_name="weight_scale", is_static=False, scale_shape=None):
     codes = (100 * torch.randn(n, k)).clamp(-448, 448).to(torch.float8_e4m3fn)
     rows, columns = {"tensor": (n, k), "output": (1, k), "block": (128, 128)}[per]
@@ -245,5 +250,6 @@ FORMATS = {
     "modelopt-fp8-output": Format(
         modelopt("FP8_PER_CHANNEL_PER_TOKEN"), partial(fp8, per="output", scale_shape=(-1,)), round_to_fp8
     ),
+    "modelopt-int8": Format(modelopt("INT8_PB_WO", group_size=128), signed_bytes),
     "modelopt-nvfp4": Format(modelopt("NVFP4", group_size=16), partial(fp4, producer="modelopt")),
 }

@@ -76,6 +76,8 @@ def test_the_default_takes_what_has_been_measured(model, monkeypatch, gpu, schem
     monkeypatch.setattr(_policy, "_device", lambda: str(DEVICE))
     with rank.current():
         assert (_policy.objection(scheme, torch.bfloat16) is None) == is_taken
+        rank.config.offload_config.prefetch.offload_group_size = 2
+        assert _policy.objection(scheme, torch.bfloat16) is not None
         monkeypatch.setattr(_policy, "_device", lambda: "cuda:99")
         assert "cuda:99" in _policy.obstacle(scheme, torch.bfloat16)
 

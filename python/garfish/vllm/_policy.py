@@ -72,6 +72,8 @@ def obstacle(scheme: Scheme, dtype: torch.dtype) -> str | None:
         return f"it does not serve the quantization method {method}"
     if (load_format := engine.load_config.load_format) in _ARRANGED_LOAD_FORMATS:
         return f"--load-format {load_format} brings weights that are arranged for another kernel"
+    if engine.model_share_config is not None:
+        return "other engines share this model's weights, as vLLM's kernels arrange them"
     # vLLM chooses a kernel for that head anew at each update, and needs the same answer.
     has_draft_head = getattr(engine.speculative_config, "draft_lm_head_quantization", None)
     if has_draft_head and scheme.name in ("fp8", "fp8a16", "nvfp4a16"):
@@ -88,11 +90,11 @@ def _device() -> str:
 
 
 def _lack_of_evidence(scheme: Scheme, dtype: torch.dtype) -> str | None:
-    engine = get_current_vllm_config_or_none()
+    offload = getattr(get_current_vllm_config_or_none(), "offload_config", None)
     if not current_platform.is_cuda() or not _MEASURED_GPUS.search(current_platform.get_device_name()):
         where = "on this device"
-    elif engine is not None and engine.offload_config.uva.cpu_offload_gb > 0:
-        where = "with weights in host memory"
+    elif offload is not None and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size):
+        where = "with offloaded weights"
     elif envs.VLLM_BATCH_INVARIANT:
         where = "in batch-invariant mode"
     elif (scheme, dtype) not in _MEASURED_LAYERS:
