@@ -4,8 +4,8 @@
 #include <set>
 #include <tuple>
 
-#include "api/backends.hpp"
-#include "api/output_check.hpp"
+#include "devices/backends.hpp"
+#include "diagnostics/output_check.hpp"
 #include "cuda/all_reduce/progress.hpp"
 #include "cuda/all_reduce/reduction.hpp"
 #include "cuda/runtime.hpp"
@@ -113,6 +113,8 @@ TEST_F(GpuSanitizer, ProductsOfFp8Activations) {
 /// a warpgroup sits out the last. The others take the widest tiles, whose kernels move registers between
 /// warps, alone and in a pair.
 TEST_F(GpuSanitizer, ProductsOfManyTokens) {
+  if (detail::gpu::GpuProperties::of(gpu.index()).capability != 90)
+    GTEST_SKIP() << "these tactics are Hopper's";
   for (const auto& [name, outputs, inputs, tokens] :
        {std::tuple{"batch 256x16, warps 16x1, split 1", 7, 136, 2200},
         {"batch 128x48, warps 8x1, split 1", 775, 136, 1000},
@@ -123,7 +125,7 @@ TEST_F(GpuSanitizer, ProductsOfManyTokens) {
     const Linear layer(weights, DType::bf16, gpu);
     const std::vector<Tactic> tactics = layer.tactics(1);
     const auto tactic = std::ranges::find(tactics, name, &Tactic::name);
-    if (tactic == tactics.end()) GTEST_SKIP() << "this GPU has no tactic " << name;
+    ASSERT_NE(tactic, tactics.end()) << "there is no tactic " << name << "; name another of its kind";
     expect_right({layer.with_tactic(*tactic)}, weights, random_input(spec, tokens));
   }
 }
