@@ -15,11 +15,11 @@
 #include <thread>
 #include <vector>
 
-#include "api/backends.hpp"
-#include "api/output_check.hpp"
 #include "core/errors.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/runtime.hpp"
+#include "devices/backends.hpp"
+#include "diagnostics/output_check.hpp"
 #include "garfish/garfish.hpp"
 
 namespace garfish::detail {
@@ -78,7 +78,7 @@ class Sequence {
           reinterpret_cast<BFloat16*>(inputs[(index + 1) % 2].data()), next_k);
     };
     std::this_thread::sleep_for(std::chrono::milliseconds(80));
-    const double us = backend_of(device).time_us(call, std::ssize(layers_), Effort::thorough);
+    const double us = backend_of(device).timer().time_us(call, std::ssize(layers_), Effort::thorough);
     const OutputCheck check(weights_.back(), matrix(inputs[1], shapes.back()[1]), 1, std::int64_t{1} << 28);
     if (multiplies && !check(matrix(outputs, shapes.back()[0])).passed)
       fail(ErrorCode::internal, "the output for ", tokens, " rows is wrong");

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "api/backends.hpp"
 #include "core/matrix_checks.hpp"
+#include "devices/backends.hpp"
 #include "garfish/garfish.hpp"
 #include "weights/quantizer.hpp"
 
@@ -52,7 +52,7 @@ class Problem {
     synchronize(device);
   }
 
-  void run(Stream stream) const { backend_of(device_).quantize(job_, stream); }
+  void run(Stream stream) const { backend_of(device_).jobs().quantize(job_, stream); }
 
   [[nodiscard]] std::size_t bytes() const {
     return extent_bytes(job_.dense) + extent_bytes(job_.codes) + extent_bytes(job_.scales) +
@@ -83,8 +83,8 @@ class Problem {
 
 void report(const Case& chosen, std::int64_t outputs, std::int64_t inputs, Device device) {
   const Problem problem(chosen, outputs, inputs, device);
-  const double us = backend_of(device).time_us([&](std::int64_t, Stream stream) { problem.run(stream); }, 1,
-                                               Effort::thorough);
+  const double us = backend_of(device).timer().time_us(
+      [&](std::int64_t, Stream stream) { problem.run(stream); }, 1, Effort::thorough);
   if (device.is_cuda()) {
     const Problem on_cpu(chosen, outputs, inputs, Device::cpu());
     on_cpu.run(nullptr);

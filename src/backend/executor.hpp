@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/interface.hpp"
 #include "formats/input_rounding.hpp"
 #include "garfish/matrix.hpp"
 
@@ -37,13 +38,8 @@ struct Call {
 inline constexpr std::size_t workspace_alignment = 256;
 
 /// A tactic made ready for one packed layout on one device. It can run any number of tokens.
-class Executor {
+class Executor : public Interface {
  public:
-  Executor() = default;
-  Executor(const Executor&) = delete;
-  Executor& operator=(const Executor&) = delete;
-  virtual ~Executor() = default;
-
   /// Unique among a layer's executors. The tuning cache stores it.
   [[nodiscard]] virtual std::string name() const = 0;
   /// The cost model. It ranks a layer's executors, and paces the tuner. Should it fall with more tokens, the
@@ -67,13 +63,8 @@ class Executor {
 using Executors = std::vector<std::unique_ptr<const Executor>>;
 
 /// Where a back end enters the tactics that it searches for.
-class Contest {
+class Contest : public Interface {
  public:
-  Contest() = default;
-  Contest(const Contest&) = delete;
-  Contest& operator=(const Contest&) = delete;
-  virtual ~Contest() = default;
-
   /// Whether there is time for another.
   [[nodiscard]] virtual bool is_open() const = 0;
   /// Its microseconds for a call, or nothing if it failed.

@@ -1,1 +1,1 @@
-garfish_objects(core errors.cpp matrix_checks.cpp parallel.cpp values.cpp)
+garfish_objects(core device.cpp errors.cpp matrix.cpp matrix_checks.cpp parallel.cpp scheme.cpp)

@@ -17,14 +17,14 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-class CpuBackend final : public Backend {
- public:
-  [[nodiscard]] std::string description() const override {
-    const int threads = cpu_threads();
-    return concat(processor_name(), ", ", threads, threads == 1 ? " thread, " : " threads, ",
-                  instruction_set(/*portable=*/false).name);
-  }
+std::string describe_processor() {
+  const int threads = cpu_threads();
+  return concat(processor_name(), ", ", threads, threads == 1 ? " thread, " : " threads, ",
+                instruction_set(/*portable=*/false).name);
+}
 
+class CpuMemory final : public Memory {
+ public:
   [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size) const override {
     // Not `posix_memalign`: glibc does not reuse its freed blocks well, and memory grew with every layer.
     constexpr std::size_t alignment = 256;
@@ -44,7 +44,10 @@ class CpuBackend final : public Backend {
   }
 
   void synchronize(Stream /*stream*/) const override {}
+};
 
+class CpuJobs final : public Jobs {
+ public:
   void run(const Job& any_job, Stream /*stream*/) const override {
     start_cpu_threads();
     std::visit(
@@ -62,7 +65,10 @@ class CpuBackend final : public Backend {
     start_cpu_threads();
     cpu::quantize(job);
   }
+};
 
+class CpuTactics final : public Tactics {
+ public:
   [[nodiscard]] Executors executors(const PackedLayout& layout, const LinearOptions& options) const override {
     start_cpu_threads();
     Executors result;
@@ -74,9 +80,12 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] std::string tuning_environment() const override {
     constexpr int kernel_revision = 1;  // Raise it when a change makes other tactics the fastest.
-    return concat(description(), ", kernels ", kernel_revision);
+    return concat(describe_processor(), ", kernels ", kernel_revision);
   }
+};
 
+class CpuTimer final : public Timer {
+ public:
   [[nodiscard]] double time_us(const TimedCall& call, std::int64_t period, Effort effort) const override {
     const std::chrono::milliseconds budget(effort == Effort::quick ? 2 : 200);
     constexpr std::size_t fewest_calls = 3;
@@ -100,6 +109,21 @@ class CpuBackend final : public Backend {
     meet();
     return elapsed.count() / static_cast<double>(calls);
   }
+};
+
+class CpuBackend final : public Backend {
+ public:
+  [[nodiscard]] std::string description() const override { return describe_processor(); }
+  [[nodiscard]] const Memory& memory() const override { return memory_; }
+  [[nodiscard]] const Jobs& jobs() const override { return jobs_; }
+  [[nodiscard]] const Tactics& tactics() const override { return tactics_; }
+  [[nodiscard]] const Timer& timer() const override { return timer_; }
+
+ private:
+  CpuMemory memory_;
+  CpuJobs jobs_;
+  CpuTactics tactics_;
+  CpuTimer timer_;
 };
 
 }  // namespace

@@ -18,11 +18,9 @@ namespace {
 /// cuBLAS does about 800 TFLOP/s in bf16 on an H100 SXM.
 constexpr double hopper_operations_per_us_per_multiprocessor = 800e6 / 132;
 
-class GpuBackend final : public Backend {
+class GpuMemory final : public Memory {
  public:
-  explicit GpuBackend(GpuProperties gpu) : gpu_(std::move(gpu)) {}
-
-  [[nodiscard]] std::string description() const override { return gpu_.name; }
+  explicit GpuMemory(const GpuProperties& gpu) : gpu_(gpu) {}
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size) const override {
     const DeviceScope scope(gpu_.index);
@@ -47,6 +45,14 @@ class GpuBackend final : public Backend {
     check(cudaStreamSynchronize(stream), "finish the work on the GPU");
   }
 
+ private:
+  const GpuProperties& gpu_;
+};
+
+class GpuJobs final : public Jobs {
+ public:
+  explicit GpuJobs(const GpuProperties& gpu) : gpu_(gpu) {}
+
   void run(const Job& job, Stream stream) const override {
     const DeviceScope scope(gpu_.index);
     launch_job(job, stream);
@@ -56,6 +62,14 @@ class GpuBackend final : public Backend {
     const DeviceScope scope(gpu_.index);
     launch_quantization(job, stream);
   }
+
+ private:
+  const GpuProperties& gpu_;
+};
+
+class GpuTactics final : public Tactics {
+ public:
+  explicit GpuTactics(const GpuProperties& gpu) : gpu_(gpu) {}
 
   [[nodiscard]] Executors executors(const PackedLayout& layout, const LinearOptions& options) const override {
     const DeviceScope scope(gpu_.index);
@@ -82,6 +96,14 @@ class GpuBackend final : public Backend {
                   has_cublas() ? concat("cuBLASLt ", cublas().version()) : "no cuBLASLt");
   }
 
+ private:
+  const GpuProperties& gpu_;
+};
+
+class GpuTimer final : public Timer {
+ public:
+  explicit GpuTimer(const GpuProperties& gpu) : gpu_(gpu) {}
+
   [[nodiscard]] double time_us(const TimedCall& call, std::int64_t period, Effort effort) const override {
     const DeviceScope scope(gpu_.index);
     return time_in_graph(call, period, effort);
@@ -101,7 +123,25 @@ class GpuBackend final : public Backend {
   }
 
  private:
+  const GpuProperties& gpu_;
+};
+
+class GpuBackend final : public Backend {
+ public:
+  explicit GpuBackend(GpuProperties gpu) : gpu_(std::move(gpu)) {}
+
+  [[nodiscard]] std::string description() const override { return gpu_.name; }
+  [[nodiscard]] const Memory& memory() const override { return memory_; }
+  [[nodiscard]] const Jobs& jobs() const override { return jobs_; }
+  [[nodiscard]] const Tactics& tactics() const override { return tactics_; }
+  [[nodiscard]] const Timer& timer() const override { return timer_; }
+
+ private:
   GpuProperties gpu_;
+  GpuMemory memory_{gpu_};
+  GpuJobs jobs_{gpu_};
+  GpuTactics tactics_{gpu_};
+  GpuTimer timer_{gpu_};
 };
 
 }  // namespace

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/backend.hpp"
+#include "backend/jobs.hpp"
 
 namespace garfish::detail::gpu {
 

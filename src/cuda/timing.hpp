@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "backend/backend.hpp"
+#include "backend/timer.hpp"
 
 namespace garfish::detail::gpu {
 
@@ -10,7 +10,7 @@ namespace garfish::detail::gpu {
 /// call on the current GPU. A quick graph is one period long, and a thorough one at least a millisecond.
 double time_in_graph(const TimedCall& call, std::int64_t period, Effort effort);
 
-/// `Backend::time_together_us` for the current GPU.
+/// `Timer::time_together_us` for the current GPU.
 double time_together_in_graph(const TimedCall& call, std::int64_t calls, const std::function<void()>& meet);
 
 }  // namespace garfish::detail::gpu

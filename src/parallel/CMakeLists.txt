@@ -1,4 +1,5 @@
 garfish_objects(parallel
+  communicator.cpp
   connection.cpp
   directory_group.cpp
   host_reducer.cpp

@@ -7,6 +7,7 @@
 
 #include "core/errors.hpp"
 #include "core/sizes.hpp"
+#include "devices/backends.hpp"
 #include "parallel/signature.hpp"
 
 namespace garfish::detail {
@@ -56,16 +57,16 @@ void check_agreement(const Meeting& meeting, const Request& request) {
 }
 
 #if GARFISH_WITH_CUDA
-void choose_gpu_transport(Connection& connection, const Meeting& meeting, const Backend& backend) {
+void choose_gpu_transport(Connection& connection, const Meeting& meeting, const Memory& memory) {
   const Request& request = connection.request;
   std::string reasons;
   const auto try_transport = [&](Transport transport, std::string_view name) {
     if (connection.reducer) return;
     try {
       auto reducer = transport == Transport::nccl
-                         ? make_nccl_reducer(meeting, backend, request)
-                         : make_peer_reducer(meeting, backend, request, transport == Transport::multicast);
-      self_test(*reducer, meeting, backend, request);
+                         ? make_nccl_reducer(meeting, memory, request)
+                         : make_peer_reducer(meeting, memory, request, transport == Transport::multicast);
+      self_test(*reducer, meeting, memory, request);
       connection.reducer = std::move(reducer);
       connection.transport = transport;
       connection.description = concat(name, reasons);
@@ -86,13 +87,13 @@ void choose_gpu_transport(Connection& connection, const Meeting& meeting, const 
 
 }  // namespace
 
-Connection connect(const Group& group, const Request& request, BackendFinder find_backend) {
+Connection connect(const Group& group, const Request& request) {
   check_timeout("setup_timeout_seconds", request.options.setup_timeout_seconds);
   const Meeting meeting(group, request.options.setup_timeout_seconds);
   check_agreement(meeting, request);
   meeting.together([&] {
     check_request(request);
-    find_backend(request.device);
+    backend_of(request.device);
   });
 
   Connection connection{group.rank, group.ranks, request};
@@ -104,7 +105,7 @@ Connection connect(const Group& group, const Request& request, BackendFinder fin
     return connection;
   }
 #if GARFISH_WITH_CUDA
-  choose_gpu_transport(connection, meeting, find_backend(request.device));
+  choose_gpu_transport(connection, meeting, backend_of(request.device).memory());
 #endif
   return connection;
 }

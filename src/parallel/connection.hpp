@@ -17,9 +17,7 @@ struct Connection {
   std::unique_ptr<Reducer> reducer = {};  ///< Null for one rank.
 };
 
-using BackendFinder = const Backend& (*)(Device device);
-
 /// Every rank calls this. They check that they ask for the same, and take the best transport that all have.
-Connection connect(const Group& group, const Request& request, BackendFinder find_backend);
+Connection connect(const Group& group, const Request& request);
 
 }  // namespace garfish::detail

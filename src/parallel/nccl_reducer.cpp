@@ -36,14 +36,14 @@ bool is_contiguous(const ConstMatrix& matrix) {
 
 class NcclReducer final : public Reducer {
  public:
-  NcclReducer(const Meeting& meeting, const Backend& backend, const Request& request)
+  NcclReducer(const Meeting& meeting, const Memory& memory, const Request& request)
       : device_(request.device.index()) {
     const gpu::DeviceScope scope(device_);
     Nccl::UniqueId id{};
     meeting.together([&] {
       const Nccl& library = nccl();
       if (meeting.rank() == 0) library.check(library.get_unique_id(&id), "start");
-      staging_ = backend.allocate(2 * request.max_tokens * request.max_outputs);
+      staging_ = memory.allocate(2 * request.max_tokens * request.max_outputs);
       side_stream_ = gpu::make_stream();
       cudaEvent_t event = nullptr;
       gpu::check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
@@ -128,9 +128,9 @@ class NcclReducer final : public Reducer {
 
 }  // namespace
 
-std::unique_ptr<Reducer> make_nccl_reducer(const Meeting& meeting, const Backend& backend,
+std::unique_ptr<Reducer> make_nccl_reducer(const Meeting& meeting, const Memory& memory,
                                            const Request& request) {
-  return std::make_unique<NcclReducer>(meeting, backend, request);
+  return std::make_unique<NcclReducer>(meeting, memory, request);
 }
 
 }  // namespace garfish::detail

@@ -52,7 +52,7 @@ struct ContextName {
 
 class PeerReducer final : public Reducer {
  public:
-  PeerReducer(const Meeting& meeting, const Backend& backend, const Request& request, bool with_multicast)
+  PeerReducer(const Meeting& meeting, const Memory& memory, const Request& request, bool with_multicast)
       : request_(request), rank_(meeting.rank()), ranks_(meeting.ranks()) {
     std::shared_ptr<std::byte> own;
     ContextName context;
@@ -60,12 +60,12 @@ class PeerReducer final : public Reducer {
       const gpu::DeviceScope scope(request.device.index());
       context = ContextName::current();
       examine_gpu();
-      if (with_multicast) prepare_window(backend);
-      own = make_mailbox(backend);
+      if (with_multicast) prepare_window(memory);
+      own = make_mailbox(memory);
       fault_ = gpu::make_pinned<gpu::Fault>();
-      tickets_ = backend.allocate(sizeof(std::uint32_t));
-      backend.fill(tickets_.get(), 0, sizeof(std::uint32_t), nullptr);
-      backend.synchronize(nullptr);
+      tickets_ = memory.allocate(sizeof(std::uint32_t));
+      memory.fill(tickets_.get(), 0, sizeof(std::uint32_t), nullptr);
+      memory.synchronize(nullptr);
       gpu::load_reduction();
       side_stream_ = gpu::make_stream();
     });
@@ -158,7 +158,7 @@ class PeerReducer final : public Reducer {
   }
 
   /// The window holds this rank's part, and two halves of sums.
-  void prepare_window(const Backend& backend) {
+  void prepare_window(const Memory& memory) {
     const MulticastWindow& window = request_.options.multicast;
     if (window.multicast == nullptr) fail(ErrorCode::unavailable, "there is no window");
     require(window.local != nullptr && is_aligned(window.local, sizeof(Packet)) &&
@@ -169,7 +169,7 @@ class PeerReducer final : public Reducer {
     require(window.size >= size, "the multicast window has ", window.size, " bytes but needs ", size);
     if (!is_hopper_ || !supports_multicast(request_.device.index()))
       fail(ErrorCode::unavailable, "the GPU does not support it");
-    backend.fill(window.local, 0xFF, size, nullptr);
+    memory.fill(window.local, 0xFF, size, nullptr);
     auto* everywhere = static_cast<Packet*>(window.multicast);
     multicast_ = {.parts = everywhere,
                   .sums = everywhere + third,
@@ -177,7 +177,7 @@ class PeerReducer final : public Reducer {
                   .half_packets = third};
   }
 
-  [[nodiscard]] std::shared_ptr<std::byte> make_mailbox(const Backend& backend) {
+  [[nodiscard]] std::shared_ptr<std::byte> make_mailbox(const Memory& memory) {
     // An IPC handle stands for whole pages, which smaller allocations would share.
     constexpr std::size_t page_bytes = std::size_t{2} << 20;
     const std::int64_t one_shot_rows =
@@ -191,11 +191,11 @@ class PeerReducer final : public Reducer {
 
     gpu::Mailbox mailbox{};
     std::ranges::fill(mailbox.epochs, first_epoch);
-    std::shared_ptr<std::byte> memory = backend.allocate(size);
-    backend.fill(memory.get(), 0xFF, size, nullptr);
-    backend.copy(memory.get(), &mailbox, sizeof mailbox, nullptr);
-    backend.synchronize(nullptr);
-    return memory;
+    std::shared_ptr<std::byte> buffer = memory.allocate(size);
+    memory.fill(buffer.get(), 0xFF, size, nullptr);
+    memory.copy(buffer.get(), &mailbox, sizeof mailbox, nullptr);
+    memory.synchronize(nullptr);
+    return buffer;
   }
 
   /// One shot sends R - 1 times the result, and two send 2 (R - 1) / R times it but wait twice. On partitions
@@ -265,9 +265,9 @@ class PeerReducer final : public Reducer {
 
 }  // namespace
 
-std::unique_ptr<Reducer> make_peer_reducer(const Meeting& meeting, const Backend& backend,
+std::unique_ptr<Reducer> make_peer_reducer(const Meeting& meeting, const Memory& memory,
                                            const Request& request, bool with_multicast) {
-  return std::make_unique<PeerReducer>(meeting, backend, request, with_multicast);
+  return std::make_unique<PeerReducer>(meeting, memory, request, with_multicast);
 }
 
 }  // namespace garfish::detail

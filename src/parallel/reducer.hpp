@@ -5,7 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "backend/backend.hpp"
+#include "backend/executor.hpp"
+#include "backend/memory.hpp"
 #include "garfish/communicator.hpp"
 #include "parallel/meeting.hpp"
 
@@ -42,12 +43,12 @@ std::unique_ptr<Reducer> make_host_reducer(const Group& group, const Request& re
 
 // Every rank calls these. They throw a `SharedError` if any rank cannot use the transport.
 
-std::unique_ptr<Reducer> make_peer_reducer(const Meeting& meeting, const Backend& backend,
+std::unique_ptr<Reducer> make_peer_reducer(const Meeting& meeting, const Memory& memory,
                                            const Request& request, bool with_multicast);
-std::unique_ptr<Reducer> make_nccl_reducer(const Meeting& meeting, const Backend& backend,
+std::unique_ptr<Reducer> make_nccl_reducer(const Meeting& meeting, const Memory& memory,
                                            const Request& request);
 
 /// Sums matrices whose sums are known, of one row and of more.
-void self_test(Reducer& reducer, const Meeting& meeting, const Backend& backend, const Request& request);
+void self_test(Reducer& reducer, const Meeting& meeting, const Memory& memory, const Request& request);
 
 }  // namespace garfish::detail

@@ -16,7 +16,7 @@ float term(int rank, std::int64_t index) {
   return rank < most_ranks_with_terms ? static_cast<float>((index * (rank + 3) + rank) % 17 - 8) : 0;
 }
 
-void test_rows(Reducer& reducer, const Meeting& meeting, const Backend& backend, const Request& request,
+void test_rows(Reducer& reducer, const Meeting& meeting, const Memory& memory, const Request& request,
                std::int64_t rows, DType dtype) {
   const std::int64_t columns = std::min<std::int64_t>(request.max_outputs, 1024);
   std::vector<std::uint16_t> values(rows * columns);
@@ -25,25 +25,25 @@ void test_rows(Reducer& reducer, const Meeting& meeting, const Backend& backend,
     store_float(values.data(), dtype, index, term(meeting.rank(), index));
 
   // Allocating and freeing may wait for the whole GPU, on which another rank could be waiting for this one.
-  std::shared_ptr<std::byte> memory;
+  std::shared_ptr<std::byte> buffer;
   gpu::OwnedStream stream;
   meeting.together([&] {
     const gpu::DeviceScope scope(request.device.index());
-    memory = backend.allocate(size);
+    buffer = memory.allocate(size);
     stream = gpu::make_stream();
-    backend.copy(memory.get(), values.data(), size, stream.get());
-    backend.synchronize(stream.get());
+    memory.copy(buffer.get(), values.data(), size, stream.get());
+    memory.synchronize(stream.get());
   });
   meeting.together([&] {
-    const Matrix matrix(memory.get(), dtype, {rows, columns}, request.device);
+    const Matrix matrix(buffer.get(), dtype, {rows, columns}, request.device);
     reducer.all_reduce(matrix, matrix, stream.get());
     reducer.wait(stream.get());
     if (const auto fault = reducer.fault()) fail(ErrorCode::communication, "the self-test failed: ", *fault);
   });
   meeting.together([&] {
-    backend.copy(values.data(), memory.get(), size, stream.get());
-    backend.synchronize(stream.get());
-    memory.reset();
+    memory.copy(values.data(), buffer.get(), size, stream.get());
+    memory.synchronize(stream.get());
+    buffer.reset();
     stream.reset();
     for (std::int64_t index = 0; index < rows * columns; ++index) {
       float sum = 0;
@@ -56,15 +56,15 @@ void test_rows(Reducer& reducer, const Meeting& meeting, const Backend& backend,
 
 }  // namespace
 
-void self_test(Reducer& reducer, const Meeting& meeting, const Backend& backend, const Request& request) {
+void self_test(Reducer& reducer, const Meeting& meeting, const Memory& memory, const Request& request) {
   constexpr std::int64_t rows_for_two_shots = 128;
   const std::int64_t rows =
       std::min(request.max_tokens,
                std::max(rows_for_two_shots,
                         std::min(request.max_tokens, request.options.one_shot_tokens.value_or(0)) + 1));
-  test_rows(reducer, meeting, backend, request, 1, DType::bf16);
+  test_rows(reducer, meeting, memory, request, 1, DType::bf16);
   for (const DType dtype : {DType::bf16, DType::f16})
-    test_rows(reducer, meeting, backend, request, rows, dtype);
+    test_rows(reducer, meeting, memory, request, rows, dtype);
 }
 
 }  // namespace garfish::detail

@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "api/c_values.hpp"
+#include "c/values.hpp"
 #include "garfish/garfish.h"
 #include "garfish/model.hpp"
 #include "garfish/shard.hpp"

@@ -1,4 +1,4 @@
-#include "api/cold_copies.hpp"
+#include "diagnostics/cold_copies.hpp"
 
 #include <cstring>
 

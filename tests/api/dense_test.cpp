@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "api/output_check.hpp"
+#include "diagnostics/output_check.hpp"
 #include "garfish/quantize.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"

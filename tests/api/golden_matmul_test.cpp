@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "api/backends.hpp"
+#include "devices/backends.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 
@@ -55,7 +55,7 @@ std::vector<detail::Expectation> expectations(const Weights& weights, const Cons
   const bool rounds = weights.scheme.input_rounding != InputRounding::none;
   std::vector<detail::RoundedInput> rounded(x.rows * x.columns);
   if (rounds)
-    detail::backend_of(Device::cpu()).run(detail::RoundInputs{view, x, {}, rounded.data()}, nullptr);
+    detail::backend_of(Device::cpu()).jobs().run(detail::RoundInputs{view, x, {}, rounded.data()}, nullptr);
   std::vector<detail::Expectation> all(x.rows * view.outputs());
   const detail::OutputSample every{std::ssize(all), 1};
   detail::backend_of(Device::cpu())

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <limits>
 
-#include "api/output_check.hpp"
 #include "core/random.hpp"
+#include "diagnostics/output_check.hpp"
 #include "support/environment.hpp"
 #include "support/input_scales.hpp"
 #include "support/layers.hpp"

@@ -10,10 +10,10 @@
 #include <optional>
 #include <set>
 
-#include "api/backends.hpp"
-#include "api/output_check.hpp"
 #include "core/errors.hpp"
 #include "core/parallel.hpp"
+#include "devices/backends.hpp"
+#include "diagnostics/output_check.hpp"
 #include "support/environment.hpp"
 #include "support/guarded_memory.hpp"
 #include "support/input_scales.hpp"
@@ -81,7 +81,7 @@ class RandomInput {
     const Placement placement = is_fp4 ? random_rows(dice, DType::e4m3, tokens_, (inputs_ + 1) / 2)
                                        : random_strides(dice, dtype_, tokens_, inputs_);
     const Matrix x = memory.place(placement.shape, placement.offset);
-    detail::backend_of(x.device).run(detail::FillRandom{x, 2, seed_}, nullptr);
+    detail::backend_of(x.device).jobs().run(detail::FillRandom{x, 2, seed_}, nullptr);
     return is_fp4 ? Matrix(x.data, dtype_, {tokens_, inputs_}, x.device).with_row_stride(2 * x.row_stride)
                   : x;
   }

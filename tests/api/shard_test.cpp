@@ -5,8 +5,8 @@
 #include <random>
 #include <set>
 
-#include "api/backends.hpp"
-#include "api/output_check.hpp"
+#include "devices/backends.hpp"
+#include "diagnostics/output_check.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 #include "support/scratch.hpp"
@@ -38,11 +38,11 @@ std::vector<double> exact_outputs(const Weights& weights, ConstMatrix x) {
   detail::RoundedInput* rounded =
       view.scheme.input_rounding != InputRounding::none ? storage.data() : nullptr;
   if (rounded != nullptr)
-    detail::backend_of(x.device).run(detail::RoundInputs{view, x, {}, rounded}, nullptr);
+    detail::backend_of(x.device).jobs().run(detail::RoundInputs{view, x, {}, rounded}, nullptr);
   std::vector<detail::Expectation> expected(x.rows * view.outputs());
   const detail::OutputSample all{std::ssize(expected), 1};
-  detail::backend_of(x.device).run(detail::ExpectOutputs{view, x, rounded, dtype, 1, all, expected.data()},
-                                   nullptr);
+  detail::backend_of(x.device).jobs().run(
+      detail::ExpectOutputs{view, x, rounded, dtype, 1, all, expected.data()}, nullptr);
   std::vector<double> outputs(expected.size());
   std::ranges::transform(expected, outputs.begin(), &detail::Expectation::value);
   return outputs;

@@ -6,9 +6,9 @@
 
 #include <set>
 
-#include "api/backends.hpp"
-#include "api/layer_plan.hpp"
-#include "api/output_check.hpp"
+#include "devices/backends.hpp"
+#include "diagnostics/output_check.hpp"
+#include "layer/layer_plan.hpp"
 #include "support/allocations.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
@@ -27,8 +27,9 @@ using ::testing::IsEmpty;
 class Tuning : public DeviceTest {
  protected:
   /// Puts a tactic in the cache for 5 to 8 tokens.
-  void plant(const std::string& tactic,
-             const std::string& environment = detail::backend_of(device()).tuning_environment()) const {
+  void plant(
+      const std::string& tactic,
+      const std::string& environment = detail::backend_of(device()).tactics().tuning_environment()) const {
     detail::TuningStore::of(options.cache)
         .record({detail::describe_problem(spec, options), environment}, {{8, {5, tactic, 1, 1}}});
   }

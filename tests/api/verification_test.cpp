@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "api/output_check.hpp"
+#include "diagnostics/output_check.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 

@@ -4,9 +4,9 @@
 
 #include <set>
 
-#include "api/backends.hpp"
-#include "api/output_check.hpp"
 #include "cuda/cublas/settings.hpp"
+#include "devices/backends.hpp"
+#include "diagnostics/output_check.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 
@@ -41,13 +41,13 @@ class GpuSearch : public GpuTest {
   static std::vector<std::string> search(const LayerSpec& spec, std::int64_t tokens,
                                          const LinearOptions& options = {}) {
     Roll roll(30);
-    detail::backend_of(gpu).search(detail::PackedLayout(spec), options, tokens, roll);
+    detail::backend_of(gpu).tactics().search(detail::PackedLayout(spec), options, tokens, roll);
     return roll.names;
   }
 
   static auto restore(const LayerSpec& spec, std::int64_t tokens, const std::string& name,
                       const LinearOptions& options = {}) {
-    return detail::backend_of(gpu).restore(detail::PackedLayout(spec), options, tokens, name);
+    return detail::backend_of(gpu).tactics().restore(detail::PackedLayout(spec), options, tokens, name);
   }
 
   /// Each tactic that is found for one number of tokens comes back from its name, and is right for all of

@@ -5,8 +5,8 @@
 #include <thread>
 #include <utility>
 
-#include "api/output_check.hpp"
 #include "cuda/partition.hpp"
+#include "diagnostics/output_check.hpp"
 #include "streams.hpp"
 #include "support/allocations.hpp"
 #include "support/environment.hpp"

@@ -4,11 +4,11 @@
 #include <set>
 #include <tuple>
 
-#include "devices/backends.hpp"
-#include "diagnostics/output_check.hpp"
 #include "cuda/all_reduce/progress.hpp"
 #include "cuda/all_reduce/reduction.hpp"
 #include "cuda/runtime.hpp"
+#include "devices/backends.hpp"
+#include "diagnostics/output_check.hpp"
 #include "garfish/raw_layout.hpp"
 #include "parallel/signature.hpp"
 #include "support/environment.hpp"
@@ -273,7 +273,8 @@ TEST_F(GpuSanitizer, SumsOverRanks) {
   const LayerSpec spec{{}, 39, 136};
   const Buffer packed(spec.packed_size(), gpu);
   pack(random_weights(spec), DType::bf16, packed.bytes(), gpu);
-  const detail::Executors executors = detail::backend_of(gpu).executors(detail::PackedLayout(spec), {});
+  const detail::Executors executors =
+      detail::backend_of(gpu).tactics().executors(detail::PackedLayout(spec), {});
   const detail::Executor& product = *executors.front();
   const Tensor x = Tensor::random(DType::bf16, 5, spec.inputs, gpu);
   const Tensor part(DType::bf16, 5, spec.outputs, gpu);

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "api/backends.hpp"
-#include "api/layer_plan.hpp"
+#include "devices/backends.hpp"
 #include "harness.hpp"
+#include "layer/layer_plan.hpp"
 #include "outline.hpp"
 #include "tuning/cache_format.hpp"
 
@@ -28,7 +28,7 @@ void use_entry(const std::vector<Array>& ranges) {
   static const Linear untuned = layer_with(TuningCache::in_memory());
   static const std::vector<Tactic> tactics = untuned.tactics(1);
   static const detail::TuningKey key{detail::describe_problem(untuned.spec(), {}),
-                                     detail::backend_of(Device::cpu()).tuning_environment()};
+                                     detail::backend_of(Device::cpu()).tactics().tuning_environment()};
   detail::Choices choices;
   for (const Array& range : ranges) {
     if (range.shape.size() != 4) continue;

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "api/layer_plan.hpp"
+#include "layer/layer_plan.hpp"
 #include "support/warnings.hpp"
 #include "tuning/store.hpp"
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include "api/backends.hpp"
 #include "core/matrix_checks.hpp"
+#include "devices/backends.hpp"
 
 namespace garfish::testing {
 namespace {
@@ -27,7 +27,7 @@ bool is_intact(std::string_view bytes) {
 Matrix GuardedMemory::place(const Matrix& shape, std::size_t offset) {
   const std::size_t size = offset + detail::extent_bytes(shape) + 2 * guard_bytes;
   if (memory_.size() < size) memory_ = Buffer(std::bit_ceil(size), device_);
-  detail::backend_of(device_).fill(memory_.data(), 0xFF, size, nullptr);
+  detail::backend_of(device_).memory().fill(memory_.data(), 0xFF, size, nullptr);
   operand_ = shape;
   operand_.data = memory_.data() + guard_bytes + offset;
   operand_.device = device_;

@@ -9,9 +9,9 @@
 #include <random>
 #include <sstream>
 
-#include "api/backends.hpp"
-#include "api/output_check.hpp"
 #include "core/random.hpp"
+#include "devices/backends.hpp"
+#include "diagnostics/output_check.hpp"
 #include "weights/float_quantizer.hpp"
 
 namespace garfish::testing {
@@ -181,7 +181,7 @@ void run(const Linear& layer, const ConstMatrix& x, const Matrix& y, const Forwa
   static thread_local Buffer memory;
   const std::size_t size = layer.workspace_size(x.rows);
   if (memory.device() != layer.device() || memory.size() < size) memory = Buffer(size, layer.device());
-  if (size > 0) detail::backend_of(layer.device()).fill(memory.data(), 0xFF, size, nullptr);
+  if (size > 0) detail::backend_of(layer.device()).memory().fill(memory.data(), 0xFF, size, nullptr);
   layer.forward(x, y, memory.bytes().first(size), nullptr, options);
   synchronize(layer.device());
 }

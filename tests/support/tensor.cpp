@@ -1,8 +1,8 @@
 #include "support/tensor.hpp"
 
-#include "api/backends.hpp"
 #include "core/elements.hpp"
 #include "core/matrix_checks.hpp"
+#include "devices/backends.hpp"
 #include "garfish/diagnostics.hpp"
 
 namespace garfish::testing {
@@ -84,7 +84,7 @@ std::vector<std::byte> bytes_of(const Buffer& buffer) {
 
 void poison(const Buffer& buffer) {
   if (buffer.size() == 0) return;
-  detail::backend_of(buffer.device()).fill(buffer.data(), 0xFF, buffer.size(), nullptr);
+  detail::backend_of(buffer.device()).memory().fill(buffer.data(), 0xFF, buffer.size(), nullptr);
   synchronize(buffer.device());
 }
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "backend/backend.hpp"
+#include "backend/tactics.hpp"
 #include "cuda/cublas/choices.hpp"
 #include "cuda/input/input_stage.hpp"
 #include "cuda/runtime.hpp"

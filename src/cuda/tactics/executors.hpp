@@ -1,9 +1,9 @@
 #pragma once
 
-#include "backend/backend.hpp"
+#include "backend/tactics.hpp"
 #include "cuda/runtime.hpp"
 
-// The tactics of a layer on the current GPU, as `Backend` asks for them. The properties outlive them.
+// The tactics of a layer on the current GPU, as `Tactics` asks for them. The properties outlive them.
 
 namespace garfish::detail::gpu {
 

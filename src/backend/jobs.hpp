@@ -1,0 +1,29 @@
+#pragma once
+
+#include <variant>
+
+#include "backend/interface.hpp"
+#include "weights/dense.hpp"
+#include "weights/float_quantizer.hpp"
+#include "weights/judging.hpp"
+#include "weights/packing.hpp"
+#include "weights/raw_layout.hpp"
+#include "weights/unpacking.hpp"
+
+namespace garfish::detail {
+
+/// Work that is written once for every device: `job(index)` for each index below `job.count()`, in any order.
+using Job = std::variant<PackEpilogues, PackRecords, PackCodes, PackOrder, UnpackCodes, UnpackGroups, Convert,
+                         Dequantize, FillRandom, LargestMagnitudes, QuantizeToFloats, RoundInputs,
+                         ExpectOutputs, SummarizeErrors, ReorderCodes, UnswizzleScales>;
+
+struct Quantization;
+
+/// A device's work other than products. All of it runs in stream order, and can be captured.
+class Jobs : public Interface {
+ public:
+  virtual void run(const Job& job, Stream stream) const = 0;
+  virtual void quantize(const Quantization& job, Stream stream) const = 0;
+};
+
+}  // namespace garfish::detail

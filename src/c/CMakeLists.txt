@@ -1,0 +1,1 @@
+garfish_objects(c communicator.cpp layers.cpp weights.cpp)

@@ -1,0 +1,98 @@
+// The part of the C interface that makes weights and reads them.
+
+#include "c/calls.hpp"
+#include "c/values.hpp"
+#include "garfish/checkpoint.hpp"
+#include "garfish/quantize.hpp"
+#include "garfish/shard.hpp"
+#include "weights/view.hpp"
+
+struct garfish_checkpoint {
+  garfish::Checkpoint value;
+};
+
+using garfish::detail::create;
+using garfish::detail::from_c;
+using garfish::detail::guarded;
+using garfish::detail::to_c;
+
+garfish_status garfish_weights_create(const garfish_weights_parts* parts, garfish_weights** weights) {
+  return create(weights, [&] {
+    garfish::Weights views = from_c(GARFISH_ARGUMENT(parts));
+    const garfish::detail::WeightsView checked(views);
+    return views;
+  });
+}
+
+garfish_status garfish_weights_get_parts(const garfish_weights* weights, garfish_weights_parts* parts) {
+  return guarded([&] { GARFISH_ARGUMENT(parts) = to_c(GARFISH_ARGUMENT(weights).value); });
+}
+
+garfish_status garfish_weights_to(const garfish_weights* weights, garfish_device device,
+                                  garfish_stream stream, garfish_weights** result) {
+  return create(result, [&] { return GARFISH_ARGUMENT(weights).value.to(from_c(device), stream); });
+}
+
+void garfish_weights_destroy(garfish_weights* weights) {
+  delete weights;
+}
+
+garfish_status garfish_weights_slice(const garfish_weights* weights, garfish_axis axis, int64_t begin,
+                                     int64_t end, garfish_stream stream, garfish_weights** part) {
+  return create(part, [&] {
+    return garfish::slice(GARFISH_ARGUMENT(weights).value, garfish::Axis{axis}, begin, end, stream);
+  });
+}
+
+garfish_status garfish_weights_fuse(const garfish_weights* const* layers, size_t count, garfish_stream stream,
+                                    garfish_weights** fused) {
+  return create(fused, [&] {
+    std::vector<garfish::Weights> values;
+    for (const garfish_weights* layer : std::span(&GARFISH_ARGUMENT(layers), count))
+      values.push_back(GARFISH_ARGUMENT(layer).value);
+    return garfish::fuse(values, stream);
+  });
+}
+
+garfish_status garfish_quantize(const garfish_matrix* dense, const garfish_scheme* scheme,
+                                garfish_method method, garfish_stream stream, garfish_weights** weights) {
+  return create(weights, [&] {
+    return garfish::quantize(from_c(GARFISH_ARGUMENT(dense)), from_c(GARFISH_ARGUMENT(scheme)),
+                             garfish::QuantizeMethod{method}, stream);
+  });
+}
+
+garfish_status garfish_dequantize(const garfish_weights* weights, const garfish_matrix* dense,
+                                  garfish_stream stream) {
+  return guarded(
+      [&] { garfish::dequantize(GARFISH_ARGUMENT(weights).value, from_c(GARFISH_ARGUMENT(dense)), stream); });
+}
+
+garfish_status garfish_checkpoint_open(const char* path, const garfish_checkpoint_options* options,
+                                       garfish_checkpoint** checkpoint) {
+  return create(checkpoint,
+                [&] { return garfish::Checkpoint::open(&GARFISH_ARGUMENT(path), from_c(options)); });
+}
+
+garfish_status garfish_checkpoint_layer_count(const garfish_checkpoint* checkpoint, size_t* count) {
+  return guarded([&] { GARFISH_ARGUMENT(count) = GARFISH_ARGUMENT(checkpoint).value.layers().size(); });
+}
+
+garfish_status garfish_checkpoint_layer_name(const garfish_checkpoint* checkpoint, size_t index,
+                                             const char** name) {
+  return guarded([&] {
+    const std::vector<std::string>& layers = GARFISH_ARGUMENT(checkpoint).value.layers();
+    garfish::detail::require(index < layers.size(), "there is no layer ", index, " in a checkpoint with ",
+                             layers.size());
+    GARFISH_ARGUMENT(name) = layers[index].c_str();
+  });
+}
+
+garfish_status garfish_checkpoint_weights(const garfish_checkpoint* checkpoint, const char* name,
+                                          garfish_weights** weights) {
+  return create(weights, [&] { return GARFISH_ARGUMENT(checkpoint).value.weights(&GARFISH_ARGUMENT(name)); });
+}
+
+void garfish_checkpoint_destroy(garfish_checkpoint* checkpoint) {
+  delete checkpoint;
+}

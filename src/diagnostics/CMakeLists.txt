@@ -1,0 +1,1 @@
+garfish_objects(diagnostics benchmark.cpp benchmark_ranks.cpp output_check.cpp sample_weights.cpp tune.cpp)

@@ -1,0 +1,138 @@
+#include "diagnostics/output_check.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "core/errors.hpp"
+#include "core/matrix_checks.hpp"
+#include "core/sizes.hpp"
+#include "devices/backends.hpp"
+#include "layer/operands.hpp"
+
+namespace garfish {
+namespace detail {
+namespace {
+
+/// Rounding scale, weight and output each adds noise of at most 0.6 units; the error bound, being for the
+/// worst case, would let a wrong term among thousands pass. In f32 the additions make most of the noise.
+double noise_limit(const Weights& weights, DType activation_dtype) {
+  const double additions = unit_roundoff(DType::f32) * std::sqrt(static_cast<double>(weights.inputs()));
+  return 4 * std::max(operand_roundoff(weights.scheme, activation_dtype), additions);
+}
+
+OutputSample sample_of(const Weights& weights, std::int64_t tokens, std::int64_t max_products) {
+  const std::int64_t total = tokens * weights.outputs();
+  const std::int64_t affordable = std::max<std::int64_t>(max_products / weights.inputs(), 1);
+  return {.total = total, .run_length = std::max<std::int64_t>(ceil_div(total, affordable), 1)};
+}
+
+DType rounded_dtype(const Scheme& scheme) {
+  require(scheme.input_rounding != InputRounding::none, scheme.name(), " layers cannot take a rounded x");
+  return rounds_to_fp8(scheme.input_rounding) ? DType::e4m3 : DType::e2m1;
+}
+
+/// A thorough check takes about a tenth of a second on a CPU, and less on a GPU.
+std::int64_t affordable_products(Device device, Effort effort) {
+  return std::int64_t{1} << ((device.is_cuda() ? 30 : 24) - (effort == Effort::quick ? 4 : 0));
+}
+
+}  // namespace
+
+OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, const GivenScales& scales,
+                         DType output_dtype, float alpha, std::int64_t max_products)
+    : sample_(sample_of(weights, x.rows, max_products)),
+      noise_limit_(noise_limit(weights, output_dtype)),
+      expectations_(static_cast<std::size_t>(sample_.count()) * sizeof(Expectation), x.device),
+      summaries_(static_cast<std::size_t>(sample_.batches()) * sizeof(ErrorSummary), x.device) {
+  const Backend& backend = backend_of(x.device);
+  const WeightsView view(weights);
+  const bool rounds = view.scheme.input_rounding != InputRounding::none;
+  const Buffer memory(rounds ? x.rows * view.positions() * sizeof(RoundedInput) : 0, x.device);
+  auto* rounded = reinterpret_cast<RoundedInput*>(memory.data());
+  if (rounds) backend.jobs().run(RoundInputs{view, x, scales, rounded}, nullptr);
+  auto* expectations = reinterpret_cast<Expectation*>(expectations_.data());
+  backend.jobs().run(ExpectOutputs{view, x, rounded, output_dtype, alpha, sample_, expectations}, nullptr);
+  synchronize(x.device);
+}
+
+Verification OutputCheck::operator()(const ConstMatrix& y) const {
+  SummarizeErrors job{y, sample_, reinterpret_cast<const Expectation*>(expectations_.data()), nullptr};
+  std::vector<ErrorSummary> summaries(static_cast<std::size_t>(job.count()));
+  job.summaries = reinterpret_cast<ErrorSummary*>(summaries_.data());
+  backend_of(y.device).jobs().run(job, nullptr);
+  copy(summaries.data(), Device::cpu(), summaries_.data(), y.device, summaries_.size());
+
+  ErrorSummary all;
+  for (const ErrorSummary& summary : summaries) {
+    all.worst_fraction_of_bound = std::max(all.worst_fraction_of_bound, summary.worst_fraction_of_bound);
+    all.squared_errors += summary.squared_errors;
+    all.squared_typical += summary.squared_typical;
+  }
+  const double noise = all.squared_errors == 0 ? 0 : std::sqrt(all.squared_errors / all.squared_typical);
+  return {.passed = all.worst_fraction_of_bound <= 1 && noise <= noise_limit_,
+          .worst_error = all.worst_fraction_of_bound,
+          .relative_error = noise,
+          .compared = sample_.count(),
+          .total = sample_.total};
+}
+
+Trial::Trial(const Weights& weights, DType activation_dtype, Device device, std::int64_t tokens,
+             Effort effort, bool rounded_input)
+    : x_(random_input(weights, rounded_input ? rounded_dtype(weights.scheme) : activation_dtype, tokens,
+                      device)),
+      input_scales_(constant_scales(weights)),
+      y_(allocate(activation_dtype, tokens, weights.outputs(), device)),
+      check_(weights.to(device), x_, {input_scales_}, activation_dtype, 1,
+             affordable_products(device, effort)) {}
+
+Matrix Trial::allocate(DType dtype, std::int64_t tokens, std::int64_t columns, Device device) {
+  check_token_count(tokens);
+  memory_.emplace_back(static_cast<std::size_t>(ceil_div(tokens * columns * bit_width(dtype), 8)), device);
+  return {memory_.back().data(), dtype, {tokens, columns}, device};
+}
+
+Matrix Trial::random_input(const Weights& weights, DType dtype, std::int64_t tokens, Device device) {
+  const Matrix x = allocate(dtype, tokens, weights.inputs(), device);
+  // The bytes of random e4m3 serve as e2m1 too.
+  const Matrix bytes(x.data, DType::e4m3, {static_cast<std::int64_t>(extent_bytes(x))}, device);
+  backend_of(device).jobs().run(is_rounded(dtype) ? FillRandom{bytes, 100, 1} : FillRandom{x, 1, 1}, nullptr);
+  return x;
+}
+
+ConstMatrix Trial::constant_scales(const Weights& weights) {
+  const InputRounding rounding = weights.scheme.input_rounding;
+  if (!is_rounded(x_.dtype) || rounding == InputRounding::fp8_static) return {};
+  Matrix scales = allocate(rounds_to_fp8(rounding) ? DType::f32 : DType::e4m3, x_.rows,
+                           ceil_div(x_.columns, rounding_group(rounding, x_.columns)), x_.device);
+  constexpr std::uint8_t modest_scale = 0x3C;  // 1.5 as e4m3, and about 0.01 as each byte of an f32.
+  backend_of(x_.device).memory().fill(scales.data, modest_scale, extent_bytes(scales), nullptr);
+  if (has_fp8_groups(rounding)) {
+    // The only order that cuBLASLt takes, and the one that needs no copy.
+    scales.row_stride = 1;
+    scales.column_stride = x_.rows;
+  }
+  return scales;
+}
+
+void Trial::poison() const {
+  if (y_.rows == 0) return;
+  backend_of(y_.device).memory().fill(y_.data, 0xFF, extent_bytes(y_), nullptr);
+  synchronize(y_.device);
+}
+
+}  // namespace detail
+
+Verification verify(const Linear& layer, const Weights& weights, std::int64_t tokens) {
+  const LayerSpec& spec = layer.spec();
+  detail::require(weights.outputs() == spec.outputs && weights.inputs() == spec.inputs, "the weights are [",
+                  weights.outputs(), ", ", weights.inputs(), "] but the layer is [", spec.outputs, ", ",
+                  spec.inputs, "]");
+  const Buffer workspace(layer.workspace_size(tokens), layer.device());
+  const detail::Trial trial(weights, spec.activation_dtype, layer.device(), tokens);
+  trial.poison();
+  layer.forward(trial.x(), trial.y(), workspace.bytes());
+  return trial.judge();
+}
+
+}  // namespace garfish

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "garfish/linear.hpp"
+#include "tuning/tactic_table.hpp"
+#include "weights/layout.hpp"
+
+namespace garfish::detail {
+
+/// The tactics that the options allow, with the cost model's choices.
+TacticTable untuned_table(const PackedLayout& layout, Device device, const LinearOptions& options);
+
+/// `Tactics::restore`, where the options allow searched tactics.
+std::unique_ptr<const Executor> restore_tactic(const PackedLayout& layout, Device device,
+                                               const LinearOptions& options, std::int64_t tokens,
+                                               const std::string& tactic);
+
+/// The `TuningKey::problem` of a layer.
+std::string describe_problem(const LayerSpec& spec, const LinearOptions& options);
+
+/// What copies of a layer share, whichever buffer they read. Making it consults the tuning cache.
+struct LayerPlan {
+  LayerPlan(const LayerSpec& spec, Device location, const LinearOptions& options);
+
+  PackedLayout layout;
+  Device device;
+  bool dependent_launch;
+  TacticTable table;
+  std::vector<std::int64_t> tuned_ranges;  ///< Their ends, ascending.
+};
+
+}  // namespace garfish::detail

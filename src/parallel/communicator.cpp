@@ -1,0 +1,103 @@
+#include "garfish/communicator.hpp"
+
+#include "core/errors.hpp"
+#include "layer/operands.hpp"
+#include "parallel/connection.hpp"
+
+namespace garfish {
+namespace {
+
+using detail::require;
+
+void check_result(const detail::Request& request, const Matrix& y) {
+  require(y.dtype == DType::f16 || y.dtype == DType::bf16, "y is ", name(y.dtype),
+          " but a communicator sums f16 or bf16");
+  require(y.rows <= request.max_tokens && y.columns <= request.max_outputs, "y is [", y.rows, ", ", y.columns,
+          "] but the communicator was made for at most [", request.max_tokens, ", ", request.max_outputs,
+          "]");
+}
+
+}  // namespace
+
+Communicator::Communicator(const Group& group, Device device, std::int64_t max_tokens,
+                           std::int64_t max_outputs, const CommunicatorOptions& options)
+    : connection_(std::make_shared<detail::Connection>(
+          detail::connect(group, {device, max_tokens, max_outputs, options}))) {}
+
+void Communicator::forward(const Linear& layer, const ConstMatrix& x, const Matrix& y,
+                           std::span<std::byte> workspace, Stream stream,
+                           const ForwardOptions& options) const {
+  check();
+  if (layer.device() != device()) {
+    detail::fail(ErrorCode::invalid_argument, "the layer is on ", layer.device().name(),
+                 " but the communicator is on ", device().name());
+  }
+  require(rank() == 0 || !layer.spec().has_bias, "the layer of rank ", rank(),
+          " has a bias, but only that of rank 0 may: the sum would hold it more than once");
+  detail::check_operands(layer.spec(), device(), x, y, options);
+  check_result(connection_->request, y);
+  if (x.rows == 0) {
+    all_reduce(y, y, stream);
+    return;
+  }
+
+  // A transport may give the product another y, so the workspace has to serve any.
+  const detail::Executor& executor = layer.executor(x.rows);
+  std::byte* aligned = detail::checked_workspace(workspace, executor.workspace_size(x.rows), x, y, options);
+  const detail::Call call = layer.call_of(x, y, aligned, stream, options);
+  if (connection_->reducer) {
+    connection_->reducer->forward(executor, call);
+  } else {
+    executor.run(call);
+  }
+}
+
+void Communicator::all_reduce(const ConstMatrix& x, const Matrix& y, Stream stream) const {
+  check();
+  check_result(connection_->request, y);
+  detail::check_summands(device(), x, y);
+  if (!connection_->reducer) {
+    if (x.data != y.data) convert(x, y, stream);
+  } else if (y.rows == 0 || y.columns == 0) {
+    connection_->reducer->sum_nothing(y, stream);
+  } else {
+    connection_->reducer->all_reduce(x, y, stream);
+  }
+}
+
+void Communicator::check() const {
+  if (!connection_->reducer) return;
+  if (const std::optional<std::string> fault = connection_->reducer->fault())
+    detail::fail(ErrorCode::communication, "the communicator has failed: ", *fault);
+}
+
+void Communicator::wait(Stream stream) const {
+  if (connection_->reducer) {
+    connection_->reducer->wait(stream);
+  } else {
+    synchronize(device(), stream);
+  }
+  check();
+}
+
+int Communicator::rank() const {
+  return connection_->rank;
+}
+
+int Communicator::ranks() const {
+  return connection_->ranks;
+}
+
+Device Communicator::device() const {
+  return connection_->request.device;
+}
+
+Transport Communicator::transport() const {
+  return connection_->transport;
+}
+
+const std::string& Communicator::description() const {
+  return connection_->description;
+}
+
+}  // namespace garfish

@@ -1,0 +1,187 @@
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+#include "core/errors.hpp"
+#include "devices/matrix_maker.hpp"
+#include "garfish/shard.hpp"
+#include "transforms/input_order.hpp"
+#include "weights/fields.hpp"
+#include "weights/view.hpp"
+
+namespace garfish {
+namespace detail {
+namespace {
+
+using Part = ConstMatrix Weights::*;
+
+float element_or(float absent, const ConstMatrix& row, std::int64_t column) {
+  return row.data != nullptr ? load_float(row, 0, column) : absent;
+}
+
+bool have_same_pre_scale(const Weights& one, const Weights& other) {
+  for (std::int64_t input = 0; input < one.inputs(); ++input) {
+    if (element_or(1, one.pre_scale, input) != element_or(1, other.pre_scale, input)) return false;
+  }
+  return true;
+}
+
+/// What keeps two layers on the host from being fused, or null.
+const char* obstacle_between(const Weights& one, const Weights& other) {
+  const Scheme& scheme = one.scheme;
+  if (one.inputs() != other.inputs()) return "numbers of inputs";
+  if (scheme.weight_type != other.scheme.weight_type) return "weight types";
+  if (!scheme.is_dense() && scheme.group_size != other.scheme.group_size) return "group sizes";
+  if (scheme.zero_kind != other.scheme.zero_kind) return "kinds of zero";
+  if (scheme.input_rounding != other.scheme.input_rounding) return "roundings of the input";
+  if (WeightsView(one).input_scale != WeightsView(other).input_scale) return "input scales";
+  if (input_order_of(one, nullptr) != input_order_of(other, nullptr)) return "input orders (act-order)";
+  return have_same_pre_scale(one, other) ? nullptr : "pre-scales";
+}
+
+/// Stacks the parts of layers on the host that can be fused.
+class Fuser {
+ public:
+  explicit Fuser(std::span<const Weights> layers) : layers_(layers) {
+    for (const Weights& layer : layers) outputs_ += layer.outputs();
+    check_layer(layers.front().scheme, outputs_, layers.front().inputs());
+  }
+
+  Weights fused() && {
+    const Weights& first = layers_.front();
+    result_.scheme = first.scheme;
+    result_.input_scale = first.input_scale;
+    result_.pre_scale = copy_of(first.pre_scale);
+    result_.input_order = copy_of(first.input_order);
+    stack_codes();
+    if (!first.scheme.is_dense()) stack_scales();
+    if (first.scheme.zero_kind == ZeroKind::point) stack_zero_points();
+    if (first.scheme.zero_kind == ZeroKind::offset) stack_offsets();
+    concatenate(&Weights::bias, 0);
+    concatenate(&Weights::channel_scale, 1);
+    return std::move(result_);
+  }
+
+ private:
+  MatrixMaker make() { return {result_.owners, Device::cpu()}; }
+
+  ConstMatrix copy_of(ConstMatrix matrix) {
+    result_.owners.push_back(move_to(matrix, Device::cpu(), nullptr).owner());
+    return matrix;
+  }
+
+  /// The type that the layers with this part give it, or f32 if they disagree. Absent if none has it.
+  [[nodiscard]] std::optional<DType> common_dtype(Part part) const {
+    std::optional<DType> common;
+    for (const Weights& layer : layers_) {
+      const ConstMatrix& matrix = layer.*part;
+      if (matrix.data != nullptr) common = common && common != matrix.dtype ? DType::f32 : matrix.dtype;
+    }
+    return common;
+  }
+
+  /// Calls `fill(layer, rows)` with each layer's rows of `matrix`, which has one for every `height` outputs.
+  template <class Fill>
+  [[nodiscard]] Matrix stacked(const Matrix& matrix, std::int64_t height, const Fill& fill) const {
+    Interval rows{0, 0};
+    for (const Weights& layer : layers_) {
+      rows = {rows.end, rows.end + ceil_div(layer.outputs(), height)};
+      fill(layer, block_of(matrix, rows, {0, matrix.columns}));
+    }
+    return matrix;
+  }
+
+  /// Integers come out unsigned.
+  void stack_codes() {
+    const Matrix codes = make().codes(result_.scheme.dtype(), outputs_, layers_.front().inputs());
+    result_.codes = stacked(codes, 1, [](const Weights& layer, const Matrix& rows) {
+      const ConstMatrix from = layer.codes;
+      const int bits = bit_width(from.dtype);
+      if (from.dtype == rows.dtype && from.column_stride == 1 && starts_a_byte(from, 1, 0)) {
+        for (std::int64_t row = 0; row < rows.rows; ++row) {
+          std::memcpy(block_of(rows, {row, row}, {}).data, block_of(from, {row, row}, {}).data,
+                      ceil_div(rows.columns * bits, 8));
+        }
+        return;
+      }
+      const std::uint32_t sign = is_signed_integer(from.dtype) ? 1U << (bits - 1) : 0;
+      store_fields(
+          rows, [=](std::int64_t row, std::int64_t column) { return load_field(from, row, column) ^ sign; });
+    });
+  }
+
+  /// Blocks stay if each layer starts a new one. Otherwise, and for tensors' scales, each output gets its
+  /// own.
+  void stack_scales() {
+    const std::int32_t first_height = result_.scheme.group_outputs;
+    const auto keeps_blocks = [&](const Weights& layer) {
+      return first_height != Scheme::all_outputs && layer.scheme.group_outputs == first_height &&
+             (layer.outputs() % first_height == 0 || &layer == &layers_.back());
+    };
+    const std::int32_t height = std::ranges::all_of(layers_, keeps_blocks) ? first_height : 1;
+    result_.scheme.group_outputs = height;
+    const Matrix scales = make().matrix(common_dtype(&Weights::scales).value_or(DType::f32),
+                                        ceil_div(outputs_, height), layers_.front().scales.columns);
+    result_.scales = stacked(scales, height, [height](const Weights& layer, const Matrix& rows) {
+      store_fields(rows, [&](std::int64_t row, std::int64_t group) {
+        return field_as(rows.dtype, layer.scales, layer.scheme.scale_rows(row * height + 1) - 1, group);
+      });
+    });
+  }
+
+  void stack_zero_points() {
+    const Matrix zeros = make().matrix(DType::uint8, outputs_, result_.scales.columns);
+    result_.zeros = stacked(zeros, 1, [](const Weights& layer, const Matrix& rows) {
+      const WeightsView view(layer);
+      store_fields(rows, [&](std::int64_t row, std::int64_t group) { return view.zero_point(row, group); });
+    });
+  }
+
+  void stack_offsets() {
+    const Matrix zeros = make().matrix(result_.scales.dtype, outputs_, result_.scales.columns);
+    result_.zeros =
+        stacked(zeros, 1, [](const Weights& layer, const Matrix& rows) { convert(layer.zeros, rows); });
+  }
+
+  /// A layer without this row of values counts as having `neutral` throughout.
+  void concatenate(Part part, float neutral) {
+    const std::optional<DType> dtype = common_dtype(part);
+    if (!dtype) return;
+    const Matrix column = make().matrix(*dtype, 1, outputs_).transposed();
+    const Matrix filled = stacked(column, 1, [=](const Weights& layer, const Matrix& rows) {
+      for (std::int64_t row = 0; row < rows.rows; ++row)
+        store_float(rows, row, 0, element_or(neutral, layer.*part, row));
+    });
+    result_.*part = filled.transposed();
+  }
+
+  /// An element in its own type, or else in f32.
+  static std::uint32_t field_as(DType dtype, const ConstMatrix& matrix, std::int64_t row,
+                                std::int64_t column) {
+    return dtype == matrix.dtype ? load_field(matrix, row, column) : bits_of(load_float(matrix, row, column));
+  }
+
+  std::span<const Weights> layers_;
+  std::int64_t outputs_ = 0;
+  Weights result_;
+};
+
+}  // namespace
+}  // namespace detail
+
+Weights fuse(std::span<const Weights> layers, Stream stream) {
+  detail::require(!layers.empty(), "there are no layers to fuse");
+  const Device device = layers.front().device();
+  std::vector<Weights> on_host;
+  for (const Weights& layer : layers) {
+    const std::size_t index = on_host.size();
+    on_host.push_back(layer.to(Device::cpu(), stream));
+    const char* obstacle =
+        layer.device() != device ? "devices" : detail::obstacle_between(on_host.front(), on_host.back());
+    detail::require(index == 0 || obstacle == nullptr, "cannot fuse layers 0 and ", index, ", since their ",
+                    obstacle, " differ; run them separately");
+  }
+  return detail::Fuser(on_host).fused().to(device, stream);
+}
+
+}  // namespace garfish

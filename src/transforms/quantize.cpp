@@ -1,0 +1,139 @@
+#include "garfish/quantize.hpp"
+
+#include <array>
+#include <span>
+
+#include "core/errors.hpp"
+#include "core/matrix_checks.hpp"
+#include "devices/backends.hpp"
+#include "devices/matrix_maker.hpp"
+#include "transforms/quantize_floats.hpp"
+#include "weights/quantizer.hpp"
+
+namespace garfish {
+namespace {
+
+using detail::Quantization;
+using detail::require;
+
+constexpr std::string_view dense_role = "the dense matrix";
+
+void check_method(QuantizeMethod method, ZeroKind zero_kind) {
+  require(method >= QuantizeMethod::absmax && method <= QuantizeMethod::search,
+          "unknown quantization method ", static_cast<int>(method));
+  const bool symmetric = zero_kind == ZeroKind::symmetric;
+  require(method != QuantizeMethod::absmax || symmetric,
+          "the absmax method needs a symmetric scheme; use minmax or search");
+  require(method != QuantizeMethod::minmax || !symmetric,
+          "the minmax method needs a scheme with zero points or offsets; use absmax or search");
+}
+
+void check_output(std::string_view role, const Matrix& matrix, DType dtype, std::int64_t rows,
+                  std::int64_t columns, Device device) {
+  detail::check_matrix(role, matrix, rows, columns, device);
+  detail::check_dtype(role, matrix, dtype);
+  detail::check_distinct_elements(role, matrix);
+}
+
+void check_apart(const std::array<ConstMatrix, 4>& matrices) {
+  for (std::size_t later = 1; later < matrices.size(); ++later) {
+    for (const ConstMatrix& earlier : std::span(matrices).first(later)) {
+      require(!detail::overlap(detail::extent_of(earlier), detail::extent_of(matrices[later])),
+              "two of wi4a16's matrices overlap");
+    }
+  }
+}
+
+void run_and_wait(Quantization job, Stream stream) {
+  const Device device = job.dense.device;
+  const detail::Backend& backend = detail::backend_of(device);
+  std::uint64_t fault = Quantization::no_fault;
+  const Buffer fault_on_device(sizeof fault, device);
+  job.first_fault = reinterpret_cast<std::uint64_t*>(fault_on_device.data());
+  backend.memory().fill(job.first_fault, 0xFF, sizeof fault, stream);
+  backend.jobs().quantize(job, stream);
+  copy(&fault, Device::cpu(), job.first_fault, device, sizeof fault, stream);
+  if (fault == Quantization::no_fault) return;
+  const auto place = static_cast<std::int64_t>(fault);
+  detail::fail_not_finite(place / job.dense.columns, place % job.dense.columns);
+}
+
+}  // namespace
+
+Scheme model_scheme(std::string_view name, QuantizeMethod method) {
+  Scheme scheme = Scheme::parse(name);
+  const bool has_points =
+      method == QuantizeMethod::minmax || (method == QuantizeMethod::search && name == "w4a16");
+  if (has_points && detail::has_integer_codes(scheme)) scheme.zero_kind = ZeroKind::point;
+  return scheme;
+}
+
+Weights quantize(const ConstMatrix& dense, const Scheme& scheme, QuantizeMethod method, Stream stream) {
+  detail::check_quantized_layer(scheme, dense.rows, dense.columns);
+  detail::check_matrix(dense_role, dense, dense.rows, dense.columns, dense.device);
+  detail::check_float(dense_role, dense);
+  check_method(method, scheme.zero_kind);
+  const float input_scale = detail::uses_input_scale(scheme.input_rounding) ? 0 : 1;
+  if (!detail::has_integer_codes(scheme)) {
+    Weights weights = detail::quantize_floats(dense, scheme, method, detail::GlobalScale::fitted, stream);
+    weights.input_scale = input_scale;
+    return weights;
+  }
+
+  Weights weights;
+  weights.input_scale = input_scale;
+  const detail::MatrixMaker make{weights.owners, dense.device};
+  const Matrix codes = make.codes(scheme.dtype(), dense.rows, dense.columns);
+  const Matrix scales = make.matrix(dense.dtype, dense.rows, scheme.group_count(dense.columns));
+  Matrix zeros;
+  if (scheme.zero_kind != ZeroKind::symmetric) {
+    const DType dtype = scheme.zero_kind == ZeroKind::point ? DType::uint8 : dense.dtype;
+    zeros = make.matrix(dtype, dense.rows, scales.columns);
+  }
+
+  run_and_wait({.dense = dense,
+                .rule = {scheme, dense.dtype},
+                .searches = method == QuantizeMethod::search,
+                .form = detail::CodeForm::rows,
+                .codes = codes,
+                .scales = scales,
+                .zeros = zeros,
+                .first_fault = nullptr},
+               stream);
+  weights.scheme = scheme;
+  weights.codes = codes;
+  weights.scales = scales;
+  weights.zeros = zeros;
+  return weights;
+}
+
+void quantize_wi4a16(const ConstMatrix& dense, const Matrix& codes, const Matrix& scales, const Matrix& zeros,
+                     Stream stream) {
+  constexpr Scheme scheme{.weight_type = WeightType::int4, .group_size = 128};
+  const std::int64_t inputs = dense.rows;
+  const std::int64_t outputs = dense.columns;
+  detail::check_matrix(dense_role, dense, inputs, outputs, dense.device);
+  require(dense.dtype == DType::f16 || dense.dtype == DType::bf16, dense_role, " is ", name(dense.dtype),
+          " but wi4a16 takes f16 or bf16");
+  require(inputs % scheme.group_size == 0 && outputs % 2 == 0, dense_role, " is [", inputs, ", ", outputs,
+          "] but wi4a16 takes [K, N] with K a multiple of 128 and N even");
+  const std::int64_t groups = inputs / scheme.group_size;
+  check_output("the matrix of codes", codes, DType::int8, outputs / 2, inputs, dense.device);
+  check_output("the matrix of scales", scales, dense.dtype, groups, outputs, dense.device);
+  check_output("the matrix of zeros", zeros, dense.dtype, groups, outputs, dense.device);
+  if (inputs == 0 || outputs == 0) return;
+  detail::check_layer(scheme, outputs, inputs);
+  check_apart({dense, codes, scales, zeros});
+
+  run_and_wait({.dense = dense.transposed(),
+                .rule = {scheme, dense.dtype},
+                .searches = false,
+                .form = detail::CodeForm::pairs,
+                .codes = codes,
+                .scales = scales.transposed(),
+                .zeros = zeros.transposed(),
+                .first_fault = nullptr},
+               stream);
+}
+
+}  // namespace garfish
