@@ -103,7 +103,7 @@ void print_table(const std::vector<Measured>& workloads, const std::vector<std::
     };
     int layers = 0;
     for (const Measured& workload : workloads) {
-      add(workload.shape(), workload.count, describe(workload.spec.scheme), workload.timings[index]);
+      add(workload.shape(), workload.count, workload.spec.scheme.description(), workload.timings[index]);
       layers += workload.count;
     }
     if (layers > 1) add("sum", layers, "", sum_of(workloads, index));

@@ -46,7 +46,7 @@ void print_table(const std::vector<Measured>& workloads, const std::vector<std::
   for (const Measured& workload : workloads) {
     for (std::size_t index = 0; index < tokens.size(); ++index) {
       const RanksTiming& timing = workload.result.timings[index];
-      table.add({std::to_string(tokens[index]), workload.shape(), describe(workload.spec.scheme),
+      table.add({std::to_string(tokens[index]), workload.shape(), workload.spec.scheme.description(),
                  cell(timing.fused_us), cell(timing.separate_us),
                  fmt::format("{:.2f}x", timing.separate_us / timing.fused_us), cell(timing.forward_us),
                  cell(timing.all_reduce_us), timing.tactic});

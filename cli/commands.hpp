@@ -9,6 +9,7 @@
 
 #include "garfish/checkpoint.hpp"
 #include "garfish/device.hpp"
+#include "garfish/error.hpp"
 #include "garfish/linear.hpp"
 #include "garfish/matrix.hpp"
 #include "garfish/model.hpp"
@@ -32,7 +33,13 @@ struct CheckpointChoice {
   std::string path;
   CheckpointOptions options;
 
-  [[nodiscard]] Checkpoint open() const { return Checkpoint::open(path, options); }
+  /// Refuses a dense model.
+  [[nodiscard]] Checkpoint open() const {
+    Checkpoint checkpoint = Checkpoint::open(path, options);
+    if (checkpoint.layers().empty())
+      throw Error(ErrorCode::unsupported, "'" + path + "' is not quantized; quantize it first");
+    return checkpoint;
+  }
 };
 
 struct OptionsChoice {

@@ -25,7 +25,7 @@ std::vector<TensorSpec> list_outputs(const Inspection& model, DType dtype) {
 void execute(const DequantizeCommand& command, Device device) {
   announce(device);
   constexpr CheckpointOptions options{.weight_only = true};
-  const Checkpoint checkpoint = Checkpoint::open(command.checkpoint, options);
+  const Checkpoint checkpoint = CheckpointChoice{command.checkpoint, options}.open();
   const Inspection model = inspect(command.checkpoint, options);
   TensorFileWriter writer(command.output.path, list_outputs(model, command.dtype), command.output.if_exists(),
                           checkpoint.files());

@@ -72,7 +72,7 @@ void print_layers(const std::vector<InspectedLayer>& layers) {
       continue;
     }
     const std::int64_t size = layer.outputs * layer.inputs;
-    table.add({layer.name, fmt::format("{} x {}", layer.outputs, layer.inputs), describe(*layer.scheme),
+    table.add({layer.name, fmt::format("{} x {}", layer.outputs, layer.inputs), layer.scheme->description(),
                fmt::format("{:.2f}", bits_per_weight(layer.stored_bytes, size)), notes_on(layer)});
     ++(layer.scheme->is_dense() ? dense : quantized);
     bytes += layer.stored_bytes;

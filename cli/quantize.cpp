@@ -36,7 +36,7 @@ void print_layers(const std::vector<LayerReport>& layers) {
   Table table("<><>>><", {"Layer", "N x K", "Scheme", "Before", "After", "Error", "Note"});
   for (const LayerReport& layer : layers) {
     table.add({layer.name, fmt::format("{} x {}", layer.outputs, layer.inputs),
-               layer.scheme ? describe(*layer.scheme) : "dense", describe_bytes(layer.bytes_before),
+               layer.scheme ? layer.scheme->description() : "dense", describe_bytes(layer.bytes_before),
                describe_bytes(layer.bytes_after),
                layer.scheme ? fmt::format("{:.2f}%", 100 * layer.relative_error) : "-", layer.note});
   }

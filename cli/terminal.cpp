@@ -7,26 +7,12 @@
 #include <cstdio>
 #include <system_error>
 
+#include "garfish/error.hpp"
+
 namespace garfish::cli {
 namespace {
 
 constexpr const char* erase_line = "\r\033[K";
-
-/// Escapes the control characters of ASCII, and those of Unicode that UTF-8 spells as C2 80 to C2 9F.
-std::string printable(std::string_view text) {
-  std::string result;
-  for (std::size_t index = 0; index < text.size(); ++index) {
-    const auto byte = static_cast<unsigned char>(text[index]);
-    if (byte < 0x20 || byte == 0x7F) {
-      result += fmt::format("\\x{:02x}", byte);
-    } else if (byte == 0xC2 && index + 1 < text.size() && (text[index + 1] & 0xE0) == 0x80) {
-      result += fmt::format("\\u{:04x}", static_cast<unsigned char>(text[++index]));
-    } else {
-      result += text[index];
-    }
-  }
-  return result;
-}
 
 }  // namespace
 
@@ -46,26 +32,6 @@ std::string describe(Device device) {
 
 void announce(Device device) {
   say("Device: {}", describe(device));
-}
-
-std::string describe(const Scheme& scheme) {
-  std::string text = scheme.name();
-  if (scheme.is_dense() || scheme.dtype() == DType::e2m1) return text;
-  const bool is_whole_row = scheme.group_size == Scheme::whole_row;
-  if (scheme.group_outputs == 1) {
-    text += is_whole_row ? " row" : fmt::format(" g{}", scheme.group_size);
-  } else if (scheme.group_outputs == Scheme::all_outputs && is_whole_row) {
-    text += " tensor";
-  } else {
-    const auto side = [](std::int32_t size) { return size == 0 ? "all" : std::to_string(size); };
-    text += fmt::format(" {}x{}", side(scheme.group_outputs), side(scheme.group_size));
-  }
-  if (scheme.zero_kind != ZeroKind::symmetric)
-    text += scheme.zero_kind == ZeroKind::point ? " zp" : " offset";
-  if (scheme.input_rounding == InputRounding::fp8_static) text += " x-static";
-  if (scheme.input_rounding == InputRounding::fp8_per_group) text += " x-g128";
-  if (scheme.input_rounding == InputRounding::fp8_per_group_pow2) text += " x-g128-pow2";
-  return text;
 }
 
 std::string describe_bytes(std::int64_t bytes) {

@@ -37,8 +37,6 @@ void complain(std::string_view message);
 std::string describe(Device device);
 /// Prints which device is in use. Throws if it is unusable.
 void announce(Device device);
-/// Such as "w4a16 g128 zp" or "fp8 128x128 x-g128". FP8 activations are scaled per token unless it says how.
-std::string describe(const Scheme& scheme);
 /// "12.3 MB", in powers of 1000.
 std::string describe_bytes(std::int64_t bytes);
 /// "1 layer" or "2 layers".

@@ -77,7 +77,7 @@ void execute(const TuneCommand& command, Device device) {
     complete = complete && report.complete;
     saved = saved && report.saved;
     print_line("");
-    say("{}, {}, {} activations", workload.shape(), describe(workload.spec.scheme),
+    say("{}, {}, {} activations", workload.shape(), workload.spec.scheme.description(),
         name(workload.spec.activation_dtype));
     for (const TunedRange& range : report.ranges) {
       ++(range.candidates.empty() ? cached : tuned);

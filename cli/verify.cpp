@@ -86,7 +86,7 @@ void verify_layer(const VerifyCommand& command, const std::string& layer_name, c
   overall.add(tally);
   if (tally.misses > 0) return;
   say("ok    {} ({} x {}, {}, {}): {:.2f} of the error bound{}", layer_name, weights.outputs(),
-      weights.inputs(), describe(weights.scheme), name(dtype), tally.worst_error,
+      weights.inputs(), weights.scheme.description(), name(dtype), tally.worst_error,
       tally.compared < tally.total ? ", sampled" : "");
 }
 

@@ -98,7 +98,7 @@ void add_model(std::vector<Workload>& workloads, const std::string& name, const 
   if (const auto* model = std::ranges::find(models, name, &Model::name); model != models.end()) {
     for (const Shape shape : model->layers) workloads.push_back(random_layer(shape, model->has_bias, choice));
   } else if (std::error_code ignored; std::filesystem::exists(name, ignored)) {
-    add_checkpoint(workloads, Checkpoint::open(name, choice.checkpoint_options), choice, dense_layers);
+    add_checkpoint(workloads, CheckpointChoice{name, choice.checkpoint_options}.open(), choice, dense_layers);
   } else {
     throw UsageError(fmt::format("the model is '{}' but must be {} or a checkpoint's folder", name,
                                  fmt::join(model_names(), ", ")));

@@ -15,8 +15,10 @@ endforeach()
 
 nanobind_add_module(garfish_extension STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN garfish
   src/arrays.cpp
+  src/calls.cpp
   src/checkpoint.cpp
   src/communicator.cpp
+  src/gate.cpp
   src/interpreter.cpp
   src/linear.cpp
   src/module.cpp

@@ -16,14 +16,34 @@ namespace garfish {
 
 namespace detail {
 struct CheckpointState;
-}
+class Json;
+}  // namespace detail
 
 struct CheckpointOptions {
   /// Keeps activations in 16 bits, however the checkpoint asks for them to be rounded.
   bool weight_only = false;
 };
 
-/// A quantized Hugging Face model on disk. Cheap to copy, and safe to share between threads.
+/// The values of a model's config.json. A key may go into objects, as "rope_scaling.factor" does.
+class GARFISH_API ModelConfig {
+ public:
+  /// Whether the value is there, and not null.
+  [[nodiscard]] bool contains(std::string_view key) const;
+
+  // Each throws, naming the file and the key, if the value is missing or of another type.
+  [[nodiscard]] std::int64_t integer(std::string_view key) const;
+  [[nodiscard]] double number(std::string_view key) const;
+  [[nodiscard]] bool boolean(std::string_view key) const;
+  [[nodiscard]] std::string string(std::string_view key) const;
+
+ private:
+  friend class Checkpoint;
+  explicit ModelConfig(std::shared_ptr<const detail::Json> root) : root_(std::move(root)) {}
+
+  std::shared_ptr<const detail::Json> root_;
+};
+
+/// A Hugging Face model on disk, quantized or dense. Cheap to copy, and safe to share between threads.
 class GARFISH_API Checkpoint {
  public:
   /// Takes the model's folder, or its safetensors file. Checks the config against every layer's tensors, and
@@ -31,6 +51,7 @@ class GARFISH_API Checkpoint {
   static Checkpoint open(const std::filesystem::path& path, const CheckpointOptions& options = {});
 
   /// The quantized linear layers, such as "model.layers.0.mlp.down_proj", ordered as `TensorFile::names`.
+  /// A dense model has none.
   [[nodiscard]] const std::vector<std::string>& layers() const;
   /// The linear layers that are stored unquantized.
   [[nodiscard]] const std::vector<std::string>& dense_layers() const;
@@ -38,6 +59,7 @@ class GARFISH_API Checkpoint {
   /// object. Dense weights whose bias has another type come as f32.
   [[nodiscard]] Weights weights(std::string_view layer) const;
 
+  [[nodiscard]] ModelConfig config() const;
   [[nodiscard]] TensorFile tensors() const;
   /// Those of its tensors, its configs and the index of its shards.
   [[nodiscard]] std::vector<std::filesystem::path> files() const;

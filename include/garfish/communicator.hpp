@@ -65,6 +65,9 @@ class GARFISH_API Communicator {
 
   /// `layer.forward`, but y gets the sum of all ranks' results, each rounded to its type first. The layers
   /// are shards along the inputs, so only that of rank 0 may have a bias. Their tactics may differ.
+  ///
+  /// Every rank passes its own copy of a `residual`, which is added once, to the sum. `next_norm` follows
+  /// that. `norm`, `activation` and gated layers are refused, since a part of a sum cannot apply them.
   void forward(const Linear& layer, const ConstMatrix& x, const Matrix& y, std::span<std::byte> workspace,
                Stream stream = nullptr, const ForwardOptions& options = {}) const;
 

@@ -34,6 +34,9 @@ class GARFISH_API Error : public std::runtime_error {
   ErrorCode code_;
 };
 
+/// `text` with its control characters escaped, so that a name from a file cannot steer a terminal.
+GARFISH_API std::string printable(std::string_view text);
+
 /// Routes warnings to `handler`, which any thread may call. Without one they are dropped.
 GARFISH_API void set_warning_handler(std::function<void(std::string_view message)> handler);
 

@@ -148,6 +148,24 @@ typedef struct garfish_scheme {
   int32_t group_outputs;
 } garfish_scheme;
 
+typedef int32_t garfish_activation;
+enum {
+  GARFISH_ACTIVATION_NONE = 0,
+  GARFISH_ACTIVATION_SILU = 1,
+  GARFISH_ACTIVATION_GELU = 2,       ///< With the error function.
+  GARFISH_ACTIVATION_GELU_TANH = 3,  ///< Its approximation with tanh.
+  GARFISH_ACTIVATION_RELU = 4,
+  GARFISH_ACTIVATION_RELU2 = 5,  ///< The square of ReLU.
+};
+
+/// A gated layer gives activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset).
+typedef struct garfish_gate {
+  garfish_activation activation;
+  float limit;  ///< 0 is the default, no limit.
+  float slope;  ///< SiLU is g * sigmoid(slope * g). 0 is the default, 1.
+  float up_offset;
+} garfish_gate;
+
 /// A layer with N outputs, K inputs and G groups a row. A part is absent when its `data` is null.
 typedef struct garfish_weights_parts {
   garfish_scheme scheme;
@@ -159,6 +177,8 @@ typedef struct garfish_weights_parts {
   garfish_matrix channel_scale;  ///< [1,N], optional. A column stride of 0 makes it a global scale.
   garfish_matrix input_order;    ///< [1,P] of int32, optional: inputs as they form groups. -1 pads.
   float input_scale;             ///< Positive, where the rounding of the input uses it.
+  bool has_gate;  ///< The first half of the outputs are the gate's, the second the up projection's.
+  garfish_gate gate;
 } garfish_weights_parts;
 
 /// One layer on one device.
@@ -185,6 +205,13 @@ GARFISH_API garfish_status garfish_weights_slice(const garfish_weights* weights,
 /// A copy of layers that take the same x, as one layer with their outputs side by side.
 GARFISH_API garfish_status garfish_weights_fuse(const garfish_weights* const* layers, size_t count,
                                                 garfish_stream stream, garfish_weights** fused);
+/// Whether garfish_weights_fuse takes these layers.
+GARFISH_API garfish_status garfish_weights_can_fuse(const garfish_weights* const* layers, size_t count,
+                                                    garfish_stream stream, bool* can_fuse);
+/// A copy of an MLP's gate and up projections as one gated layer. A null `formula` is SwiGLU.
+GARFISH_API garfish_status garfish_weights_gated(const garfish_weights* gate, const garfish_weights* up,
+                                                 const garfish_gate* formula, garfish_stream stream,
+                                                 garfish_weights** gated);
 
 /// How the quantizer chooses each group's range.
 typedef int32_t garfish_method;
@@ -208,7 +235,7 @@ typedef struct garfish_checkpoint_options {
   bool weight_only;  ///< Keeps activations in 16 bits, however the checkpoint asks for them to be rounded.
 } garfish_checkpoint_options;
 
-/// A quantized Hugging Face model on disk. Any number of threads may use one at once.
+/// A Hugging Face model on disk, quantized or dense. Any number of threads may use one at once.
 typedef struct garfish_checkpoint garfish_checkpoint;
 /// Takes the model's folder, or its safetensors file. Checks the config against every layer's tensors, and
 /// reads no weights. `options` may be null.
@@ -240,6 +267,8 @@ typedef struct garfish_layer_spec {
   bool has_channel_scale;
   garfish_dtype pre_scale_dtype;
   int64_t order_length;  ///< Of the input order, or 0.
+  bool has_gate;         ///< y then has N/2 columns.
+  garfish_gate gate;
 } garfish_layer_spec;
 
 GARFISH_API garfish_status garfish_layer_spec_of(const garfish_weights* weights,
@@ -264,6 +293,21 @@ GARFISH_API garfish_status garfish_cache_from_bytes(const void* bytes, size_t si
 GARFISH_API garfish_status garfish_cache_to_bytes(const garfish_cache* cache, garfish_buffer** bytes);
 GARFISH_API void garfish_cache_destroy(garfish_cache* cache);
 
+// Norms
+
+/// RMSNorm of each row: x / sqrt(mean(x * x) + epsilon) * (weight + weight_offset).
+typedef struct garfish_norm {
+  garfish_matrix weight;  ///< [1,K] of f32, f16 or bf16.
+  float epsilon;
+  float weight_offset;  ///< 1 for Gemma.
+} garfish_norm;
+
+/// Gives y the norm of x, in stream order. `residual` and `sum` may both be null. Otherwise `sum` gets
+/// x + residual, and y the norm of that.
+GARFISH_API garfish_status garfish_rms_norm(const garfish_matrix* x, const garfish_norm* norm,
+                                            const garfish_matrix* y, garfish_stream stream,
+                                            const garfish_matrix* residual, const garfish_matrix* sum);
+
 // Layers
 
 typedef struct garfish_linear_options {
@@ -280,6 +324,16 @@ typedef struct garfish_forward_options {
   bool swizzled_scales;       ///< NVFP4's `input_scales` lie in tiles of 128 rows by 4 columns.
   const float* device_alpha;  ///< Unless null, takes the place of `alpha`. It is on the layer's device.
   const garfish_matrix* input_scales;  ///< Of an x that is e4m3 or e2m1, or null.
+
+  // Each of these pointers may be null.
+  const garfish_norm* norm;              ///< The layer multiplies the norm of x.
+  const garfish_matrix* input_residual;  ///< Added to x before `norm`. It needs that and `input_sum`.
+  const garfish_matrix* input_sum;       ///< Gets x + `input_residual`, and may be either of them.
+  garfish_activation activation;         ///< Applied to each output of a layer that has no gate.
+  bool ungated;                          ///< A gated layer leaves its gate out, and y is [M,N].
+  const garfish_matrix* residual;        ///< Added to y last. It may be y itself.
+  const garfish_norm* next_norm;         ///< Gives `normed` the norm of y.
+  const garfish_matrix* normed;
 } garfish_forward_options;
 
 /// A layer packed for one device. Any number of threads may use a handle at once where it is const.
@@ -312,6 +366,7 @@ GARFISH_API garfish_status garfish_linear_settle(garfish_linear* layer);
 GARFISH_API garfish_status garfish_linear_workspace_size(const garfish_linear* layer, int64_t max_tokens,
                                                          size_t* size);
 /// Computes y = alpha * (x * pre_scale) * transpose(W) + bias, in stream order, for x [M,K] and y [M,N].
+/// A gated layer's y is [M,N/2]. y has the activation type, or is f32.
 /// The workspace may hold anything, serves one stream at a time, and may be null where none is needed.
 /// With null `options`, alpha is 1. Garfish itself allocates nothing and waits for nothing; cuBLASLt may,
 /// where a tactic uses it.
@@ -406,6 +461,7 @@ GARFISH_API garfish_status garfish_communicator_create(const garfish_group* grou
 GARFISH_API void garfish_communicator_destroy(garfish_communicator* communicator);
 
 /// garfish_linear_forward, but y gets the sum of all ranks' results. Only rank 0's layer may have a bias.
+/// Every rank passes its copy of a residual, which is added once, to the sum.
 GARFISH_API garfish_status garfish_communicator_forward(const garfish_communicator* communicator,
                                                         const garfish_linear* layer, const garfish_matrix* x,
                                                         const garfish_matrix* y, void* workspace,

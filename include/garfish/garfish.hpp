@@ -2,6 +2,7 @@
 
 // The whole C++ interface. The C one is garfish.h.
 
+#include "garfish/activation.hpp"
 #include "garfish/checkpoint.hpp"
 #include "garfish/communicator.hpp"
 #include "garfish/device.hpp"
@@ -12,6 +13,7 @@
 #include "garfish/matrix.hpp"
 #include "garfish/model.hpp"
 #include "garfish/names.hpp"
+#include "garfish/norm.hpp"
 #include "garfish/quantize.hpp"
 #include "garfish/raw_layout.hpp"
 #include "garfish/scheme.hpp"

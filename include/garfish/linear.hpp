@@ -3,14 +3,17 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "garfish/activation.hpp"
 #include "garfish/device.hpp"
 #include "garfish/export.h"
 #include "garfish/matrix.hpp"
+#include "garfish/norm.hpp"
 #include "garfish/scheme.hpp"
 #include "garfish/tuning_cache.hpp"
 #include "garfish/weights.hpp"
@@ -35,11 +38,17 @@ struct GARFISH_API LayerSpec {
   bool has_channel_scale = false;
   DType pre_scale_dtype = DType::f32;  ///< Where there is one. It is fastest in the type of the activations.
   std::int64_t order_length = 0;       ///< Of `Weights::input_order`, or 0.
+  /// `Weights::gate`. The packed bytes depend on whether there is one, but not on its formula.
+  std::optional<Gate> gate = {};
 
   static LayerSpec of(const Weights& weights, DType activation_dtype);
 
   /// Bytes in the packed buffer.
   [[nodiscard]] std::size_t packed_size() const;
+  /// N, or N/2 if the layer is gated.
+  [[nodiscard]] constexpr std::int64_t y_columns() const { return gate ? outputs / 2 : outputs; }
+  /// For people, such as "w4a16 g128 4096x4096 for bf16, bias".
+  [[nodiscard]] std::string description() const;
 
   friend constexpr bool operator==(const LayerSpec&, const LayerSpec&) = default;
 };
@@ -89,6 +98,24 @@ struct ForwardOptions {
   /// NVFP4's `input_scales` lie in tiles of 128 rows by 4 columns, as Blackwell takes them, whatever their
   /// strides say.
   bool swizzled_scales = false;
+
+  /// The layer multiplies the norm of x, which must not come rounded.
+  RmsNorm norm = {};
+  /// [M,K] of x's type. It is added to x before `norm`, and needs that and `input_sum`.
+  ConstMatrix input_residual = {};
+  /// Gets x + `input_residual`, and may be either of them.
+  Matrix input_sum = {};
+
+  /// Applied to each output after the bias. A gated layer has its own.
+  Activation activation = Activation::none;
+  /// A gated layer leaves its gate out. y is then [M,N], with the gate's outputs before the up projection's.
+  bool ungated = false;
+  /// Of y's shape and type. It is added last, and may be y itself. With a row stride of 0 it is a bias.
+  ConstMatrix residual = {};
+
+  /// Gives `normed` the norm of y, for the layer that follows.
+  RmsNorm next_norm = {};
+  Matrix normed = {};
 };
 
 /// A layer packed for one device. It is immutable and cheap to copy, and any number of threads and streams
@@ -108,7 +135,9 @@ class GARFISH_API Linear {
   Linear(const LayerSpec& spec, Device device, const LinearOptions& options = {});
 
   /// Computes y = alpha * (x * pre_scale) * transpose(W) + bias, in stream order, for x [M,K] and y [M,N].
-  /// x may have any strides and y any row stride; they must not overlap each other or the workspace.
+  /// A gated layer's y is [M,N/2]. y has the activation type, or is f32.
+  /// x may have any strides, and the other matrices any row stride. What the call writes must not overlap
+  /// anything else, the workspace included, except as `ForwardOptions` allows.
   /// If the scheme rounds activations and there is no pre-scale or input order, x may come rounded.
   /// The workspace may hold anything, and serves one stream at a time. Garfish itself allocates nothing,
   /// locks nothing and waits for nothing; cuBLASLt may, where a tactic uses it.
@@ -146,8 +175,8 @@ class GARFISH_API Linear {
 
   [[nodiscard]] const std::byte* packed() const;
   [[nodiscard]] const detail::Executor& executor(std::int64_t tokens) const;
-  [[nodiscard]] detail::Call call_of(const ConstMatrix& x, const Matrix& y, std::byte* workspace,
-                                     Stream stream, const ForwardOptions& options) const;
+  [[nodiscard]] detail::Call call_of(const ConstMatrix& x, const Matrix& y, Stream stream,
+                                     const ForwardOptions& options) const;
 
   std::shared_ptr<const detail::LayerPlan> plan_;
   std::shared_ptr<const void> owner_;

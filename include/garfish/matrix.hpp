@@ -49,7 +49,10 @@ GARFISH_API std::string_view name(DType dtype);
 
 namespace detail {
 GARFISH_API std::int64_t count_rows(std::span<const std::int64_t> shape);
-}
+/// Bytes to the first of `count` of so many rows or columns, which are `stride` elements apart.
+GARFISH_API std::int64_t range_offset(std::int64_t first, std::int64_t count, std::int64_t size,
+                                      std::int64_t stride, DType dtype);
+}  // namespace detail
 
 /// A view of a matrix in someone else's memory. Strides count elements and are never negative.
 template <class Void>
@@ -92,6 +95,20 @@ struct MatrixView {
     MatrixView view = *this;
     view.row_stride = stride;
     return view;
+  }
+
+  /// `count` of the rows, from `first` on. Throws if it lacks them, or if they begin inside a byte.
+  [[nodiscard]] MatrixView row_range(std::int64_t first, std::int64_t count) const {
+    using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+    MatrixView view = *this;
+    view.data = static_cast<Byte*>(data) + detail::range_offset(first, count, rows, row_stride, dtype);
+    view.rows = count;
+    return view;
+  }
+
+  /// The same for columns.
+  [[nodiscard]] MatrixView column_range(std::int64_t first, std::int64_t count) const {
+    return transposed().row_range(first, count).transposed();
   }
 
   [[nodiscard]] constexpr MatrixView transposed() const {

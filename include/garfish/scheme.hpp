@@ -59,6 +59,9 @@ struct GARFISH_API Scheme {
   static Scheme parse(std::string_view name);
   /// As `parse` reads it.
   [[nodiscard]] std::string name() const;
+  /// For people, such as "w4a16 g128 zp" or "fp8 128x128 x-g128". FP8 activations are scaled per token unless
+  /// it says how.
+  [[nodiscard]] std::string description() const;
 
   /// The type of dense weights, or of codes. Integer ones are unsigned.
   [[nodiscard]] constexpr DType dtype() const {

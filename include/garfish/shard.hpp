@@ -19,6 +19,8 @@ enum class Axis : std::int32_t {
 
 /// The part of a layer with its outputs or inputs from `begin` to before `end`, which may fall anywhere. It
 /// views `weights` and shares their owners. Along the inputs, only a part that begins at 0 has the bias.
+///
+/// A gated layer can only be cut along its outputs, which then count y's columns. The part is a gated copy.
 GARFISH_API Weights slice(const Weights& weights, Axis axis, std::int64_t begin, std::int64_t end,
                           Stream stream = nullptr);
 
@@ -27,7 +29,14 @@ GARFISH_API Weights shard(const Weights& weights, Axis axis, int rank, int ranks
 
 /// A copy of layers that take the same x, such as q, k and v, as one layer with their outputs side by side.
 /// They must agree in their scheme, but for its `group_outputs`, and in their input order, pre-scale and
-/// input scale.
+/// input scale, and none may be gated.
 GARFISH_API Weights fuse(std::span<const Weights> layers, Stream stream = nullptr);
+
+/// Whether `fuse` takes these layers.
+GARFISH_API bool can_fuse(std::span<const Weights> layers, Stream stream = nullptr);
+
+/// A copy of an MLP's gate and up projections as one gated layer. They have one shape, and `can_fuse`.
+GARFISH_API Weights gated(const Weights& gate, const Weights& up, const Gate& formula = {},
+                          Stream stream = nullptr);
 
 }  // namespace garfish

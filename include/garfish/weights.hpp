@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
+#include "garfish/activation.hpp"
 #include "garfish/device.hpp"
 #include "garfish/export.h"
 #include "garfish/matrix.hpp"
@@ -39,6 +41,9 @@ struct GARFISH_API Weights {
   float input_scale = 1;
   /// Whatever keeps the views alive. Empty when the caller does.
   std::vector<std::shared_ptr<const void>> owners;
+  /// Makes the layer gated. The first half of its outputs are the gate's, the second the up projection's, and
+  /// y has N/2 columns.
+  std::optional<Gate> gate = {};
 
   /// Views dense weights: [N,K] of f32, f16 or bf16. Pass a [K,N] matrix as its `transposed()` view.
   static Weights dense(const ConstMatrix& values, const ConstMatrix& bias = {});

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <variant>
 
+#include "garfish/activation.hpp"
 #include "garfish/error.hpp"
 #include "garfish/scheme.hpp"
 
@@ -21,6 +22,8 @@ using nb::literals::operator""_a;
 
 void bind_arrays(nb::module_& module);
 void bind_scheme(nb::module_& module);
+void bind_gate(nb::module_& module);
+void bind_norm(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_linear(nb::module_& module);
@@ -40,6 +43,8 @@ std::size_t choose(std::string_view argument, const std::string& name,
 
 /// Reads "f32", "f16" or "bf16".
 DType float_dtype(const std::string& name);
+
+Activation activation_of(const std::string& name);
 
 using SchemeLike = std::variant<Scheme, std::string>;
 Scheme scheme_of(const SchemeLike& scheme);

@@ -29,7 +29,7 @@ std::map<std::string, Shape> layer_shapes(const std::filesystem::path& path) {
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
-  nb::class_<Checkpoint>(module, "Checkpoint", "A quantized Hugging Face model on disk.")
+  nb::class_<Checkpoint>(module, "Checkpoint", "A Hugging Face model on disk, quantized or dense.")
       .def(
           "__init__",
           [](Checkpoint* self, const std::filesystem::path& path, bool weight_only) {
@@ -40,10 +40,12 @@ void bind_checkpoint(nb::module_& module) {
           "Checks the config against every layer's tensors, and reads no weights. `weight_only` keeps\n"
           "activations in 16 bits, however the checkpoint asks for them to be rounded.")
       .def_prop_ro("layers", &Checkpoint::layers, "The names of the quantized linear layers.")
+      .def_prop_ro("dense_layers", &Checkpoint::dense_layers,
+                   "Those of the linear layers that are stored dense.")
       .def(
           "weights",
           [](const Checkpoint& checkpoint, const std::string& layer) { return checkpoint.weights(layer); },
-          "layer"_a, WithoutGil(), "One of `layers`, on the CPU. It may outlive this object.")
+          "layer"_a, WithoutGil(), "A layer of either list, on the CPU. It may outlive this object.")
       .def_prop_ro(
           "tensor_names", [](const Checkpoint& checkpoint) { return checkpoint.tensors().names(); },
           "The names of all tensors in the files.")

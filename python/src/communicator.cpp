@@ -129,7 +129,7 @@ void bind_communicator(nb::module_& module) {
           "rows take one shot, and others two.")
       .def("forward", &multiply, "layer"_a, GARFISH_MULTIPLY_ARGUMENTS("def forward(self, layer: Linear, "),
            "The sum of every rank's `layer(x, ...)`. The layers are shards along the inputs, so only that\n"
-           "of rank 0 may have a bias.")
+           "of rank 0 may have a bias. Each rank passes its copy of a `residual`, which is added once.")
       .def("all_reduce", &all_reduce, "x"_a, nb::kw_only(), "out"_a = nb::none(), "stream"_a = 0,
            nb::sig("def all_reduce(self, x: garfish._protocols.SupportsDLPack, *, "
                    "out: garfish._protocols.SupportsDLPack | None = None, stream: int = 0) -> typing.Any"),

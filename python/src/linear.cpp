@@ -2,8 +2,6 @@
 
 #include <nanobind/stl/filesystem.h>
 
-#include <bit>
-
 #include "layer.hpp"
 
 namespace garfish::python {
@@ -36,87 +34,13 @@ Layer with_buffer(const Layer& layer, const ArrayLike& packed, bool settled) {
   return {settled ? linear.settled() : linear, layer.options, buffer};
 }
 
-nb::object call(const Layer& layer, const ArrayLike& x, const OptionalArray& out,
-                const OptionalArray& workspace, std::uintptr_t stream_handle, const Alpha& alpha,
-                const OptionalArray& input_scales, bool swizzled_scales) {
-  return multiply(nullptr, layer, x, out, workspace, stream_handle, alpha, input_scales, swizzled_scales);
+/// `multiply` with no communicator.
+template <class... Arguments>
+auto on_one_device(nb::object (*function)(const Communicator*, Arguments...)) {
+  return [function](Arguments... arguments) { return function(nullptr, arguments...); };
 }
-
-/// An x of bytes is rounded already, as the scheme says.
-ConstMatrix input_of(const Borrowed& x, const LayerSpec& spec) {
-  const InputRounding rounding = spec.scheme.input_rounding;
-  if (x.matrix().dtype != DType::uint8 || rounding == InputRounding::none) return x.matrix();
-  ConstMatrix rounded =
-      viewed_as(x.matrix(), rounding == InputRounding::nvfp4 ? DType::e2m1 : DType::e4m3, "x");
-  if (rounded.dtype == DType::e2m1 && rounded.columns == spec.inputs + 1) rounded.columns = spec.inputs;
-  return rounded;
-}
-
-/// Scalars of array libraries count, by their empty shape.
-bool is_number(nb::handle object) {
-  if (nb::isinstance<nb::float_>(object)) return true;
-  return PyNumber_Check(object.ptr()) != 0 && nb::len(nb::getattr(object, "shape", nb::tuple())) == 0;
-}
-
-/// `ForwardOptions`, with the arrays that they point to.
-class CallOptions {
- public:
-  CallOptions(const Alpha& alpha, const OptionalArray& input_scales, bool swizzled_scales, Device device,
-              Stream stream)
-      : options_{.swizzled_scales = swizzled_scales} {
-    if (is_number(alpha)) {
-      options_.alpha = nb::cast<float>(alpha);
-    } else {
-      const Matrix& matrix = alpha_.emplace("alpha", alpha, Access::read, stream).matrix();
-      if (matrix.dtype != DType::f32 || matrix.rows * matrix.columns != 1 || matrix.device != device)
-        refuse("alpha must be a number, or [1] of f32 on " + device.name());
-      options_.device_alpha = static_cast<const float*>(matrix.data);
-    }
-    if (input_scales) {
-      options_.input_scales = scales_.emplace("input_scales", *input_scales, Access::read, stream).matrix();
-      if (options_.input_scales.dtype == DType::uint8) options_.input_scales.dtype = DType::e4m3;
-    }
-  }
-
-  [[nodiscard]] const ForwardOptions& get() const { return options_; }
-
- private:
-  ForwardOptions options_;
-  std::optional<Borrowed> alpha_;
-  std::optional<Borrowed> scales_;
-};
 
 }  // namespace
-
-nb::object multiply(const Communicator* communicator, const Layer& layer, const ArrayLike& x,
-                    const OptionalArray& out, const OptionalArray& workspace, std::uintptr_t stream_handle,
-                    const Alpha& alpha, const OptionalArray& input_scales, bool swizzled_scales) {
-  const Linear& linear = layer.linear;
-  const Device device = linear.device();
-  auto* const stream = std::bit_cast<Stream>(stream_handle);
-  const Borrowed borrowed("x", x, Access::read, stream);
-  const ConstMatrix input = input_of(borrowed, linear.spec());
-  const CallOptions options(alpha, input_scales, swizzled_scales, device, stream);
-  Shape shape(borrowed.shape().begin(), borrowed.shape().end());
-  shape.back() = linear.spec().outputs;
-  const Output output(out, linear.spec().activation_dtype, shape, device, stream);
-  std::optional<Borrowed> given;
-  if (workspace) given.emplace("workspace", *workspace, Access::write, stream);
-  {
-    const nb::gil_scoped_release unlocked;
-    const Buffer own = given ? Buffer() : Buffer(linear.workspace_size(input.rows), device);
-    const std::span<std::byte> scratch = given ? given->bytes_on(device) : own.bytes();
-    const bool waits = !out || !workspace;
-    if (communicator != nullptr) {
-      communicator->forward(linear, input, output.matrix(), scratch, stream, options.get());
-      if (waits) communicator->wait(stream);
-    } else {
-      linear.forward(input, output.matrix(), scratch, stream, options.get());
-      if (waits) synchronize(device, stream);
-    }
-  }
-  return output.to_python();
-}
 
 void bind_linear(nb::module_& module) {
   nb::class_<Layer>(module, "Linear",
@@ -137,12 +61,17 @@ void bind_linear(nb::module_& module) {
            "This layer over an array that `pack` fills, and which it keeps alive. It reads the array in\n"
            "stream order. If `settled`, it loads weights while the kernel before it is still running, so\n"
            "that kernel must not be writing them.")
-      .def("__call__", &call, GARFISH_MULTIPLY_ARGUMENTS("def __call__(self, "),
+      .def("__call__", on_one_device(&multiply), GARFISH_MULTIPLY_ARGUMENTS("def __call__(self, "),
            "Computes alpha * (x * pre_scale) @ W.T + bias for x [...,K], into `out` or else a new Array.\n"
            "`stream` is a cudaStream_t. Given both `out` and a `workspace` of uint8, a call to a GPU only\n"
            "enqueues work, and the arrays must outlive that; otherwise it allocates them and waits.\n"
            "`alpha` may be [1] of f32 on the layer's device. If the scheme rounds activations, x may come\n"
-           "rounded, as e4m3 or as bytes, with its `input_scales`; NVFP4's may be `swizzled_scales`.")
+           "rounded, as e4m3 or as bytes, with its `input_scales`; NVFP4's may be `swizzled_scales`.\n\n"
+           "With a `norm` it multiplies the norm of x, or that of x + `input_residual`, which `input_sum` "
+           "gets.\n"
+           "`activation` follows the bias. A gated layer gives N/2 columns, unless it is called `ungated`.\n"
+           "`residual` is added last, and may be `out`, or one row for all. `normed` gets the result's\n"
+           "`next_norm`. The result is of `dtype`, unless `out_dtype` is f32.")
       .def_prop_ro(
           "spec", [](const Layer& layer) { return layer.linear.spec(); }, "That of its packed buffer.")
       .def_prop_ro(

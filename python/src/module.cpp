@@ -62,6 +62,8 @@ void bind(nb::module_& module) {
              "Sets how many threads CPU work uses. 0, the default, is one for each available core.");
   bind_arrays(module);
   bind_scheme(module);
+  bind_gate(module);
+  bind_norm(module);
   bind_weights(module);
   bind_checkpoint(module);
   bind_packing(module);

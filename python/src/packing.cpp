@@ -8,15 +8,27 @@
 namespace garfish::python {
 namespace {
 
-/// A new member of either struct stops this compiling.
+/// A new member of any of these structs stops this compiling.
 template <class Visit>
 void for_each_setting(LayerSpec& spec, Visit visit) {
   auto& [scheme, outputs, inputs, activation_dtype, scale_dtype, has_pre_scale, has_bias, has_channel_scale,
-         pre_scale_dtype, order_length] = spec;
+         pre_scale_dtype, order_length, gate] = spec;
   auto& [weight_type, group_size, zero_kind, input_rounding, group_outputs] = scheme;
   [&](auto&... settings) { (visit(settings), ...); }(
       outputs, inputs, activation_dtype, scale_dtype, has_pre_scale, has_bias, has_channel_scale,
       pre_scale_dtype, order_length, weight_type, group_size, zero_kind, input_rounding, group_outputs);
+
+  bool is_gated = gate.has_value();  // NOLINT(misc-const-correctness): a visit that reads text sets it.
+  visit(is_gated);
+  if (!is_gated) return;
+  if (!gate) gate.emplace();
+  auto& [activation, limit, slope, up_offset] = *gate;
+  visit(activation);
+  for (float* number : {&limit, &slope, &up_offset}) {
+    auto bits = std::bit_cast<std::uint32_t>(*number);
+    visit(bits);
+    *number = std::bit_cast<float>(bits);
+  }
 }
 
 std::string to_text(LayerSpec spec) {
@@ -48,7 +60,7 @@ LayerSpec from_text(const std::string& text) {
 void construct(LayerSpec* self, const SchemeLike& scheme_like, std::int64_t outputs, std::int64_t inputs,
                const std::string& dtype, const std::optional<std::string>& scale_dtype,
                const std::optional<std::string>& pre_scale_dtype, bool has_bias, bool has_channel_scale,
-               std::int64_t order_length) {
+               std::int64_t order_length, const std::optional<Gate>& gate) {
   const Scheme scheme = scheme_of(scheme_like);
   new (self) LayerSpec(checked({.scheme = scheme,
                                 .outputs = outputs,
@@ -59,13 +71,12 @@ void construct(LayerSpec* self, const SchemeLike& scheme_like, std::int64_t outp
                                 .has_bias = has_bias,
                                 .has_channel_scale = has_channel_scale,
                                 .pre_scale_dtype = float_dtype(pre_scale_dtype.value_or("f32")),
-                                .order_length = order_length}));
+                                .order_length = order_length,
+                                .gate = gate}));
 }
 
 std::string represent(const LayerSpec& spec) {
-  return "<garfish.LayerSpec of " + std::string(nb::repr(nb::cast(spec.scheme)).c_str()) + ", " +
-         std::to_string(spec.outputs) + "x" + std::to_string(spec.inputs) + " for " +
-         std::string(name(spec.activation_dtype)) + ">";
+  return "<garfish.LayerSpec of " + spec.description() + ">";
 }
 
 void pack_into(const Weights& weights, const std::string& dtype, const ArrayLike& packed,
@@ -84,7 +95,7 @@ void bind_packing(nb::module_& module) {
   nb::class_<LayerSpec>(module, "LayerSpec", "All that decides the size and arrangement of a packed buffer.")
       .def("__init__", &construct, "scheme"_a, "outputs"_a, "inputs"_a, "dtype"_a, nb::kw_only(),
            "scale_dtype"_a = nb::none(), "pre_scale_dtype"_a = nb::none(), "has_bias"_a = false,
-           "has_channel_scale"_a = false, "order_length"_a = 0,
+           "has_channel_scale"_a = false, "order_length"_a = 0, "gate"_a = nb::none(),
            "That of weights which do not exist yet. Their scales are of `dtype` unless `scale_dtype` or the\n"
            "scheme says otherwise, and they have a pre-scale if its type is given.")
       .def_static(
@@ -99,6 +110,16 @@ void bind_packing(nb::module_& module) {
       .def_prop_ro(
           "dtype", [](const LayerSpec& spec) { return std::string(name(spec.activation_dtype)); },
           "That of x and of the result.")
+      .def_prop_ro(
+          "gate", [](const LayerSpec& spec) { return spec.gate; }, "That of the weights.")
+      .def(
+          "with_gate",
+          [](LayerSpec spec, const std::optional<Gate>& gate) {
+            spec.gate = gate;
+            return checked(spec);
+          },
+          "gate"_a.none(), "This with another gate, or with none. All gates share their packed bytes.")
+      .def_prop_ro("y_columns", &LayerSpec::y_columns, "N, or N/2 if the layer is gated.")
       .def_prop_ro("packed_size", &LayerSpec::packed_size, "Bytes in the packed buffer.")
       .def("to_text", &to_text, "For `from_text`. Like packed bytes, it serves this version alone.")
       .def_static("from_text", &from_text, "text"_a, "Refuses the text of another version.")

@@ -66,7 +66,8 @@ std::optional<Array> export_part(const Weights& weights) {
 void construct(Weights* self, const SchemeLike& scheme, const ArrayLike& codes, const OptionalArray& scales,
                const OptionalArray& zeros, const OptionalArray& pre_scale, const OptionalArray& bias,
                const OptionalArray& channel_scale, const OptionalArray& input_order, float input_scale,
-               std::optional<std::int64_t> inputs, std::optional<std::uintptr_t> stream_handle) {
+               const std::optional<Gate>& gate, std::optional<std::int64_t> inputs,
+               std::optional<std::uintptr_t> stream_handle) {
   auto* const stream = std::bit_cast<Stream>(stream_handle.value_or(0));
   Weights weights;
   weights.scheme = scheme_of(scheme);
@@ -78,6 +79,7 @@ void construct(Weights* self, const SchemeLike& scheme, const ArrayLike& codes, 
   weights.channel_scale = borrow_part(weights, "channel_scale", channel_scale, 1, stream);
   weights.input_order = borrow_part(weights, "input_order", input_order, 1, stream);
   weights.input_scale = input_scale;
+  weights.gate = gate;
   if (inputs && *inputs != weights.inputs()) {
     if (weights.scheme.weight_bits() != 4 || *inputs != weights.inputs() - 1) {
       refuse("inputs is " + std::to_string(*inputs) + " but codes holds " + std::to_string(weights.inputs()) +
@@ -115,6 +117,11 @@ Array dequantize_to_array(const Weights& weights, const std::string& dtype) {
   return dense;
 }
 
+Weights with_gate(Weights weights, const std::optional<Gate>& gate) {
+  weights.gate = gate;
+  return weights.to(weights.device());  // Which checks it.
+}
+
 Axis axis_of(const std::string& name) {
   static constexpr auto axes = std::to_array<std::string_view>({"outputs", "inputs"});
   return static_cast<Axis>(choose("axis", name, axes));
@@ -146,7 +153,7 @@ void bind_weights(nb::module_& module) {
       .def("__init__", &construct, "scheme"_a, "codes"_a, nb::kw_only(), "scales"_a = nb::none(),
            "zeros"_a = nb::none(), "pre_scale"_a = nb::none(), "bias"_a = nb::none(),
            "channel_scale"_a = nb::none(), "input_order"_a = nb::none(), "input_scale"_a = 1.0F,
-           "inputs"_a = nb::none(), "stream"_a = nb::none(),
+           "gate"_a = nb::none(), "inputs"_a = nb::none(), "stream"_a = nb::none(),
            "Views the arrays, which have the forms of the attributes of the same names, and keeps them\n"
            "alive. Only 4-bit codes with an odd K need `inputs`. This waits for the arrays, unless a "
            "`stream`\n"
@@ -175,6 +182,10 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("input_order", &export_part<&Weights::input_order, 1>,
                    "The inputs, as int32, in the order in which they form groups; -1 pads.")
       .def_ro("input_scale", &Weights::input_scale, "The scale of static FP8 and of NVFP4 activations.")
+      .def_prop_ro(
+          "gate", [](const Weights& weights) { return weights.gate; },
+          "That of a gated layer, whose outputs are the gate's and then the up projection's.")
+      .def("with_gate", &with_gate, "gate"_a.none(), "The same views with this gate, or with none.")
       .def(
           "to",
           [](const Weights& weights, const std::string& device) { return weights.to(Device::parse(device)); },
@@ -205,6 +216,14 @@ void bind_weights(nb::module_& module) {
       "fuse", [](const std::vector<Weights>& layers) { return fuse(layers); }, "layers"_a, WithoutGil(),
       "Layers that take the same x as one, with their outputs side by side. No weight changes its value:\n"
       "layers that differ in scheme, input order, pre-scale or input scale are refused.");
+  module.def(
+      "can_fuse", [](const std::vector<Weights>& layers) { return can_fuse(layers); }, "layers"_a,
+      WithoutGil(), "Whether `fuse` takes these layers.");
+  module.def(
+      "gated",
+      [](const Weights& gate, const Weights& up, const Gate& formula) { return gated(gate, up, formula); },
+      "gate"_a, "up"_a, "formula"_a.sig("Gate()") = Gate(), WithoutGil(),
+      "An MLP's gate and up projections as one gated layer, by default with SwiGLU.");
 }
 
 }  // namespace garfish::python

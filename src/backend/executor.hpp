@@ -2,14 +2,17 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "backend/interface.hpp"
+#include "formats/input_form.hpp"
 #include "formats/input_rounding.hpp"
 #include "garfish/matrix.hpp"
+#include "weights/finish.hpp"
 
 namespace garfish::detail {
 
@@ -17,27 +20,46 @@ namespace gpu {
 struct Exchange;  // Opaque to all but the GPU's executors.
 }
 
-/// One call of `Linear::forward`, already checked: shapes, types and devices fit, there is at least one
-/// token, y's rows are contiguous, and the workspace is aligned to `workspace_alignment` and as large as
-/// asked for.
-struct Call {
-  const std::byte* packed;
-  ConstMatrix x;
-  GivenScales given_scales = {};  ///< Where x comes rounded.
-  Matrix y;
-  float alpha;
-  const float* device_alpha = nullptr;  ///< Where this is given, `alpha` is 1.
-  std::byte* workspace;
-  Stream stream;
-  bool dependent_launch;
-  bool settled;  ///< No earlier work on the stream writes to `packed`.
-  /// Where this is given, the result goes to the inboxes of ranks, and y only gives its shape.
-  const gpu::Exchange* exchange = nullptr;
+/// What the pipeline has to know of an executor, to do the rest of a call for it.
+struct ProductTraits {
+  InputForm input = {};
+  /// Whether it applies a `Finish`, and stores to any y. If not, it leaves outputs in aligned rows, in the
+  /// order of the weights' rows, and adds the bias only to those of the activation type.
+  bool finishes = true;
+  /// It reads and writes rows up to a multiple of this.
+  int token_multiple = 1;
+  /// It reads its weights again for each so many tokens, so a norm need keep no more of them at a time.
+  std::int64_t slab_tokens = std::numeric_limits<std::int64_t>::max();
+  /// Whether it can be a dependent launch (PDL), and so can the row passes around it.
+  bool overlaps = false;
 };
 
-inline constexpr std::size_t workspace_alignment = 256;
+/// Activations in the form that an executor asked for.
+struct ProductInput {
+  ConstMatrix rows;
+  GivenScales given_scales = {};  ///< Where they are `as_given`, and come rounded.
+  const float* token_scales = nullptr;
+  const float* group_scales = nullptr;  ///< [input tile][token], with M rounded up to `group_token_multiple`.
+};
 
-/// A tactic made ready for one packed layout on one device. It can run any number of tokens.
+/// One run of an executor, with at least one token.
+struct Product {
+  const std::byte* packed;
+  bool settled;  ///< No earlier work on the stream writes to `packed`.
+  ProductInput x;
+  float alpha;
+  const float* device_alpha;  ///< Where this is given, `alpha` is 1.
+  Finish finish;
+  Matrix y;  ///< With contiguous rows.
+  /// Where this is given, the result goes to the inboxes of ranks, and y only gives its shape.
+  const gpu::Exchange* exchange;
+  std::byte* scratch;  ///< Aligned to `workspace_alignment`.
+  bool dependent;      ///< It may start while the kernel before it is finishing.
+  Stream stream;
+};
+
+/// A tactic made ready for one packed layout on one device. It runs the product alone, for any number of
+/// tokens; `Pipeline` does what comes before and after.
 class Executor : public Interface {
  public:
   /// Unique among a layer's executors. The tuning cache stores it.
@@ -45,19 +67,16 @@ class Executor : public Interface {
   /// The cost model. It ranks a layer's executors, and paces the tuner. Should it fall with more tokens, the
   /// executor may be passed over where it would have won.
   [[nodiscard]] virtual double estimated_us(std::int64_t tokens) const = 0;
-  /// Never less for more tokens.
-  [[nodiscard]] virtual std::size_t workspace_size(std::int64_t tokens) const = 0;
-  /// What a call with these very operands uses of that.
-  [[nodiscard]] virtual std::size_t workspace_used(const ConstMatrix& x, const ConstMatrix& /*y*/) const {
-    return workspace_size(x.rows);
-  }
+  [[nodiscard]] virtual ProductTraits traits() const = 0;
+  /// Bytes of `Product::scratch`. Never less for more tokens.
+  [[nodiscard]] virtual std::size_t scratch_size(std::int64_t /*tokens*/) const { return 0; }
   /// Executors of a layer that name the same order give a row the same bits, in any batch and at any place in
   /// it. Empty if this one cannot promise that even alone.
   [[nodiscard]] virtual std::string summation_order() const { return {}; }
-  /// Whether a call may have this exchange.
+  /// Whether a product may have this exchange.
   [[nodiscard]] virtual bool can_push(const gpu::Exchange& /*exchange*/) const { return false; }
   /// Our code in it does not allocate, lock or wait for the device.
-  virtual void run(const Call& call) const = 0;
+  virtual void run(const Product& product) const = 0;
 };
 
 using Executors = std::vector<std::unique_ptr<const Executor>>;

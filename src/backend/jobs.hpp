@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "backend/interface.hpp"
+#include "backend/row_pass.hpp"
 #include "weights/dense.hpp"
 #include "weights/float_quantizer.hpp"
 #include "weights/judging.hpp"
@@ -24,6 +25,11 @@ class Jobs : public Interface {
  public:
   virtual void run(const Job& job, Stream stream) const = 0;
   virtual void quantize(const Quantization& job, Stream stream) const = 0;
+
+  /// Does all that may block before the first pass over rows of this type.
+  virtual void prepare_row_passes(DType dtype) const = 0;
+  /// A `dependent` pass may start while the kernel before it is finishing.
+  virtual void pass_over_rows(const RowPass& pass, bool dependent, Stream stream) const = 0;
 };
 
 }  // namespace garfish::detail

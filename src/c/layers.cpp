@@ -142,6 +142,15 @@ void garfish_cache_destroy(garfish_cache* cache) {
   delete cache;
 }
 
+garfish_status garfish_rms_norm(const garfish_matrix* x, const garfish_norm* norm, const garfish_matrix* y,
+                                garfish_stream stream, const garfish_matrix* residual,
+                                const garfish_matrix* sum) {
+  return guarded([&] {
+    garfish::rms_norm(from_c(GARFISH_ARGUMENT(x)), from_c(&GARFISH_ARGUMENT(norm)),
+                      from_c(GARFISH_ARGUMENT(y)), stream, from_c(residual), from_c(sum));
+  });
+}
+
 garfish_status garfish_linear_create(const garfish_weights* weights, garfish_dtype activation_dtype,
                                      garfish_device device, const garfish_linear_options* options,
                                      garfish_linear** layer) {

@@ -69,6 +69,33 @@ inline garfish_scheme to_c(const Scheme& scheme) {
               scheme.group_outputs == Scheme::all_outputs ? GARFISH_GROUP_ALL_OUTPUTS : scheme.group_outputs};
 }
 
+inline Gate from_c(const garfish_gate& gate) {
+  return {.activation = Activation{gate.activation},
+          .limit = gate.limit == 0 ? Gate().limit : gate.limit,
+          .slope = gate.slope == 0 ? 1 : gate.slope,
+          .up_offset = gate.up_offset};
+}
+
+inline std::optional<Gate> from_c(bool has_gate, const garfish_gate& gate) {
+  require(has_gate || gate.activation == GARFISH_ACTIVATION_NONE, "a gate is set, but has_gate is not");
+  return has_gate ? std::optional(from_c(gate)) : std::nullopt;
+}
+
+inline garfish_gate to_c(const std::optional<Gate>& gate) {
+  if (!gate) return {};
+  return {static_cast<garfish_activation>(gate->activation), gate->limit, gate->slope, gate->up_offset};
+}
+
+inline Matrix from_c(const garfish_matrix* matrix) {
+  return matrix != nullptr ? from_c(*matrix) : Matrix();
+}
+
+inline RmsNorm from_c(const garfish_norm* norm) {
+  if (norm == nullptr) return {};
+  require(norm->weight.data != nullptr, "a norm's weight is null");
+  return {from_c(norm->weight), norm->epsilon, norm->weight_offset};
+}
+
 inline Weights from_c(const garfish_weights_parts& parts) {
   return {.scheme = from_c(parts.scheme),
           .codes = from_c(parts.codes),
@@ -79,7 +106,8 @@ inline Weights from_c(const garfish_weights_parts& parts) {
           .channel_scale = from_c(parts.channel_scale),
           .input_order = from_c(parts.input_order),
           .input_scale = parts.input_scale,
-          .owners = {}};
+          .owners = {},
+          .gate = from_c(parts.has_gate, parts.gate)};
 }
 
 inline garfish_weights_parts to_c(const Weights& weights) {
@@ -91,7 +119,9 @@ inline garfish_weights_parts to_c(const Weights& weights) {
           .bias = to_c(weights.bias),
           .channel_scale = to_c(weights.channel_scale),
           .input_order = to_c(weights.input_order),
-          .input_scale = weights.input_scale};
+          .input_scale = weights.input_scale,
+          .has_gate = weights.gate.has_value(),
+          .gate = to_c(weights.gate)};
 }
 
 inline CheckpointOptions from_c(const garfish_checkpoint_options* options) {
@@ -109,7 +139,8 @@ inline LayerSpec from_c(const garfish_layer_spec& spec) {
           .has_bias = spec.has_bias,
           .has_channel_scale = spec.has_channel_scale,
           .pre_scale_dtype = DType{spec.pre_scale_dtype},
-          .order_length = spec.order_length};
+          .order_length = spec.order_length,
+          .gate = from_c(spec.has_gate, spec.gate)};
 }
 
 inline garfish_layer_spec to_c(const LayerSpec& spec) {
@@ -122,7 +153,9 @@ inline garfish_layer_spec to_c(const LayerSpec& spec) {
           .has_bias = spec.has_bias,
           .has_channel_scale = spec.has_channel_scale,
           .pre_scale_dtype = static_cast<garfish_dtype>(spec.pre_scale_dtype),
-          .order_length = spec.order_length};
+          .order_length = spec.order_length,
+          .has_gate = spec.gate.has_value(),
+          .gate = to_c(spec.gate)};
 }
 
 inline TuningCache from_c(const garfish_cache* cache) {
@@ -163,8 +196,16 @@ inline ForwardOptions from_c(const garfish_forward_options* options) {
           "garfish_forward_options::alpha is set, but has_alpha is not");
   return {.alpha = options->has_alpha ? options->alpha : 1,
           .device_alpha = options->device_alpha,
-          .input_scales = options->input_scales != nullptr ? from_c(*options->input_scales) : Matrix(),
-          .swizzled_scales = options->swizzled_scales};
+          .input_scales = from_c(options->input_scales),
+          .swizzled_scales = options->swizzled_scales,
+          .norm = from_c(options->norm),
+          .input_residual = from_c(options->input_residual),
+          .input_sum = from_c(options->input_sum),
+          .activation = Activation{options->activation},
+          .ungated = options->ungated,
+          .residual = from_c(options->residual),
+          .next_norm = from_c(options->next_norm),
+          .normed = from_c(options->normed)};
 }
 
 }  // namespace garfish::detail

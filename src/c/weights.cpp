@@ -16,6 +16,17 @@ using garfish::detail::from_c;
 using garfish::detail::guarded;
 using garfish::detail::to_c;
 
+namespace {
+
+std::vector<garfish::Weights> values_of(const garfish_weights* const* layers, size_t count) {
+  std::vector<garfish::Weights> values;
+  for (const garfish_weights* layer : std::span(&GARFISH_ARGUMENT(layers), count))
+    values.push_back(GARFISH_ARGUMENT(layer).value);
+  return values;
+}
+
+}  // namespace
+
 garfish_status garfish_weights_create(const garfish_weights_parts* parts, garfish_weights** weights) {
   return create(weights, [&] {
     garfish::Weights views = from_c(GARFISH_ARGUMENT(parts));
@@ -46,11 +57,20 @@ garfish_status garfish_weights_slice(const garfish_weights* weights, garfish_axi
 
 garfish_status garfish_weights_fuse(const garfish_weights* const* layers, size_t count, garfish_stream stream,
                                     garfish_weights** fused) {
-  return create(fused, [&] {
-    std::vector<garfish::Weights> values;
-    for (const garfish_weights* layer : std::span(&GARFISH_ARGUMENT(layers), count))
-      values.push_back(GARFISH_ARGUMENT(layer).value);
-    return garfish::fuse(values, stream);
+  return create(fused, [&] { return garfish::fuse(values_of(layers, count), stream); });
+}
+
+garfish_status garfish_weights_can_fuse(const garfish_weights* const* layers, size_t count,
+                                        garfish_stream stream, bool* can_fuse) {
+  return guarded([&] { GARFISH_ARGUMENT(can_fuse) = garfish::can_fuse(values_of(layers, count), stream); });
+}
+
+garfish_status garfish_weights_gated(const garfish_weights* gate, const garfish_weights* up,
+                                     const garfish_gate* formula, garfish_stream stream,
+                                     garfish_weights** gated) {
+  return create(gated, [&] {
+    return garfish::gated(GARFISH_ARGUMENT(gate).value, GARFISH_ARGUMENT(up).value,
+                          formula != nullptr ? from_c(*formula) : garfish::Gate(), stream);
   });
 }
 

@@ -15,6 +15,8 @@ class StoredModel {
   explicit StoredModel(const Path& path);
 
   [[nodiscard]] const Path& folder() const { return folder_; }
+  /// Absent if the folder has none.
+  [[nodiscard]] const Json& config() const { return config_; }
   /// Empty for a dense model.
   [[nodiscard]] const std::string& producer() const { return quantization_.producer; }
   [[nodiscard]] const TensorMap& tensors() const { return tensors_; }

@@ -32,12 +32,11 @@ void detail::warn(std::string_view message) {
   if (handler) handler(message);
 }
 
-std::string detail::quoted(std::string_view text) {
-  constexpr std::size_t longest = 400;
+std::string printable(std::string_view text) {
   constexpr std::string_view hex_digits = "0123456789abcdef";
-  std::string result = "'";
+  std::string result;
   unsigned char previous = 0;
-  for (const char character : text.substr(0, longest)) {
+  for (const char character : text) {
     const auto byte = static_cast<unsigned char>(character);
     const std::string digits{hex_digits[byte / 16], hex_digits[byte % 16]};
     // UTF-8 spells Unicode's further control characters as C2 80 to C2 9F.
@@ -50,7 +49,12 @@ std::string detail::quoted(std::string_view text) {
       result += character;
     }
   }
-  return result + (text.size() > longest ? "...'" : "'");
+  return result;
+}
+
+std::string detail::quoted(std::string_view text) {
+  constexpr std::size_t longest = 400;
+  return concat("'", printable(text.substr(0, longest)), text.size() > longest ? "...'" : "'");
 }
 
 }  // namespace garfish

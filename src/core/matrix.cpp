@@ -30,4 +30,13 @@ std::int64_t detail::count_rows(std::span<const std::int64_t> shape) {
   return rows;
 }
 
+std::int64_t detail::range_offset(std::int64_t first, std::int64_t count, std::int64_t size,
+                                  std::int64_t stride, DType dtype) {
+  require(first >= 0 && count >= 0 && first <= size - count, "cannot view ", count, " rows or columns from ",
+          first, " on, since there are ", size);
+  const std::int64_t bits = checked_product(checked_product(first, stride), bit_width(dtype));
+  require(bits % 8 == 0, "a view of ", name(dtype), " cannot begin at ", first, ", which is inside a byte");
+  return bits / 8;
+}
+
 }  // namespace garfish

@@ -47,7 +47,8 @@ bool are_apart(const ConstMatrix& one, const ConstMatrix& other) {
 }
 
 bool coincide(const ConstMatrix& one, const ConstMatrix& other) {
-  return one.data == other.data && bit_width(one.dtype) == bit_width(other.dtype) &&
+  return one.data == other.data && one.rows == other.rows && one.columns == other.columns &&
+         bit_width(one.dtype) == bit_width(other.dtype) &&
          (one.row_stride == other.row_stride || one.rows == 1) &&
          (one.column_stride == other.column_stride || one.columns == 1);
 }

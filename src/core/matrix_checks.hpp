@@ -17,7 +17,7 @@ std::span<const std::byte> extent_of(const ConstMatrix& matrix);
 bool overlap(std::span<const std::byte> one, std::span<const std::byte> other);
 /// Whether their extents do not overlap, or they are separate columns of one buffer.
 bool are_apart(const ConstMatrix& one, const ConstMatrix& other);
-/// Whether views of one shape have each element in the same bytes.
+/// Whether views have one shape, and each element in the same bytes.
 bool coincide(const ConstMatrix& one, const ConstMatrix& other);
 
 /// The view is well formed, has this shape and is on this device.

@@ -41,4 +41,22 @@ std::string Scheme::name() const {
   return "an unknown scheme";
 }
 
+std::string Scheme::description() const {
+  std::string text = name();
+  if (is_dense() || dtype() == DType::e2m1) return text;
+  if (group_outputs == 1) {
+    text += group_size == whole_row ? " row" : detail::concat(" g", group_size);
+  } else if (group_outputs == all_outputs && group_size == whole_row) {
+    text += " tensor";
+  } else {
+    const auto side = [](std::int32_t size) { return size == 0 ? "all" : std::to_string(size); };
+    text += detail::concat(" ", side(group_outputs), "x", side(group_size));
+  }
+  if (zero_kind != ZeroKind::symmetric) text += zero_kind == ZeroKind::point ? " zp" : " offset";
+  if (input_rounding == InputRounding::fp8_static) text += " x-static";
+  if (input_rounding == InputRounding::fp8_per_group) text += " x-g128";
+  if (input_rounding == InputRounding::fp8_per_group_pow2) text += " x-g128-pow2";
+  return text;
+}
+
 }  // namespace garfish

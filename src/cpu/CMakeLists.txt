@@ -1,4 +1,5 @@
-garfish_objects(cpu avx2.cpp backend.cpp executor.cpp input_stage.cpp portable.cpp processor.cpp quantize.cpp)
+garfish_objects(cpu avx2.cpp backend.cpp executor.cpp input_reader.cpp portable.cpp processor.cpp quantize.cpp
+  row_pass.cpp)
 # Nothing reads the exception flags, and GCC only vectorizes a choice between floats once it knows that.
 target_compile_options(garfish_cpu PRIVATE -fno-trapping-math)
 # The pool's threads never end, so their code must not be unloaded.

@@ -11,6 +11,7 @@
 #include "cpu/executor.hpp"
 #include "cpu/processor.hpp"
 #include "cpu/quantize.hpp"
+#include "cpu/row_pass.hpp"
 
 namespace garfish::detail::cpu {
 namespace {
@@ -64,6 +65,12 @@ class CpuJobs final : public Jobs {
   void quantize(const Quantization& job, Stream /*stream*/) const override {
     start_cpu_threads();
     cpu::quantize(job);
+  }
+
+  void prepare_row_passes(DType /*dtype*/) const override { start_cpu_threads(); }
+
+  void pass_over_rows(const RowPass& pass, bool /*dependent*/, Stream /*stream*/) const override {
+    cpu::pass_over_rows(pass);
   }
 };
 

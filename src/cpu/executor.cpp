@@ -8,7 +8,7 @@
 #include "core/errors.hpp"
 #include "core/parallel.hpp"
 #include "core/sizes.hpp"
-#include "cpu/input_stage.hpp"
+#include "cpu/input_reader.hpp"
 
 namespace garfish::detail::cpu {
 namespace {
@@ -23,9 +23,9 @@ struct Slab {
   int panels;
 };
 
-/// Takes the tokens a slab at a time. It stages their activations in the workspace as f32, and then shares
-/// the channels among the threads. One thread makes the whole of an output, so no sum depends on how many
-/// there are.
+/// Takes the tokens a slab at a time. It lays their activations out in its scratch, as panels of f32, and
+/// then shares the channels among the threads. One thread makes the whole of an output, so no sum depends on
+/// how many there are.
 class TiledExecutor final : public Executor {
  public:
   TiledExecutor(const PackedLayout& layout, const Kernel& kernel) : layout_(layout), kernel_(kernel) {
@@ -47,20 +47,29 @@ class TiledExecutor final : public Executor {
            (cycles_per_us * threads_);
   }
 
-  [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override {
-    const std::int64_t staged_tokens = round_up(std::min(tokens, slab_tokens()), kernel_.panel_tokens);
-    return static_cast<std::size_t>(staged_tokens * layout_.padded_inputs()) * sizeof(float);
+  [[nodiscard]] ProductTraits traits() const override {
+    return {.input = {Encoding::as_given}, .slab_tokens = slab_tokens()};
+  }
+
+  [[nodiscard]] std::size_t scratch_size(std::int64_t tokens) const override {
+    const std::int64_t padded_tokens = round_up(std::min(tokens, slab_tokens()), kernel_.panel_tokens);
+    return static_cast<std::size_t>(padded_tokens * layout_.padded_inputs()) * sizeof(float);
   }
 
   [[nodiscard]] std::string summation_order() const override {
     return kernel_.strands == 1 ? "block" : name();
   }
 
-  void run(const Call& call) const override {
-    switch (layout_.spec.activation_dtype) {
-      case DType::f16: run_as<Half>(call); break;
-      case DType::bf16: run_as<BFloat16>(call); break;
-      default: run_as<Single>(call);
+  void run(const Product& product) const override {
+    const std::int64_t all_tokens = product.y.rows;
+    for (std::int64_t first = 0; first < all_tokens; first += slab_tokens()) {
+      const auto tokens = static_cast<int>(std::min(slab_tokens(), all_tokens - first));
+      const Slab slab{first, tokens, ceil_div(tokens, kernel_.panel_tokens)};
+      fill_panels(product, slab);
+      const std::int64_t column_cycles =
+          std::int64_t{layout_.input_tiles} * (kernel_.tile_cycles + slab.panels * kernel_.panel_cycles);
+      parallel_for(layout_.channel_tiles, ceil_div(least_shared_cycles, column_cycles),
+                   [&](std::int64_t begin, std::int64_t end) { compute(product, slab, begin, end); });
     }
   }
 
@@ -76,34 +85,21 @@ class TiledExecutor final : public Executor {
     return slab.panels * tile_channels * kernel_.panel_tokens * kernel_.strands;
   }
 
-  [[nodiscard]] float* staged(const Call& call, const Slab& slab, std::int64_t input_tile, int panel) const {
-    return reinterpret_cast<float*>(call.workspace) +
+  [[nodiscard]] float* panel_at(const Product& product, const Slab& slab, std::int64_t input_tile,
+                                int panel) const {
+    return reinterpret_cast<float*>(product.scratch) +
            (input_tile * slab.panels + panel) * kernel_.panel_tokens * tile_inputs;
   }
 
-  [[nodiscard]] const float* scales_of(const Call& call, std::int64_t channel_tile,
+  [[nodiscard]] const float* scales_of(const Product& product, std::int64_t channel_tile,
                                        std::int64_t input_tile) const {
-    const float* scales = layout_.tile_scales(call.packed);
+    const float* scales = layout_.tile_scales(product.packed);
     return scales != nullptr ? scales + (input_tile * layout_.channel_tiles + channel_tile) * tile_channels
                              : nullptr;
   }
 
-  template <class Activation>
-  void run_as(const Call& call) const {
-    for (std::int64_t first = 0; first < call.x.rows; first += slab_tokens()) {
-      const auto tokens = static_cast<int>(std::min(slab_tokens(), call.x.rows - first));
-      const Slab slab{first, tokens, ceil_div(tokens, kernel_.panel_tokens)};
-      stage(call, slab);
-      const std::int64_t column_cycles =
-          std::int64_t{layout_.input_tiles} * (kernel_.tile_cycles + slab.panels * kernel_.panel_cycles);
-      parallel_for(
-          layout_.channel_tiles, ceil_div(least_shared_cycles, column_cycles),
-          [&](std::int64_t begin, std::int64_t end) { compute<Activation>(call, slab, begin, end); });
-    }
-  }
-
-  void stage(const Call& call, const Slab& slab) const {
-    const InputStage inputs(layout_, call);
+  void fill_panels(const Product& product, const Slab& slab) const {
+    const InputReader inputs(layout_, product);
     std::array<float, most_slab_tokens> largest{};
     if (inputs.scales_by_row()) {
       parallel_for(slab.tokens, ceil_div(least_shared_cycles, layout_.padded_inputs()),
@@ -112,24 +108,23 @@ class TiledExecutor final : public Executor {
                        largest[token] = inputs.largest_in_row(slab.first_token + token);
                    });
     }
-    const auto stage_tiles = [&](std::int64_t begin, std::int64_t end) {
+    const auto fill_tiles = [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t tile = begin; tile < end; ++tile) {
         for (int token = 0; token < slab.panels * kernel_.panel_tokens; ++token) {
-          const InputStage::Tile values = token < slab.tokens
-                                              ? inputs.tile(slab.first_token + token, tile, largest[token])
-                                              : InputStage::Tile{};
-          float* to = staged(call, slab, tile, token / kernel_.panel_tokens) +
+          const InputReader::Tile values = token < slab.tokens
+                                               ? inputs.tile(slab.first_token + token, tile, largest[token])
+                                               : InputReader::Tile{};
+          float* to = panel_at(product, slab, tile, token / kernel_.panel_tokens) +
                       std::ptrdiff_t{token % kernel_.panel_tokens} * kernel_.strands;
           for (int input = 0; input < tile_inputs; ++input) to[places_[input]] = values[input];
         }
       }
     };
-    parallel_for(layout_.input_tiles, ceil_div(least_shared_cycles, slab.tokens * tile_inputs), stage_tiles);
+    parallel_for(layout_.input_tiles, ceil_div(least_shared_cycles, slab.tokens * tile_inputs), fill_tiles);
   }
 
   /// Makes the outputs of these channel tiles, in runs whose sums fit together.
-  template <class Activation>
-  void compute(const Call& call, const Slab& slab, std::int64_t begin, std::int64_t end) const {
+  void compute(const Product& product, const Slab& slab, std::int64_t begin, std::int64_t end) const {
     alignas(64) Sums sums;
     const std::int64_t tile_sums = sums_per_tile(slab);
     // Row-major tiles follow each other along the inputs, so memory is read in order only by runs of one.
@@ -139,14 +134,14 @@ class TiledExecutor final : public Executor {
     for (std::int64_t first = begin; first < end; first += run_length) {
       const std::int64_t tiles = std::min(run_length, end - first);
       std::fill_n(sums.begin(), tiles * tile_sums, 0.0F);
-      accumulate(call, slab, first, tiles, sums.data());
+      accumulate(product, slab, first, tiles, sums.data());
       for (std::int64_t tile = 0; tile < tiles; ++tile) {
-        finish<Activation>(call, slab, first + tile, sums.data() + tile * tile_sums);
+        finish(product, slab, first + tile, sums.data() + tile * tile_sums);
       }
     }
   }
 
-  void accumulate(const Call& call, const Slab& slab, std::int64_t first, std::int64_t tiles,
+  void accumulate(const Product& product, const Slab& slab, std::int64_t first, std::int64_t tiles,
                   float* sums) const {
     constexpr int prefetch_tiles = 4;
     // The hardware would prefetch along a run, but cannot foresee the jump to the next depth.
@@ -157,11 +152,11 @@ class TiledExecutor final : public Executor {
         const std::int64_t upcoming = layout_.tile_offset(
             first + upcoming_tile, std::min<std::int64_t>(upcoming_depth, layout_.input_tiles - 1));
         kernel_.accumulate({.layout = &layout_,
-                            .tile = call.packed + layout_.tile_offset(first + tile, depth),
-                            .upcoming_tile = call.packed + upcoming,
-                            .scales = scales_of(call, first + tile, depth),
+                            .tile = product.packed + layout_.tile_offset(first + tile, depth),
+                            .upcoming_tile = product.packed + upcoming,
+                            .scales = scales_of(product, first + tile, depth),
                             .panels = slab.panels,
-                            .activations = staged(call, slab, depth, 0),
+                            .activations = panel_at(product, slab, depth, 0),
                             .sums = sums + tile * sums_per_tile(slab)});
         if (++upcoming_tile == tiles) {
           upcoming_tile = 0;
@@ -171,23 +166,22 @@ class TiledExecutor final : public Executor {
     }
   }
 
-  template <class Activation>
-  void finish(const Call& call, const Slab& slab, std::int64_t channel_tile, const float* sums) const {
-    const std::int64_t first_channel = channel_tile * tile_channels;
-    const std::int64_t channels = std::min<std::int64_t>(tile_channels, call.y.columns - first_channel);
-    const ChannelEpilogue* epilogues = layout_.epilogues(call.packed) + first_channel;
+  void finish(const Product& product, const Slab& slab, std::int64_t channel_tile, const float* sums) const {
+    const auto first_channel = static_cast<int>(channel_tile * tile_channels);
+    const ChannelEpilogue* epilogues = layout_.epilogues(product.packed) + first_channel;
     const std::ptrdiff_t panel_tokens = kernel_.panel_tokens;
     const std::ptrdiff_t strands = kernel_.strands;
-    const float alpha = call.device_alpha != nullptr ? *call.device_alpha : call.alpha;
+    const float alpha = product.device_alpha != nullptr ? *product.device_alpha : product.alpha;
     for (int token = 0; token < slab.tokens; ++token) {
-      const float* parts =
-          sums + (token / panel_tokens * tile_channels * panel_tokens + token % panel_tokens) * strands;
-      const std::int64_t row = (slab.first_token + token) * call.y.row_stride + first_channel;
-      for (std::int64_t channel = 0; channel < channels; ++channel, parts += panel_tokens * strands) {
-        const float sum = std::accumulate(parts + 1, parts + strands, parts[0]);
-        // Not the epilogue's own call: this file is built without FMA, so that would be a call into libm.
-        const float output = sum * epilogues[channel].factor * alpha + epilogues[channel].bias;
-        store(call.y.data, row + channel, Activation::from(output));
+      const auto output = [&](int channel) {
+        const float* parts =
+            sums + ((token / panel_tokens * tile_channels + channel) * panel_tokens + token % panel_tokens) *
+                       strands;
+        return epilogues[channel](std::accumulate(parts + 1, parts + strands, parts[0]), alpha);
+      };
+      for (int channel = 0; channel < tile_channels; channel += 2) {
+        product.finish.store_pair(product.y, slab.first_token + token, (first_channel + channel) / 2,
+                                  output(channel), output(channel + 1));
       }
     }
   }

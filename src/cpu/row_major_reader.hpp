@@ -18,7 +18,8 @@ class RowMajorReader {
       : tile_(product.tile),
         upcoming_(product.upcoming_tile),
         scales_(product.scales),
-        row_stride_(product.layout->channel_tile_stride / tile_channels) {}
+        pair_stride_(product.layout->pair_stride),
+        parity_stride_(product.layout->parity_stride) {}
 
   template <class Use>
   [[gnu::always_inline]] void read_pair(int pair, Use& use) const {
@@ -27,7 +28,7 @@ class RowMajorReader {
 #pragma GCC unroll 2
       for (int parity = 0; parity < 2; ++parity) {
         const float scale = scales_ != nullptr ? scales_[2 * pair + parity] : 1;
-        const std::ptrdiff_t start = (2 * pair + parity) * row_stride_ + line * width;
+        const std::ptrdiff_t start = pair * pair_stride_ + parity * parity_stride_ + line * width;
         // Rows are often a power of two apart, and would push each other out of the first-level cache.
         __builtin_prefetch(upcoming_ + start, 0, 2);
 #pragma GCC unroll 8
@@ -52,7 +53,8 @@ class RowMajorReader {
   const std::byte* tile_;
   const std::byte* upcoming_;
   const float* scales_;
-  std::ptrdiff_t row_stride_;
+  std::ptrdiff_t pair_stride_;
+  std::ptrdiff_t parity_stride_;
 };
 
 }  // namespace garfish::detail::cpu

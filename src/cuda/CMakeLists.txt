@@ -22,13 +22,12 @@ garfish_cuda_objects(cuda "${common_code}"
   cublas/library.cpp
   cublas/product.cpp
   cublas/settings.cpp
-  input/aligned_rows.cu
-  input/input_stage.cpp
-  input/staging.cu
   jobs.cu
   launch.cpp
   partition.cpp
   quantize/quantize.cu
+  rows/row_kernel.cu
+  rows/row_passes.cpp
   runtime.cpp
   shared_library.cpp
   tactics/cost_model.cpp
@@ -39,7 +38,7 @@ garfish_cuda_objects(cuda "${common_code}"
   tactics/kernel_loader.cpp
   tensor_map.cpp
   timing.cpp)
-garfish_cuda_objects(lean_staging "${hopper_code}" input/reordering.cu input/token_rounding.cu)
+garfish_cuda_objects(lean_rows "${hopper_code}" rows/norm.cu rows/reordering.cu rows/token_rounding.cu)
 garfish_cuda_objects(expanding "${portable_code}" tactics/expanding_executor.cu)
 # The quantizer must round as the CPU does.
 set_source_files_properties(quantize/quantize.cu PROPERTIES COMPILE_OPTIONS -fmad=false)

@@ -8,6 +8,7 @@
 #include "cuda/cublas/library.hpp"
 #include "cuda/jobs.hpp"
 #include "cuda/quantize/quantize.hpp"
+#include "cuda/rows/row_passes.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/tactics/executors.hpp"
 #include "cuda/timing.hpp"
@@ -61,6 +62,16 @@ class GpuJobs final : public Jobs {
   void quantize(const Quantization& job, Stream stream) const override {
     const DeviceScope scope(gpu_.index);
     launch_quantization(job, stream);
+  }
+
+  void prepare_row_passes(DType dtype) const override {
+    const DeviceScope scope(gpu_.index);
+    load_row_kernels(gpu_, dtype);
+  }
+
+  void pass_over_rows(const RowPass& pass, bool dependent, Stream stream) const override {
+    const DeviceScope scope(gpu_.index);
+    launch_row_pass(gpu_, pass, dependent, stream);
   }
 
  private:

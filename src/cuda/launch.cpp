@@ -11,9 +11,9 @@ using Attributes = std::array<cudaLaunchAttribute, 2>;
 
 cudaLaunchConfig_t configure(const Launch& launch, Attributes& attributes) {
   unsigned count = 0;
-  if (launch.cluster_size > 1) {
+  if (launch.cluster.x * launch.cluster.y > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(launch.cluster_size), 1, 1};
+    attributes[count++].val.clusterDim = {launch.cluster.x, launch.cluster.y, 1};
   }
   if (launch.dependent) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;

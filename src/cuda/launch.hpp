@@ -10,7 +10,7 @@ struct Launch {
   dim3 grid;
   int threads = 0;
   int shared_bytes = 0;
-  int cluster_size = 1;
+  dim3 cluster = {};  ///< Its blocks.
   /// Only for sm_90a kernels that call `wait_for_previous_kernel` on every path.
   bool dependent = false;
   cudaStream_t stream = nullptr;

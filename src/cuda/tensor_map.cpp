@@ -25,10 +25,10 @@ CUtensorMap TensorMapEncoder::activations(const ProductParams& params) const {
 
 CUtensorMap TensorMapEncoder::row_major_weights(const PackedLayout& layout, const std::byte* packed,
                                                 int tiles) const {
-  const std::int64_t row_bytes = layout.channel_tile_stride / tile_channels;
+  const std::int64_t row_bytes = layout.input_tiles * layout.input_tile_stride;
   const Dimension bytes{box_row_bytes, 1, box_row_bytes};
-  const Dimension channel_pairs{tile_channels / 2, 2 * row_bytes, tile_channels / 2};
-  const Dimension parity{2, row_bytes, 2};
+  const Dimension channel_pairs{tile_channels / 2, layout.pair_stride, tile_channels / 2};
+  const Dimension parity{2, layout.parity_stride, 2};
   const Dimension boxes{row_bytes / box_row_bytes, box_row_bytes, layout.spec.scheme.weight_bits() / 8};
   const Dimension channel_tiles{layout.channel_tiles, layout.channel_tile_stride, tiles};
   return encode(packed, std::array{bytes, channel_pairs, parity, boxes, channel_tiles});
@@ -52,7 +52,7 @@ CUtensorMap TensorMapEncoder::encode(const void* data, std::span<const Dimension
       &strides[1], box_sizes.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
       CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    fail(ErrorCode::device, "cannot describe a matrix to the GPU's copy engine: driver error ",
+    fail(ErrorCode::device, "cannot describe a matrix to the GPU's TMA unit: driver error ",
          static_cast<int>(status));
   }
   return map;

@@ -21,9 +21,11 @@ double noise_limit(const Weights& weights, DType activation_dtype) {
   return 4 * std::max(operand_roundoff(weights.scheme, activation_dtype), additions);
 }
 
-OutputSample sample_of(const Weights& weights, std::int64_t tokens, std::int64_t max_products) {
-  const std::int64_t total = tokens * weights.outputs();
-  const std::int64_t affordable = std::max<std::int64_t>(max_products / weights.inputs(), 1);
+OutputSample sample_of(const Weights& weights, const ForwardOptions& options, std::int64_t tokens,
+                       std::int64_t max_products) {
+  const std::int64_t sums_each = weights.gate && !options.ungated ? 2 : 1;
+  const std::int64_t total = tokens * weights.outputs() / sums_each;
+  const std::int64_t affordable = std::max<std::int64_t>(max_products / (sums_each * weights.inputs()), 1);
   return {.total = total, .run_length = std::max<std::int64_t>(ceil_div(total, affordable), 1)};
 }
 
@@ -39,10 +41,10 @@ std::int64_t affordable_products(Device device, Effort effort) {
 
 }  // namespace
 
-OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, const GivenScales& scales,
-                         DType output_dtype, float alpha, std::int64_t max_products)
-    : sample_(sample_of(weights, x.rows, max_products)),
-      noise_limit_(noise_limit(weights, output_dtype)),
+OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, const ForwardOptions& options,
+                         DType activation_dtype, DType output_dtype, std::int64_t max_products)
+    : sample_(sample_of(weights, options, x.rows, max_products)),
+      noise_limit_(noise_limit(weights, activation_dtype)),
       expectations_(static_cast<std::size_t>(sample_.count()) * sizeof(Expectation), x.device),
       summaries_(static_cast<std::size_t>(sample_.batches()) * sizeof(ErrorSummary), x.device) {
   const Backend& backend = backend_of(x.device);
@@ -50,9 +52,11 @@ OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, const Giv
   const bool rounds = view.scheme.input_rounding != InputRounding::none;
   const Buffer memory(rounds ? x.rows * view.positions() * sizeof(RoundedInput) : 0, x.device);
   auto* rounded = reinterpret_cast<RoundedInput*>(memory.data());
-  if (rounds) backend.jobs().run(RoundInputs{view, x, scales, rounded}, nullptr);
+  if (rounds) backend.jobs().run(RoundInputs{view, x, GivenScales::of(options), rounded}, nullptr);
   auto* expectations = reinterpret_cast<Expectation*>(expectations_.data());
-  backend.jobs().run(ExpectOutputs{view, x, rounded, output_dtype, alpha, sample_, expectations}, nullptr);
+  backend.jobs().run(ExpectOutputs{view, x, rounded, activation_dtype, output_dtype, options.alpha,
+                                   Finish::of(weights.gate, options), sample_, expectations},
+                     nullptr);
   synchronize(x.device);
 }
 
@@ -82,8 +86,8 @@ Trial::Trial(const Weights& weights, DType activation_dtype, Device device, std:
     : x_(random_input(weights, rounded_input ? rounded_dtype(weights.scheme) : activation_dtype, tokens,
                       device)),
       input_scales_(constant_scales(weights)),
-      y_(allocate(activation_dtype, tokens, weights.outputs(), device)),
-      check_(weights.to(device), x_, {input_scales_}, activation_dtype, 1,
+      y_(allocate(activation_dtype, tokens, LayerSpec::of(weights, activation_dtype).y_columns(), device)),
+      check_(weights.to(device), x_, {.input_scales = input_scales_}, activation_dtype, activation_dtype,
              affordable_products(device, effort)) {}
 
 Matrix Trial::allocate(DType dtype, std::int64_t tokens, std::int64_t columns, Device device) {
@@ -128,6 +132,8 @@ Verification verify(const Linear& layer, const Weights& weights, std::int64_t to
   detail::require(weights.outputs() == spec.outputs && weights.inputs() == spec.inputs, "the weights are [",
                   weights.outputs(), ", ", weights.inputs(), "] but the layer is [", spec.outputs, ", ",
                   spec.inputs, "]");
+  detail::require(weights.gate.has_value() == spec.gate.has_value(),
+                  "only one of the weights and the layer is gated");
   const Buffer workspace(layer.workspace_size(tokens), layer.device());
   const detail::Trial trial(weights, spec.activation_dtype, layer.device(), tokens);
   trial.poison();

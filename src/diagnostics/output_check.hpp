@@ -14,10 +14,10 @@ class OutputCheck {
  public:
   /// `weights` and `x` are on one device. Outputs are sampled if all would take over `max_products` products.
   OutputCheck(const Weights& weights, const ConstMatrix& x, float alpha, std::int64_t max_products)
-      : OutputCheck(weights, x, {}, x.dtype, alpha, max_products) {}
-  /// The same for an x that may come rounded.
-  OutputCheck(const Weights& weights, const ConstMatrix& x, const GivenScales& scales, DType output_dtype,
-              float alpha, std::int64_t max_products);
+      : OutputCheck(weights, x, {.alpha = alpha}, x.dtype, x.dtype, max_products) {}
+  /// The same for any call. It reads the options' residual now. If they have a norm, x is its result.
+  OutputCheck(const Weights& weights, const ConstMatrix& x, const ForwardOptions& options,
+              DType activation_dtype, DType output_dtype, std::int64_t max_products);
 
   /// Waits for the default stream. The test of noise assumes that x has random signs.
   [[nodiscard]] Verification operator()(const ConstMatrix& y) const;

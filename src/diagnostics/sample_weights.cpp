@@ -73,6 +73,7 @@ Weights sample_weights(const LayerSpec& spec, Device device) {
     weights.channel_scale = random_row(DType::f32, spec.outputs, detail::channel_scale_seed);
   if (spec.order_length != 0) weights.input_order = make.row(DType::int32, detail::shuffled_order(spec));
   weights.input_scale = detail::input_scale_for(spec.scheme.input_rounding);
+  weights.gate = spec.gate;
   synchronize(device);
   return weights;
 }

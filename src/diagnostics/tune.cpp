@@ -27,8 +27,9 @@ std::int64_t series_calls(const Executor& executor, std::int64_t tokens) {
 /// The random layer that every candidate runs.
 struct SampleLayer {
   SampleLayer(const LayerSpec& spec, Device device, std::int64_t calls)
-      : weights(sample_weights(spec, device)), packed(weights, spec.activation_dtype, calls) {}
+      : layout(spec), weights(sample_weights(spec, device)), packed(weights, spec.activation_dtype, calls) {}
 
+  PackedLayout layout;
   Weights weights;
   ColdCopies packed;
 };
@@ -43,24 +44,27 @@ class LayerStopwatch {
 
   double operator()(const Executor& executor) {
     const Device device = trial_.x().device;
-    const std::size_t needed = executor.workspace_used(trial_.x(), trial_.y());
+    const Pipeline pipeline(layer_.layout, backend_of(device).jobs(), executor);
+    Call call{.packed = nullptr,
+              .settled = true,
+              .x = trial_.x(),
+              .y = trial_.y(),
+              .dependent_launch = dependent_launch_,
+              .stream = nullptr};
+    const std::size_t needed = pipeline.workspace_used(call);
     if (workspace_.size() < needed) workspace_ = Buffer(needed, device);
-    const auto call = [&](std::int64_t /*index*/, Stream stream) {
-      executor.run({.packed = layer_.packed[next_copy_++].data(),
-                    .x = trial_.x(),
-                    .y = trial_.y(),
-                    .alpha = 1,
-                    .workspace = workspace_.data(),
-                    .stream = stream,
-                    .dependent_launch = dependent_launch_,
-                    .settled = true});
+    call.workspace = workspace_.data();
+    const auto run = [&](std::int64_t /*index*/, Stream stream) {
+      call.packed = layer_.packed[next_copy_++].data();
+      call.stream = stream;
+      pipeline.run(call);
     };
     // Every candidate gets as many calls as the first, so that what a series costs to start weighs the same.
     if (calls_ == 0)
       calls_ = std::clamp(series_calls(executor, trial_.x().rows), fewest_calls(), layer_.packed.count());
 
     trial_.poison();
-    const double us = backend_of(device).timer().time_us(call, calls_, Effort::quick);
+    const double us = backend_of(device).timer().time_us(run, calls_, Effort::quick);
     const Verification verdict = trial_.judge();
     if (!verdict.passed) fail(ErrorCode::internal, "its output is wrong");
     if (errors_.try_emplace(executor.name(), verdict.relative_error).first->second != verdict.relative_error)
@@ -113,13 +117,17 @@ TuningReport tune(const LayerSpec& spec, Device device, const LinearOptions& lay
   const auto stopwatch = [&](std::int64_t tokens) {
     return detail::LayerStopwatch(*sample, spec.activation_dtype, layer_options.dependent_launch, tokens);
   };
+  const auto workspace_size = [&](const detail::Executor& executor, std::int64_t tokens) {
+    return detail::Pipeline(layout, backend.jobs(), executor).workspace_size(tokens);
+  };
   const detail::Operation operation{.untuned = untuned,
                                     .baseline = untuned.find(detail::heuristic_tactic),
                                     .can_run = can_run,
                                     .prepare = prepare,
                                     .search = search,
                                     .stopwatch = stopwatch,
-                                    .clock = detail::steady_seconds};
+                                    .clock = detail::steady_seconds,
+                                    .workspace_size = workspace_size};
   const detail::TuningKey key{detail::describe_problem(spec, layer_options),
                               backend.tactics().tuning_environment()};
   return detail::tune_operation(operation, key, detail::TuningStore::of(layer_options.cache), options);

@@ -187,10 +187,18 @@ std::int64_t Json::integer() const {
   return value_->get<std::int64_t>();
 }
 
-bool Json::boolean_or(bool fallback) const {
-  if (!is_present()) return fallback;
-  expect(value_->is_boolean(), "true or false");
+double Json::number() const {
+  expect(is_present() && value_->is_number(), "a number, without quotes");
+  return value_->get<double>();
+}
+
+bool Json::boolean() const {
+  expect(is_present() && value_->is_boolean(), "true or false");
   return value_->get<bool>();
+}
+
+bool Json::boolean_or(bool fallback) const {
+  return is_present() ? boolean() : fallback;
 }
 
 std::string Json::choice_or(std::string_view fallback) const {

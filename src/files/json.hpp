@@ -39,6 +39,8 @@ class Json {
 
   [[nodiscard]] std::string string() const;
   [[nodiscard]] std::int64_t integer() const;
+  [[nodiscard]] double number() const;
+  [[nodiscard]] bool boolean() const;
   [[nodiscard]] bool is_string() const;
   [[nodiscard]] bool is_integer() const;
   [[nodiscard]] bool boolean_or(bool fallback) const;

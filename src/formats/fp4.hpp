@@ -44,7 +44,7 @@ struct Fp4Codes {
   }
 };
 
-struct Mxfp4 : Fp4Codes, WideScales {
+struct Mxfp4 : Fp4Codes, Scales16 {
   static constexpr WeightType type = WeightType::mxfp4;
   static constexpr std::array<std::int32_t, 1> group_sizes{32};
 

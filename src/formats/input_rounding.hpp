@@ -7,6 +7,7 @@
 #include "core/float8.hpp"
 #include "core/host_device.hpp"
 #include "core/sizes.hpp"
+#include "garfish/linear.hpp"
 #include "garfish/scheme.hpp"
 
 // What each `InputRounding` does to activations. Every back end and the reference round with these.
@@ -76,6 +77,10 @@ constexpr std::int64_t swizzled_scale_index(std::int64_t row, std::int64_t group
 struct GivenScales {
   ConstMatrix scales;
   bool swizzled = false;
+
+  static GivenScales of(const ForwardOptions& options) {
+    return {options.input_scales, options.swizzled_scales};
+  }
 
   /// As `InputGrid::scale`. Static FP8 has none, which counts as 1.
   [[nodiscard]] GARFISH_HOST_DEVICE float operator()(std::int64_t token, std::int64_t group) const {

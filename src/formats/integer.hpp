@@ -5,15 +5,15 @@
 
 #include "core/elements.hpp"
 #include "core/host_device.hpp"
+#include "formats/scales16.hpp"
 #include "formats/tile.hpp"
-#include "formats/wide_scales.hpp"
 #include "garfish/scheme.hpp"
 
 namespace garfish::detail {
 
 /// Unsigned integer codes. A register's two codes sit 16 bits apart in a word, so one mask extracts both.
 template <int Bits>
-struct IntegerFormat : WideScales {
+struct IntegerFormat : Scales16 {
   static constexpr WeightType type = Bits == 4 ? WeightType::int4 : WeightType::int8;
   static constexpr std::array<std::int32_t, 6> group_sizes{16, 32, 64, 128, 256, Scheme::whole_row};
   static constexpr int bits = Bits;

@@ -45,6 +45,7 @@ TacticTable untuned_table(const PackedLayout& layout, Device device, const Linea
   constexpr std::size_t most_workspace = std::size_t{1} << 40;
   require(options.cublas_workspace_size <= most_workspace, "cublas_workspace_size is ",
           options.cublas_workspace_size, " but may be at most ", most_workspace);
+  backend_of(device).jobs().prepare_row_passes(layout.spec.activation_dtype);
   Executors executors = backend_of(device).tactics().executors(layout, options);
   if (options.batch_invariant) executors = keep_one_summation_order(std::move(executors));
   if (executors.empty()) {
@@ -77,6 +78,7 @@ std::string describe_problem(const LayerSpec& spec, const LinearOptions& options
 LayerPlan::LayerPlan(const LayerSpec& spec, Device location, const LinearOptions& options)
     : layout(spec),
       device(location),
+      jobs(backend_of(device).jobs()),
       dependent_launch(options.dependent_launch),
       table(untuned_table(layout, device, options)) {
   std::string unusable;

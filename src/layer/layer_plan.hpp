@@ -5,12 +5,13 @@
 #include <vector>
 
 #include "garfish/linear.hpp"
+#include "layer/pipeline.hpp"
 #include "tuning/tactic_table.hpp"
 #include "weights/layout.hpp"
 
 namespace garfish::detail {
 
-/// The tactics that the options allow, with the cost model's choices.
+/// The tactics that the options allow, with the cost model's choices. It also prepares their row passes.
 TacticTable untuned_table(const PackedLayout& layout, Device device, const LinearOptions& options);
 
 /// `Tactics::restore`, where the options allow searched tactics.
@@ -25,8 +26,11 @@ std::string describe_problem(const LayerSpec& spec, const LinearOptions& options
 struct LayerPlan {
   LayerPlan(const LayerSpec& spec, Device location, const LinearOptions& options);
 
+  [[nodiscard]] Pipeline pipeline(const Executor& executor) const { return {layout, jobs, executor}; }
+
   PackedLayout layout;
   Device device;
+  const Jobs& jobs;
   bool dependent_launch;
   TacticTable table;
   std::vector<std::int64_t> tuned_ranges;  ///< Their ends, ascending.

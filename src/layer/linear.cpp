@@ -39,30 +39,31 @@ void Linear::forward(const ConstMatrix& x, const Matrix& y, std::span<std::byte>
   detail::check_operands(spec(), device(), x, y, options);
   if (x.rows == 0) return;
 
-  const detail::Executor& chosen = executor(x.rows);
-  std::byte* aligned = detail::checked_workspace(workspace, chosen.workspace_used(x, y), x, y, options);
-  chosen.run(call_of(x, y, aligned, stream, options));
+  const detail::Pipeline pipeline = plan_->pipeline(executor(x.rows));
+  detail::Call call = call_of(x, y, stream, options);
+  call.workspace = detail::checked_workspace(workspace, pipeline.workspace_used(call), x, y, options);
+  pipeline.run(call);
 }
 
-detail::Call Linear::call_of(const ConstMatrix& x, const Matrix& y, std::byte* workspace, Stream stream,
+detail::Call Linear::call_of(const ConstMatrix& x, const Matrix& y, Stream stream,
                              const ForwardOptions& options) const {
   return {.packed = packed(),
+          .settled = settled_,
           .x = x,
-          .given_scales = {options.input_scales, options.swizzled_scales},
           .y = y,
-          .alpha = options.device_alpha != nullptr ? 1 : options.alpha,
-          .device_alpha = options.device_alpha,
-          .workspace = workspace,
-          .stream = stream,
+          .options = options,
           .dependent_launch = plan_->dependent_launch,
-          .settled = settled_};
+          .stream = stream};
 }
 
 std::size_t Linear::workspace_size(std::int64_t max_tokens) const {
   check_token_count(max_tokens);
   if (max_tokens == 0) return 0;
-  return with_alignment_slack(forced_ != nullptr ? forced_->workspace_size(max_tokens)
-                                                 : plan_->table.workspace_size(max_tokens));
+  const auto size_of = [this](const detail::Executor& executor, std::int64_t tokens) {
+    return plan_->pipeline(executor).workspace_size(tokens);
+  };
+  return with_alignment_slack(forced_ != nullptr ? size_of(*forced_, max_tokens)
+                                                 : plan_->table.workspace_size(max_tokens, size_of));
 }
 
 const LayerSpec& Linear::spec() const {

@@ -1,12 +1,15 @@
 #include "layer/operands.hpp"
 
+#include <array>
+#include <cmath>
 #include <memory>
 
-#include "backend/executor.hpp"
+#include "backend/aligned_rows.hpp"
 #include "core/errors.hpp"
 #include "core/matrix_checks.hpp"
 #include "core/sizes.hpp"
 #include "formats/input_rounding.hpp"
+#include "weights/view.hpp"
 
 namespace garfish::detail {
 namespace {
@@ -45,6 +48,86 @@ void check_rounded_input(const LayerSpec& spec, Device device, const ConstMatrix
   check_dtype("input_scales", options.input_scales, is_fp4 ? DType::e4m3 : DType::f32);
 }
 
+/// It has the shape, type and device of `model`, and contiguous rows.
+void check_like(std::string_view role, const ConstMatrix& matrix, const ConstMatrix& model, Device device) {
+  check_matrix(role, matrix, model.rows, model.columns, device);
+  check_dtype(role, matrix, model.dtype);
+  check_contiguous_rows(role, matrix);
+}
+
+void check_output_like(std::string_view role, const ConstMatrix& matrix, const ConstMatrix& model,
+                       Device device) {
+  check_like(role, matrix, model, device);
+  check_distinct_elements(role, matrix);
+}
+
+/// A matrix that a call reads or writes. It is absent if its data is null.
+struct Operand {
+  std::string_view role;
+  ConstMatrix matrix;
+  bool is_written = false;
+  /// Operands that have a bit of this in common may be the same view.
+  unsigned in_place = 0;
+};
+
+void check_apart(std::span<const Operand> operands) {
+  for (const Operand& one : operands) {
+    if (one.matrix.data == nullptr) continue;
+    for (const Operand& other : std::span(&one + 1, operands.data() + operands.size())) {
+      if (other.matrix.data == nullptr || !(one.is_written || other.is_written)) continue;
+      const bool may_coincide = (one.in_place & other.in_place) != 0;
+      require((may_coincide && coincide(one.matrix, other.matrix)) || are_apart(one.matrix, other.matrix),
+              one.role, " and ", other.role, " overlap", may_coincide ? ", but are not the same view" : "");
+    }
+  }
+}
+
+std::array<Operand, 8> operands_of(const ConstMatrix& x, const ConstMatrix& y,
+                                   const ForwardOptions& options) {
+  enum InPlace : std::uint8_t { sum_in_x = 1, sum_in_residual = 2, sum_as_residual = 4, residual_in_y = 8 };
+  return {{{"x", x, false, sum_in_x},
+           {"y", y, true, residual_in_y},
+           {"the weight of norm", options.norm.weight},
+           {"input_residual", options.input_residual, false, sum_in_residual},
+           {"input_sum", options.input_sum, true, sum_in_x | sum_in_residual | sum_as_residual},
+           {"residual", options.residual, false, residual_in_y | sum_as_residual},
+           {"the weight of next_norm", options.next_norm.weight},
+           {"normed", options.normed, true}}};
+}
+
+void check_norm(std::string_view role, const RmsNorm& norm, const ConstMatrix& rows, Device device) {
+  check_float("the matrix to normalize", rows);
+  require(rows.columns >= 1 && rows.columns <= max_norm_columns, "cannot normalize rows of ", rows.columns,
+          " columns; they must have from 1 to ", max_norm_columns);
+  check_matrix(role, norm.weight, 1, rows.columns, device);
+  check_float(role, norm.weight);
+  require(std::isfinite(norm.epsilon) && norm.epsilon >= 0,
+          "a norm's epsilon must be finite and not negative");
+  require(std::isfinite(norm.weight_offset), "a norm's weight_offset must be finite");
+}
+
+void check_rows_in(Device device, const ConstMatrix& x, const ForwardOptions& options) {
+  const bool has_norm = options.norm.weight.data != nullptr;
+  if (has_norm) check_norm("the weight of norm", options.norm, x, device);
+  if (options.input_residual.data == nullptr && options.input_sum.data == nullptr) return;
+  require(has_norm, "input_residual and input_sum need a norm");
+  check_like("input_residual", options.input_residual, x, device);
+  check_output_like("input_sum", options.input_sum, x, device);
+}
+
+void check_rows_out(const LayerSpec& spec, Device device, const ConstMatrix& y,
+                    const ForwardOptions& options) {
+  check_activation(options.activation);
+  require(!spec.gate || options.activation == Activation::none,
+          "activation is given but the layer has a gate");
+  require(spec.gate || !options.ungated, "ungated is set but the layer has no gate");
+  if (options.residual.data != nullptr) check_like("residual", options.residual, y, device);
+  if (options.next_norm.weight.data == nullptr && options.normed.data == nullptr) return;
+  check_dtype("a y that is normalized", y, spec.activation_dtype);
+  check_norm("the weight of next_norm", options.next_norm, y, device);
+  check_output_like("normed", options.normed, y, device);
+}
+
 }  // namespace
 
 void check_token_count(std::int64_t tokens) {
@@ -56,7 +139,7 @@ void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, 
                     const ForwardOptions& options) {
   check_token_count(x.rows);
   check_matrix("x", x, x.rows, spec.inputs, device);
-  check_matrix("y", y, x.rows, spec.outputs, device);
+  check_matrix("y", y, x.rows, options.ungated ? spec.outputs : spec.y_columns(), device);
   if (is_rounded(x.dtype) && spec.scheme.input_rounding != InputRounding::none) {
     check_rounded_input(spec, device, x, options);
   } else {
@@ -64,12 +147,39 @@ void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, 
     require(options.input_scales.data == nullptr && !options.swizzled_scales,
             "input_scales is given but x is not rounded");
   }
-  check_dtype("y", y, spec.activation_dtype);
+  require(y.dtype == spec.activation_dtype || y.dtype == DType::f32, "y is ", name(y.dtype), " but must be ",
+          name(spec.activation_dtype), spec.activation_dtype == DType::f32 ? "" : " or f32");
   check_contiguous_rows("y", y);
   check_distinct_elements("y", y);
   require(is_aligned(options.device_alpha, sizeof(float)), "device_alpha must be aligned to 4 bytes");
-  require(are_apart(x, y), "x and y overlap");
-  require(!overlaps_options(extent_of(y), options), "y overlaps input_scales or device_alpha");
+  check_rows_in(device, x, options);
+  check_rows_out(spec, device, y, options);
+
+  const std::array operands = operands_of(x, y, options);
+  check_apart(operands);
+  for (const Operand& operand : operands) {
+    if (operand.is_written && operand.matrix.data != nullptr)
+      require(!overlaps_options(extent_of(operand.matrix), options), operand.role,
+              " overlaps input_scales or device_alpha");
+  }
+}
+
+void check_norm_operands(const ConstMatrix& x, const RmsNorm& norm, const ConstMatrix& y,
+                         const ConstMatrix& residual, const ConstMatrix& sum) {
+  check_token_count(x.rows);
+  check_matrix("x", x, x.rows, x.columns, x.device);
+  check_norm("the norm's weight", norm, x, x.device);
+  check_output_like("y", y, x, x.device);
+  if (residual.data != nullptr || sum.data != nullptr) {
+    check_like("residual", residual, x, x.device);
+    check_output_like("sum", sum, x, x.device);
+  }
+  enum InPlace : std::uint8_t { y_in_x = 1, sum_in_x = 2, sum_in_residual = 4 };
+  check_apart(std::to_array<Operand>({{"x", x, false, y_in_x | sum_in_x},
+                                      {"y", y, true, y_in_x},
+                                      {"the norm's weight", norm.weight},
+                                      {"residual", residual, false, sum_in_residual},
+                                      {"sum", sum, true, sum_in_x | sum_in_residual}}));
 }
 
 void check_summands(Device device, const ConstMatrix& x, const ConstMatrix& y) {
@@ -97,7 +207,10 @@ std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed,
           with_alignment_slack(needed), "; ask workspace_size()");
   const std::span used(static_cast<std::byte*>(std::align(workspace_alignment, needed, aligned, available)),
                        needed);
-  require(!overlap(used, extent_of(x)) && !overlap(used, extent_of(y)), "the workspace overlaps x or y");
+  for (const Operand& operand : operands_of(x, y, options)) {
+    require(operand.matrix.data == nullptr || !overlap(used, extent_of(operand.matrix)),
+            "the workspace overlaps ", operand.role);
+  }
   require(!overlaps_options(used, options), "the workspace overlaps input_scales or device_alpha");
   return used.data();
 }

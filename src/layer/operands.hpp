@@ -15,6 +15,10 @@ void check_token_count(std::int64_t tokens);
 void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, const ConstMatrix& y,
                     const ForwardOptions& options);
 
+/// Those of `rms_norm`.
+void check_norm_operands(const ConstMatrix& x, const RmsNorm& norm, const ConstMatrix& y,
+                         const ConstMatrix& residual, const ConstMatrix& sum);
+
 /// Those of `Communicator::all_reduce`.
 void check_summands(Device device, const ConstMatrix& x, const ConstMatrix& y);
 

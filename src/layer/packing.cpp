@@ -92,11 +92,21 @@ LayerSpec LayerSpec::of(const Weights& weights, DType activation_dtype) {
           .has_bias = view.bias.data != nullptr,
           .has_channel_scale = view.channel_scale.data != nullptr,
           .pre_scale_dtype = view.pre_scale.data != nullptr ? view.pre_scale.dtype : DType::f32,
-          .order_length = view.input_order.data != nullptr ? view.positions() : 0};
+          .order_length = view.input_order.data != nullptr ? view.positions() : 0,
+          .gate = weights.gate};
 }
 
 std::size_t LayerSpec::packed_size() const {
   return static_cast<std::size_t>(PackedLayout(*this).size);
+}
+
+std::string LayerSpec::description() const {
+  using detail::concat;
+  return concat(
+      scheme.description(), " ", outputs, "x", inputs, " for ", name(activation_dtype),
+      scheme.is_dense() || scale_dtype == activation_dtype ? "" : concat(", ", name(scale_dtype), " scales"),
+      has_pre_scale ? ", pre-scale" : "", order_length > 0 ? concat(", order of ", order_length) : "",
+      has_channel_scale ? ", channel scale" : "", has_bias ? ", bias" : "", gate ? ", gated" : "");
 }
 
 void detail::check_packed_buffer(const PackedLayout& layout, std::span<const std::byte> packed) {
@@ -133,6 +143,7 @@ Weights detail::unpack(const PackedLayout& layout, const std::byte* packed, Devi
   const Backend& backend = backend_of(device);
   Weights weights;
   weights.scheme = spec.scheme;
+  weights.gate = spec.gate;
   const MatrixMaker make{weights.owners, device};
   const auto allocate = [&](ConstMatrix& part, DType dtype, std::int64_t rows, std::int64_t columns) {
     const Matrix matrix = make.matrix(dtype, rows, columns);
@@ -172,10 +183,14 @@ Weights detail::unpack(const PackedLayout& layout, const std::byte* packed, Devi
           spec.has_channel_scale ? spec.outputs : 0);
   restore(weights.input_order, layout.order_offset, DType::int32, spec.order_length);
   if (spec.has_bias) {
-    ConstMatrix stored(&layout.epilogues(packed)->bias, DType::f32, {spec.outputs}, device);
-    stored.column_stride = sizeof(ChannelEpilogue) / sizeof(float);
+    // A gated layer's halves are two rows, whose elements alternate among the epilogues.
+    const std::int64_t halves = spec.gate ? 2 : 1;
+    ConstMatrix stored(&layout.epilogues(packed)->bias, DType::f32, {halves, spec.y_columns()}, device);
+    stored.row_stride = sizeof(ChannelEpilogue) / sizeof(float);
+    stored.column_stride = halves * stored.row_stride;
     const DType dtype = spec.scheme.is_dense() ? spec.activation_dtype : DType::f32;
-    backend.jobs().run(Convert{stored, allocate(weights.bias, dtype, 1, spec.outputs)}, stream);
+    const Matrix bias = allocate(weights.bias, dtype, 1, spec.outputs);
+    backend.jobs().run(Convert{stored, {bias.data, dtype, {halves, spec.y_columns()}, device}}, stream);
   }
   backend.memory().copy(&weights.input_scale, &layout.constants(packed)->input_scale, sizeof(float), stream);
   backend.memory().synchronize(stream);

@@ -53,9 +53,6 @@ Checkpoint Checkpoint::open(const std::filesystem::path& path, const CheckpointO
   auto state = std::make_shared<detail::CheckpointState>(path);
   const StoredModel& model = state->model;
   const std::unique_ptr<detail::Importer> importer = model.importer();
-  if (!importer)
-    detail::fail(ErrorCode::unsupported, detail::shown(model.folder()),
-                 " is not quantized; quantize it first");
   for (const std::string& name : model.quantized_layers())
     state->layers.emplace(name, model.import_quantized(name, *importer, options.weight_only));
   for (const std::string& name : model.dense_layers()) state->layers.emplace(name, model.import_dense(name));
@@ -73,8 +70,10 @@ const std::vector<std::string>& Checkpoint::dense_layers() const {
 Weights Checkpoint::weights(std::string_view layer) const {
   const auto entry = state_->layers.find(layer);
   if (entry == state_->layers.end()) {
+    const std::vector<std::string>& names = layers().empty() ? dense_layers() : layers();
     detail::fail(ErrorCode::invalid_argument, detail::shown(state_->model.folder()), " has no linear layer ",
-                 detail::quoted(layer), "; its first is ", detail::quoted(layers().front()));
+                 detail::quoted(layer),
+                 names.empty() ? "" : "; its first is " + detail::quoted(names.front()));
   }
   Weights weights = entry->second.read();
   try {
@@ -84,6 +83,13 @@ Weights Checkpoint::weights(std::string_view layer) const {
                  detail::LayerTensors(entry->first, state_->model.tensors()).subject(), ": ", error.what());
   }
   return weights;
+}
+
+ModelConfig Checkpoint::config() const {
+  const StoredModel& model = state_->model;
+  if (!model.config().is_present())
+    detail::fail(ErrorCode::io, detail::shown(model.folder() / detail::config_file_name), " is missing");
+  return ModelConfig({state_, &model.config()});
 }
 
 TensorFile Checkpoint::tensors() const {

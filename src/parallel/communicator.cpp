@@ -1,6 +1,7 @@
 #include "garfish/communicator.hpp"
 
 #include "core/errors.hpp"
+#include "layer/layer_plan.hpp"
 #include "layer/operands.hpp"
 #include "parallel/connection.hpp"
 
@@ -34,6 +35,10 @@ void Communicator::forward(const Linear& layer, const ConstMatrix& x, const Matr
   }
   require(rank() == 0 || !layer.spec().has_bias, "the layer of rank ", rank(),
           " has a bias, but only that of rank 0 may: the sum would hold it more than once");
+  require(!layer.spec().gate && options.activation == Activation::none,
+          "a sum over ranks cannot have a gate or an activation, since each rank has only a part of it");
+  require(options.norm.weight.data == nullptr,
+          "a sum over ranks cannot have a norm, since each rank has only some columns of x; use next_norm");
   detail::check_operands(layer.spec(), device(), x, y, options);
   check_result(connection_->request, y);
   if (x.rows == 0) {
@@ -42,13 +47,13 @@ void Communicator::forward(const Linear& layer, const ConstMatrix& x, const Matr
   }
 
   // A transport may give the product another y, so the workspace has to serve any.
-  const detail::Executor& executor = layer.executor(x.rows);
-  std::byte* aligned = detail::checked_workspace(workspace, executor.workspace_size(x.rows), x, y, options);
-  const detail::Call call = layer.call_of(x, y, aligned, stream, options);
+  const detail::Pipeline pipeline = layer.plan_->pipeline(layer.executor(x.rows));
+  detail::Call call = layer.call_of(x, y, stream, options);
+  call.workspace = detail::checked_workspace(workspace, pipeline.workspace_size(x.rows), x, y, options);
   if (connection_->reducer) {
-    connection_->reducer->forward(executor, call);
+    pipeline.run(call, *connection_->reducer, connection_->spare.data());
   } else {
-    executor.run(call);
+    pipeline.run(call);
   }
 }
 

@@ -91,12 +91,13 @@ Connection connect(const Group& group, const Request& request) {
   check_timeout("setup_timeout_seconds", request.options.setup_timeout_seconds);
   const Meeting meeting(group, request.options.setup_timeout_seconds);
   check_agreement(meeting, request);
+  Connection connection{group.rank, group.ranks, request};
   meeting.together([&] {
     check_request(request);
-    backend_of(request.device);
+    connection.spare =
+        Buffer(group.ranks > 1 ? 2 * request.max_tokens * request.max_outputs : 0, request.device);
   });
 
-  Connection connection{group.rank, group.ranks, request};
   if (group.ranks == 1) return connection;
   if (!request.device.is_cuda()) {
     connection.transport = Transport::all_gather;

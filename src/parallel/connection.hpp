@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "parallel/reducer.hpp"
+#include "parallel/transports.hpp"
 
 namespace garfish::detail {
 
@@ -14,6 +14,7 @@ struct Connection {
   Request request;
   Transport transport = Transport::none;
   std::string description = "one rank";
+  Buffer spare = {};  ///< Room for the largest sum, where a residual is yet to be added to it.
   std::unique_ptr<Reducer> reducer = {};  ///< Null for one rank.
 };
 

@@ -5,8 +5,8 @@
 #include "core/elements.hpp"
 #include "core/errors.hpp"
 #include "core/parallel.hpp"
-#include "parallel/reducer.hpp"
 #include "parallel/signature.hpp"
+#include "parallel/transports.hpp"
 
 namespace garfish::detail {
 namespace {
@@ -16,15 +16,15 @@ class HostReducer final : public Reducer {
  public:
   HostReducer(const Group& group, double timeout_seconds) : meeting_(group, timeout_seconds) {}
 
-  void forward(const Executor& executor, const Call& call) override {
-    executor.run(call);
-    all_reduce(call.y, call.y, call.stream);
+  void sum(const Part& part, const Matrix& y, bool /*dependent*/, Stream stream) override {
+    part.write(0, y);
+    all_reduce(y, y, stream);
   }
 
   void all_reduce(const ConstMatrix& x, const Matrix& y, Stream /*stream*/) override {
     try {
       check_agreement(y);
-      sum(gather_parts(x), y);
+      add_up(gather_parts(x), y);
     } catch (const std::exception& error) {
       for (std::int64_t row = 0; row < y.rows; ++row)
         std::memset(static_cast<std::uint16_t*>(y.data) + row * y.row_stride, 0xFF,
@@ -78,7 +78,7 @@ class HostReducer final : public Reducer {
     return parts;
   }
 
-  void sum(const std::vector<std::byte>& parts, const Matrix& y) const {
+  void add_up(const std::vector<std::byte>& parts, const Matrix& y) const {
     const std::int64_t elements = y.rows * y.columns;
     parallel_for(elements, 4096, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t index = begin; index < end; ++index) {

@@ -2,10 +2,9 @@
 
 #include "core/sizes.hpp"
 #include "cuda/runtime.hpp"
-#include "parallel/reducer.hpp"
+#include "parallel/transports.hpp"
 #include "parallel/waiting.hpp"
 #include "parallel/watched_nccl.hpp"
-#include "weights/fields.hpp"
 
 namespace garfish::detail {
 namespace {
@@ -15,20 +14,6 @@ constexpr std::int64_t chunk_row_multiple = 128;
 constexpr std::int64_t most_chunks = 4;
 /// With fewer, a product would lose more by reading its weights again than the overlap gains.
 constexpr std::int64_t fewest_chunk_rows = 512;
-
-template <class Void>
-MatrixView<Void> rows_of(const MatrixView<Void>& matrix, std::int64_t first, std::int64_t count) {
-  return matrix.data != nullptr ? block_of(matrix, {first, first + count}, {0, matrix.columns}) : matrix;
-}
-
-Call rows_of(Call call, std::int64_t first, std::int64_t count) {
-  ConstMatrix& scales = call.given_scales.scales;
-  if (call.given_scales.swizzled) scales.row_stride = round_up(scales.columns, 4);
-  scales = rows_of(scales, first, count);
-  call.x = rows_of(call.x, first, count);
-  call.y = rows_of(call.y, first, count);
-  return call;
-}
 
 bool is_contiguous(const ConstMatrix& matrix) {
   return matrix.rows == 1 || matrix.row_stride == matrix.columns;
@@ -59,32 +44,30 @@ class NcclReducer final : public Reducer {
   }
 
   /// Each chunk of rows is summed on the side while the next is computed.
-  void forward(const Executor& executor, const Call& call) override {
+  void sum(const Part& part, const Matrix& y, bool /*dependent*/, Stream stream) override {
     const gpu::DeviceScope scope(device_);
-    const std::int64_t rows = call.y.rows;
-    const std::int64_t chunks = std::clamp<std::int64_t>(rows / fewest_chunk_rows, 1, most_chunks);
-    const std::int64_t chunk_rows = round_up(ceil_div(rows, chunks), chunk_row_multiple);
-    auto* const summing = chunks > 1 ? side_stream_.get() : for_nccl(call.stream);
-    Call staged = call;
-    staged.y = contiguous(call.y);
-    for (std::int64_t first = 0; first < rows; first += chunk_rows) {
-      const Call chunk = rows_of(staged, first, std::min(chunk_rows, rows - first));
-      executor.run(chunk);
-      order(call.stream, summing);
-      nccl_->all_reduce(chunk.y.data, chunk.y, summing);
+    const std::int64_t chunks = std::clamp<std::int64_t>(y.rows / fewest_chunk_rows, 1, most_chunks);
+    const std::int64_t chunk_rows = round_up(ceil_div(y.rows, chunks), chunk_row_multiple);
+    auto* const summing = chunks > 1 ? side_stream_.get() : for_nccl(stream);
+    const Matrix sums = contiguous(y);
+    for (std::int64_t first = 0; first < y.rows; first += chunk_rows) {
+      const Matrix chunk = sums.row_range(first, std::min(chunk_rows, y.rows - first));
+      part.write(first, chunk);
+      order(stream, summing);
+      nccl_->all_reduce(chunk.data, chunk, summing);
     }
-    order(summing, call.stream);
-    if (!is_contiguous(call.y)) gpu::copy_matrix(staged.y, call.y, call.stream);
+    order(summing, stream);
+    if (!is_contiguous(y)) gpu::copy_matrix(sums, y, stream);
   }
 
   void all_reduce(const ConstMatrix& x, const Matrix& y, Stream stream) override {
     const gpu::DeviceScope scope(device_);
-    const Matrix sum = contiguous(y);
-    if (!is_contiguous(x)) gpu::copy_matrix(x, sum, stream);
+    const Matrix sums = contiguous(y);
+    if (!is_contiguous(x)) gpu::copy_matrix(x, sums, stream);
     order(stream, for_nccl(stream));
-    nccl_->all_reduce(is_contiguous(x) ? x.data : sum.data, sum, for_nccl(stream));
+    nccl_->all_reduce(is_contiguous(x) ? x.data : sums.data, sums, for_nccl(stream));
     order(for_nccl(stream), stream);
-    if (!is_contiguous(y)) gpu::copy_matrix(sum, y, stream);
+    if (!is_contiguous(y)) gpu::copy_matrix(sums, y, stream);
   }
 
   /// NCCL compares no calls.

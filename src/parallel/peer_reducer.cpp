@@ -8,8 +8,8 @@
 #include "cuda/kernels/params.hpp"
 #include "cuda/runtime.hpp"
 #include "parallel/peer_memory.hpp"
-#include "parallel/reducer.hpp"
 #include "parallel/signature.hpp"
+#include "parallel/transports.hpp"
 #include "parallel/waiting.hpp"
 
 namespace garfish::detail {
@@ -73,20 +73,19 @@ class PeerReducer final : public Reducer {
     memories_ = std::make_unique<PeerMemory>(meeting, request.device.index(), own);
   }
 
-  void forward(const Executor& executor, const Call& call) override {
-    const Exchange exchange = exchange_for(call.y);
+  void sum(const Part& part, const Matrix& y, bool dependent, Stream stream) override {
+    const Exchange exchange = exchange_for(y);
     const gpu::DeviceScope scope(request_.device.index());
-    Call part = call;
     ConstMatrix unsent;
     if (uses_multicast(exchange)) {
-      part.y = part_in_window(exchange, call.y);
-    } else if (executor.can_push(exchange)) {
-      part.exchange = &exchange;
+      part.write(0, part_in_window(exchange, y));
+    } else if (part.can_push(exchange)) {
+      part.push(exchange);
     } else {
-      unsent = call.y;
+      part.write(0, y);
+      unsent = y;
     }
-    executor.run(part);
-    reduce(exchange, unsent, call.y, call.dependent_launch, call.stream);
+    reduce(exchange, unsent, y, dependent, stream);
   }
 
   void all_reduce(const ConstMatrix& x, const Matrix& y, Stream stream) override {

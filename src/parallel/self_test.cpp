@@ -4,7 +4,7 @@
 #include "core/elements.hpp"
 #include "core/errors.hpp"
 #include "cuda/runtime.hpp"
-#include "parallel/reducer.hpp"
+#include "parallel/transports.hpp"
 
 namespace garfish::detail {
 namespace {

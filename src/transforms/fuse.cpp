@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <optional>
 
@@ -19,24 +20,40 @@ float element_or(float absent, const ConstMatrix& row, std::int64_t column) {
   return row.data != nullptr ? load_float(row, 0, column) : absent;
 }
 
-bool have_same_pre_scale(const Weights& one, const Weights& other) {
-  for (std::int64_t input = 0; input < one.inputs(); ++input) {
-    if (element_or(1, one.pre_scale, input) != element_or(1, other.pre_scale, input)) return false;
-  }
-  return true;
+/// That of a layer on any device, which is all ones if it has none.
+std::vector<float> pre_scale_of(const Weights& layer, Stream stream) {
+  ConstMatrix given = layer.pre_scale;
+  const Buffer memory = move_to(given, Device::cpu(), stream);
+  std::vector<float> factors(layer.inputs());
+  for (std::int64_t input = 0; input < layer.inputs(); ++input) factors[input] = element_or(1, given, input);
+  return factors;
 }
 
-/// What keeps two layers on the host from being fused, or null.
-const char* obstacle_between(const Weights& one, const Weights& other) {
+/// What differs between two layers and keeps them from being fused, or null.
+const char* obstacle_between(const Weights& one, const Weights& other, Stream stream) {
   const Scheme& scheme = one.scheme;
+  if (one.device() != other.device()) return "devices";
   if (one.inputs() != other.inputs()) return "numbers of inputs";
   if (scheme.weight_type != other.scheme.weight_type) return "weight types";
   if (!scheme.is_dense() && scheme.group_size != other.scheme.group_size) return "group sizes";
   if (scheme.zero_kind != other.scheme.zero_kind) return "kinds of zero";
   if (scheme.input_rounding != other.scheme.input_rounding) return "roundings of the input";
   if (WeightsView(one).input_scale != WeightsView(other).input_scale) return "input scales";
-  if (input_order_of(one, nullptr) != input_order_of(other, nullptr)) return "input orders (act-order)";
-  return have_same_pre_scale(one, other) ? nullptr : "pre-scales";
+  if (input_order_of(one, stream) != input_order_of(other, stream)) return "input orders (act-order)";
+  return pre_scale_of(one, stream) == pre_scale_of(other, stream) ? nullptr : "pre-scales";
+}
+
+/// Why `fuse` refuses the layers, or nothing.
+std::string refusal_of(std::span<const Weights> layers, Stream stream) {
+  if (layers.empty()) return "there are no layers to fuse";
+  for (const Weights& layer : layers) const WeightsView checked(layer);
+  for (std::size_t index = 0; index < layers.size(); ++index) {
+    if (layers[index].gate) return concat("cannot fuse layer ", index, ", since it is gated");
+    if (const char* obstacle = index > 0 ? obstacle_between(layers[0], layers[index], stream) : nullptr)
+      return concat("cannot fuse layers 0 and ", index, ", since their ", obstacle,
+                    " differ; run them separately");
+  }
+  return "";
 }
 
 /// Stacks the parts of layers on the host that can be fused.
@@ -170,18 +187,24 @@ class Fuser {
 }  // namespace detail
 
 Weights fuse(std::span<const Weights> layers, Stream stream) {
-  detail::require(!layers.empty(), "there are no layers to fuse");
-  const Device device = layers.front().device();
+  const std::string refusal = detail::refusal_of(layers, stream);
+  detail::require(refusal.empty(), refusal);
   std::vector<Weights> on_host;
-  for (const Weights& layer : layers) {
-    const std::size_t index = on_host.size();
-    on_host.push_back(layer.to(Device::cpu(), stream));
-    const char* obstacle =
-        layer.device() != device ? "devices" : detail::obstacle_between(on_host.front(), on_host.back());
-    detail::require(index == 0 || obstacle == nullptr, "cannot fuse layers 0 and ", index, ", since their ",
-                    obstacle, " differ; run them separately");
-  }
-  return detail::Fuser(on_host).fused().to(device, stream);
+  for (const Weights& layer : layers) on_host.push_back(layer.to(Device::cpu(), stream));
+  return detail::Fuser(on_host).fused().to(layers.front().device(), stream);
+}
+
+bool can_fuse(std::span<const Weights> layers, Stream stream) {
+  return detail::refusal_of(layers, stream).empty();
+}
+
+Weights gated(const Weights& gate, const Weights& up, const Gate& formula, Stream stream) {
+  detail::require(gate.outputs() == up.outputs(), "the gate has ", gate.outputs(),
+                  " outputs but the up projection has ", up.outputs());
+  detail::check_gate(formula, 2 * gate.outputs());
+  Weights joined = fuse(std::array{gate, up}, stream);
+  joined.gate = formula;
+  return joined;
 }
 
 }  // namespace garfish

@@ -126,7 +126,9 @@ class Slicer {
 std::int64_t size_along(const Weights& weights, Axis axis) {
   const WeightsView view(weights);
   require(axis == Axis::outputs || axis == Axis::inputs, "unknown axis ", static_cast<int>(axis));
-  return axis == Axis::outputs ? view.outputs() : view.inputs();
+  require(!weights.gate || axis == Axis::outputs,
+          "cannot cut a gated layer along its inputs, since its gate needs whole sums");
+  return axis == Axis::outputs ? view.outputs() / (weights.gate ? 2 : 1) : view.inputs();
 }
 
 const char* name_of(Axis axis) {
@@ -141,6 +143,12 @@ Weights slice(const Weights& weights, Axis axis, std::int64_t begin, std::int64_
   detail::require(begin >= 0 && begin < end && end <= size, "cannot slice from ", begin, " to ", end,
                   ": a slice needs at least one of the layer's ", size, " ", detail::name_of(axis),
                   ", and no others");
+  if (weights.gate) {
+    Weights plain = weights;
+    plain.gate.reset();
+    return gated(detail::Slicer(plain, stream).outputs({begin, end}),
+                 detail::Slicer(plain, stream).outputs({size + begin, size + end}), *weights.gate, stream);
+  }
   detail::Slicer slicer(weights, stream);
   return axis == Axis::outputs ? std::move(slicer).outputs({begin, end})
                                : std::move(slicer).inputs({begin, end});

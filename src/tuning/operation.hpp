@@ -27,6 +27,8 @@ struct Operation {
   std::function<Stopwatch(std::int64_t tokens)> stopwatch;
   /// Seconds from any fixed time.
   std::function<double()> clock;
+  /// For the report.
+  WorkspaceSize workspace_size;
 };
 
 }  // namespace garfish::detail

@@ -106,7 +106,7 @@ class RangeContest final : public Contest {
                      .candidates = {}};
     for (const Entrant* entrant : standings()) {
       range.candidates.push_back({entrant->name, entrant->has_failed() ? 0 : entrant->us,
-                                  entrant->executor->workspace_size(tokens_), entrant->failure});
+                                  operation_.workspace_size(*entrant->executor, tokens_), entrant->failure});
     }
     return range;
   }

@@ -70,10 +70,10 @@ const Executor* TacticTable::find(std::string_view name) const {
   return found != executors_.end() ? found->get() : nullptr;
 }
 
-std::size_t TacticTable::workspace_size(std::int64_t max_tokens) const {
+std::size_t TacticTable::workspace_size(std::int64_t max_tokens, const WorkspaceSize& size_of) const {
   std::size_t size = 0;
   for (const Range& range : ranges_) {
-    size = std::max(size, range.executor->workspace_size(std::min(range.last_tokens, max_tokens)));
+    size = std::max(size, size_of(*range.executor, std::min(range.last_tokens, max_tokens)));
     if (range.last_tokens >= max_tokens) break;
   }
   return size;

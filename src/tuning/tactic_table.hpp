@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -9,6 +10,9 @@
 #include "backend/executor.hpp"
 
 namespace garfish::detail {
+
+/// Bytes that a call with an executor needs. Never less for more tokens.
+using WorkspaceSize = std::function<std::size_t(const Executor& executor, std::int64_t tokens)>;
 
 /// A layer's executors, and the choice among them for each range of token counts. At first the cost model
 /// makes every choice.
@@ -27,7 +31,7 @@ class TacticTable {
   /// Null if none has this name.
   [[nodiscard]] const Executor* find(std::string_view name) const;
   /// The most that the choice for any count up to `max_tokens` needs.
-  [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens) const;
+  [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens, const WorkspaceSize& size_of) const;
 
  private:
   struct Range {

@@ -7,6 +7,7 @@
 
 #include "core/random.hpp"
 #include "core/sizes.hpp"
+#include "weights/finish.hpp"
 #include "weights/reference.hpp"
 
 // The jobs that compare a layer's outputs, or a sample of them, with the reference.
@@ -32,18 +33,36 @@ struct ExpectOutputs {
   WeightsView weights;
   ConstMatrix x;
   const RoundedInput* rounded;  ///< Null unless the scheme rounds activations.
+  DType activation_dtype;
   DType output_dtype;
   float alpha;
+  Finish finish;  ///< Only its settings are used, and none of its arithmetic.
   OutputSample sample;
   Expectation* expectations;
 
   [[nodiscard]] constexpr std::int64_t count() const { return sample.count(); }
 
   GARFISH_HOST_DEVICE void operator()(std::int64_t run) const {
-    const std::int64_t output = sample.pick(run);
-    const std::int64_t channel = output % weights.outputs();
-    const TermSums terms(weights, x, rounded, output / weights.outputs(), channel);
-    expectations[run] = expect_output(weights, output_dtype, terms, alpha, channel);
+    const std::int64_t columns = weights.outputs() / (finish.halves == Halves::gated ? 2 : 1);
+    const std::int64_t token = sample.pick(run) / columns;
+    const std::int64_t column = sample.pick(run) % columns;
+    Expectation expected = output_at(token, column);
+    if (finish.halves == Halves::gated) {
+      expected =
+          rounded_to(output_dtype, expect_gate(finish.formula, expected, output_at(token, columns + column)));
+    } else if (finish.formula.activation != Activation::none) {
+      expected = rounded_to(output_dtype, expect_activation(finish.formula, expected));
+    }
+    if (finish.residual.data != nullptr)
+      expected = rounded_to(output_dtype, expect_sum(expected, load_float(finish.residual, token, column)));
+    expectations[run] = expected;
+  }
+
+ private:
+  /// It is rounded even where an activation follows, since cuBLASLt stores it first.
+  [[nodiscard]] GARFISH_HOST_DEVICE Expectation output_at(std::int64_t token, std::int64_t output) const {
+    const TermSums terms(weights, x, rounded, token, output);
+    return rounded_to(output_dtype, expect_output(weights, activation_dtype, terms, alpha, output));
   }
 };
 

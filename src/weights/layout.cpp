@@ -18,6 +18,7 @@ int record_zero_bytes(ZeroKind kind) {
 
 void check_spec(const LayerSpec& spec) {
   check_layer(spec.scheme, spec.outputs, spec.inputs);
+  if (spec.gate) check_gate(*spec.gate, spec.outputs);
   require(is_float(spec.pre_scale_dtype), "the pre-scale is ", name(spec.pre_scale_dtype),
           " but must be f32, f16 or bf16");
   const DType dtype = spec.activation_dtype;
@@ -63,8 +64,11 @@ void PackedLayout::lay_out_tiles() {
     tile_records = 1;
     rebases_scales = !scheme.is_dense();
     tile_bytes = tile_code_bytes;
-    channel_tile_stride = std::int64_t{input_tiles} * tile_bytes;
     input_tile_stride = tile_bytes / tile_channels;
+    const std::int64_t row_bytes = input_tiles * input_tile_stride;
+    parity_stride = output_of(1) * row_bytes;
+    pair_stride = (spec.gate ? 1 : 2) * row_bytes;
+    channel_tile_stride = tile_channels / 2 * pair_stride;
     return;
   }
   with_format(scheme.weight_type, [&]<class Format>(Format) {

@@ -22,7 +22,11 @@ struct ChannelEpilogue {
 
   /// The factor is applied alone: its product with alpha could leave the range of a float.
   GARFISH_HOST_DEVICE float operator()(float sum, float alpha) const {
+#ifdef __CUDA_ARCH__
     return std::fma(sum * factor, alpha, bias);
+#else
+    return sum * factor * alpha + bias;  // Built without FMA instructions, `fma` would be a call into libm.
+#endif
   }
 };
 
@@ -31,18 +35,20 @@ struct LayerConstants {
   float zero;
 };
 
-/// Where things are in a packed buffer. Inputs lie by position, which is in their order if they have one. The
-/// sections are:
+/// Where things are in a packed buffer. Inputs lie by position, which is in their order if they have one.
+/// Outputs lie by channel. A gated layer's channels alternate between its gate and its up projection, so that
+/// one lane holds both; in other layers a channel is an output. The sections are:
 ///
 ///  - Tiles, as [input tile][channel tile], so that any run of channels at one depth is a single copy.
 ///    A tile is its codes, then a record for each group that it touches: 16 scales in the activation type,
 ///    then 16 one-byte zero points or 16 offsets, if the scheme has them. Codes of padding may mean anything
 ///    finite. The sum over a channel is of activation * (level * code_unit * scale + offset).
-///    Dense and FP8 weights are instead one row-major matrix, padded with zeros to whole tiles.
+///    Dense and FP8 weights are instead one row-major matrix, padded with zeros to whole tiles. Its rows
+///    lie by output, as cuBLASLt needs them, and strides lead from a channel to its row.
 ///  - A `ChannelEpilogue` for each channel, padded to whole tiles.
 ///  - The power of two that each channel's scales were multiplied by, as its exponent in an int32.
 ///  - If a row of FP8 has several scales, those in f32, below 2, as [input tile][channel].
-///  - For cuBLASLt, the whole scales of FP8 weights in f32, and the bias in the activation type.
+///  - For cuBLASLt, the whole scales of FP8 weights in f32, and the bias in the activation type, by output.
 ///  - The input scale, and a zero for cuBLASLt to read.
 ///  - The pre-scale in f32, and again in the activation type padded with zeros, both by input.
 ///  - With an order, the input at each position or -1, padded to whole tiles; then each input's position.
@@ -65,6 +71,8 @@ struct PackedLayout {
   int largest_scale_exponent = 0;  ///< Of each channel, once it is rebased.
   std::int64_t channel_tile_stride = 0;
   std::int64_t input_tile_stride = 0;
+  std::int64_t pair_stride = 0;  ///< Of row-major weights: from an even channel's row to the next even one's.
+  std::int64_t parity_stride = 0;  ///< From an even channel's row to that of the odd one after it.
   std::int64_t epilogue_offset = 0;
   std::int64_t rebasing_offset = 0;
   std::int64_t tile_scales_offset = 0;
@@ -100,6 +108,15 @@ struct PackedLayout {
   /// Inputs of a tile that one record covers.
   [[nodiscard]] constexpr int record_inputs() const { return tile_inputs / tile_records; }
 
+  /// Each is the inverse of the other. Channels that only pad the last tile map to themselves.
+  [[nodiscard]] constexpr std::int64_t output_of(std::int64_t channel) const {
+    return spec.gate && channel < spec.outputs ? channel % 2 * spec.y_columns() + channel / 2 : channel;
+  }
+  [[nodiscard]] constexpr std::int64_t channel_of(std::int64_t output) const {
+    if (!spec.gate || output >= spec.outputs) return output;
+    return output < spec.y_columns() ? 2 * output : 2 * (output - spec.y_columns()) + 1;
+  }
+
   [[nodiscard]] constexpr std::int64_t tile_offset(std::int64_t channel_tile, std::int64_t input_tile) const {
     return channel_tile * channel_tile_stride + input_tile * input_tile_stride;
   }
@@ -130,6 +147,10 @@ struct PackedLayout {
   }
 
   // Each of these is null if the layer has none.
+  [[nodiscard]] ConstMatrix cublas_bias(const std::byte* packed, Device device) const {
+    return {
+        spec.has_bias ? packed + cublas_bias_offset : nullptr, spec.activation_dtype, {spec.outputs}, device};
+  }
   [[nodiscard]] const float* tile_scales(const std::byte* packed) const {
     return has_tile_scales() ? reinterpret_cast<const float*>(packed + tile_scales_offset) : nullptr;
   }

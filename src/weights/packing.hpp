@@ -25,13 +25,14 @@ struct PackEpilogues {
   [[nodiscard]] constexpr std::int64_t count() const { return layout.padded_channels(); }
 
   GARFISH_HOST_DEVICE void operator()(std::int64_t channel) const {
-    const bool is_padding = channel >= weights.outputs();
-    const int shift = is_padding ? 0 : rebasing(channel);
+    const std::int64_t output = layout.output_of(channel);
+    const bool is_padding = output >= weights.outputs();
+    const int shift = is_padding ? 0 : rebasing(output);
     ChannelEpilogue epilogue{.factor = 1, .bias = 0};
-    if (!is_padding) epilogue = {.factor = factor(channel, shift), .bias = weights.bias_of(channel)};
+    if (!is_padding) epilogue = {.factor = factor(output, shift), .bias = weights.bias_of(output)};
     store(packed + layout.epilogue_offset, channel, epilogue);
     store<std::int32_t>(packed + layout.rebasing_offset, channel, shift);
-    if (has_one_fp8_scale()) store(packed + layout.cublas_scales_offset, channel, epilogue.factor);
+    if (has_one_fp8_scale()) store(packed + layout.cublas_scales_offset, output, epilogue.factor);
     if (channel == 0) store(packed + layout.constants_offset, 0, LayerConstants{weights.input_scale, 0});
   }
 
@@ -41,24 +42,24 @@ struct PackEpilogues {
     return weights.scheme.weight_type == WeightType::fp8 && !layout.has_tile_scales();
   }
 
-  [[nodiscard]] GARFISH_HOST_DEVICE float factor(std::int64_t channel, int shift) const {
+  [[nodiscard]] GARFISH_HOST_DEVICE float factor(std::int64_t output, int shift) const {
     for (std::int64_t group = 0; group < weights.groups(); ++group) {
-      if (!weights.zero_point_in_range(channel, group) || !weights.scale_has_valid_sign(channel, group) ||
-          std::isnan(weights.scale(channel, group)))
+      if (!weights.zero_point_in_range(output, group) || !weights.scale_has_valid_sign(output, group) ||
+          std::isnan(weights.scale(output, group)))
         return std::numeric_limits<float>::quiet_NaN();
     }
-    const double scale = has_one_fp8_scale() ? weights.scale(channel, 0) : std::ldexp(1.0, -shift);
-    return static_cast<float>(scale / layout.code_unit * weights.channel_scale_of(channel) *
+    const double scale = has_one_fp8_scale() ? weights.scale(output, 0) : std::ldexp(1.0, -shift);
+    return static_cast<float>(scale / layout.code_unit * weights.channel_scale_of(output) *
                               weights.input_scale);
   }
 
   /// The exponent of the power of two that takes the channel's largest scale to where its format wants it.
-  [[nodiscard]] GARFISH_HOST_DEVICE int rebasing(std::int64_t channel) const {
+  [[nodiscard]] GARFISH_HOST_DEVICE int rebasing(std::int64_t output) const {
     if (!layout.rebases_scales || has_one_fp8_scale()) return 0;
     float largest = 0;
     for (std::int64_t group = 0; group < weights.groups(); ++group) {
-      largest = std::fmax(largest, std::fabs(weights.scale(channel, group)));
-      largest = std::fmax(largest, std::fabs(weights.offset(channel, group)) * layout.code_unit);
+      largest = std::fmax(largest, std::fabs(weights.scale(output, group)));
+      largest = std::fmax(largest, std::fabs(weights.offset(output, group)) * layout.code_unit);
     }
     const bool is_half = layout.spec.activation_dtype == DType::f16;
     if (!is_half) largest = round_to(DType::bf16, largest);  // Or it could round up to 2 afterwards.
@@ -84,16 +85,16 @@ struct PackRecords {
   GARFISH_HOST_DEVICE void operator()(std::int64_t index) const {
     const auto channel = static_cast<int>(index % layout.padded_channels());
     const auto position = static_cast<int>(index / layout.padded_channels()) * scale_inputs();
-    const bool is_padding = channel >= weights.outputs() || position >= weights.positions();
+    const std::int64_t output = layout.output_of(channel);
+    const bool is_padding = output >= weights.outputs() || position >= weights.positions();
     const std::int64_t group = weights.group_of(position);
-    const float scale = is_padding ? 0 : weights.scale(channel, group);
+    const float scale = is_padding ? 0 : weights.scale(output, group);
     const int shift = layout.rebasing(packed, channel);
     if (layout.has_tile_scales()) {
       store(packed + layout.tile_scales_offset, index, std::ldexp(scale, shift));
-      if (channel % tile_inputs == 0) {
+      if (output % tile_inputs == 0) {
         store(packed + layout.cublas_scales_offset,
-              std::int64_t{channel / tile_inputs} * layout.cublas_scale_stride() + position / tile_inputs,
-              scale);
+              output / tile_inputs * layout.cublas_scale_stride() + position / tile_inputs, scale);
       }
       return;
     }
@@ -106,10 +107,10 @@ struct PackRecords {
       Format::store_scale(scales, {slot, position}, dtype, std::ldexp(scale, shift));
     });
     if (weights.scheme.zero_kind == ZeroKind::point) {
-      const int zero = is_padding ? weights.middle_code() : weights.zero_point(channel, group);
+      const int zero = is_padding ? weights.middle_code() : weights.zero_point(output, group);
       store(zeros, slot, static_cast<std::uint8_t>(zero));
     } else if (weights.scheme.zero_kind == ZeroKind::offset) {
-      const double offset = is_padding ? 0 : weights.offset(channel, group);
+      const double offset = is_padding ? 0 : weights.offset(output, group);
       store_float(zeros, dtype, slot, static_cast<float>(std::ldexp(offset * layout.code_unit, shift)));
     }
   }
@@ -140,26 +141,28 @@ struct PackCodes {
       const std::int64_t input_tile = tile % layout.input_tiles;
       const auto word = static_cast<int>(index % Format::tile_words);
       const std::uint32_t codes = Format::pack_word(word, [&](TilePosition place) {
-        return code_at(channel_tile * tile_channels + place.channel, input_tile * tile_inputs + place.input);
+        return code_at(layout.output_of(channel_tile * tile_channels + place.channel),
+                       input_tile * tile_inputs + place.input);
       });
       store(packed + layout.tile_offset(channel_tile, input_tile), word, codes);
     });
   }
 
  private:
-  [[nodiscard]] GARFISH_HOST_DEVICE int code_at(std::int64_t channel, std::int64_t position) const {
+  [[nodiscard]] GARFISH_HOST_DEVICE int code_at(std::int64_t output, std::int64_t position) const {
     const std::int64_t input = weights.input_at(position);
-    return channel >= weights.outputs() || input < 0 ? weights.middle_code() : weights.code(channel, input);
+    return output >= weights.outputs() || input < 0 ? weights.middle_code() : weights.code(output, input);
   }
 
   GARFISH_HOST_DEVICE void pack_fp8_word(std::int64_t index) const {
-    const std::int64_t channel = index * 4 / layout.padded_inputs();
+    const std::int64_t output = index * 4 / layout.padded_inputs();
     std::uint32_t word = 0;
     for (int byte = 0; byte < 4; ++byte) {
-      const E4m3 code{static_cast<std::uint8_t>(code_at(channel, index * 4 % layout.padded_inputs() + byte))};
+      const E4m3 code{static_cast<std::uint8_t>(code_at(output, index * 4 % layout.padded_inputs() + byte))};
       word |= std::uint32_t{code.bits} << 8 * byte;
       // Moving its bits into a wider type would make a number of it.
-      if (code.is_nan()) store(packed + layout.epilogue_offset, channel * 2, code.to_float());
+      if (code.is_nan())
+        store(packed + layout.epilogue_offset, layout.channel_of(output) * 2, code.to_float());
     }
     store(packed, index, word);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "core/elements.hpp"
 #include "core/host_device.hpp"
@@ -146,21 +147,69 @@ GARFISH_HOST_DEVICE double sum_bound(const WeightsView& weights, DType dtype, co
   return bound;
 }
 
-/// `dtype` is that of y.
+/// The same after it has been rounded to `dtype`.
+GARFISH_HOST_DEVICE Expectation rounded_to(DType dtype, const Expectation& exact) {
+  const double smallest_normal = dtype == DType::f16 ? 0x1p-14 : 0x1p-126;
+  return {
+      .value = exact.value,
+      .bound = exact.bound + unit_roundoff(dtype) * (std::fabs(exact.value) + exact.bound + smallest_normal),
+      .typical = exact.typical + smallest_normal};
+}
+
+/// An output with its bias, before it is rounded. `dtype` is that of the activations.
 GARFISH_HOST_DEVICE Expectation expect_output(const WeightsView& weights, DType dtype, const TermSums& terms,
                                               float alpha, std::int64_t channel) {
   const double factor = double{alpha} * weights.channel_scale_of(channel) * weights.input_scale;
   const double bias = weights.bias_of(channel);
-  const double value = factor * terms.sum + bias;
-  const double unit = unit_roundoff(dtype);
   const bool may_round_bias =
       weights.scheme.weight_type == WeightType::fp8 && rounds_to_fp8(weights.scheme.input_rounding);
-  const double unrounded = std::fabs(factor) * sum_bound(weights, dtype, terms) +
-                           (may_round_bias ? unit : 0x1p-23) * std::fabs(bias);
-  const double smallest_normal = dtype == DType::f16 ? 0x1p-14 : 0x1p-126;
+  return {.value = factor * terms.sum + bias,
+          .bound = std::fabs(factor) * sum_bound(weights, dtype, terms) +
+                   (may_round_bias ? unit_roundoff(dtype) : 0x1p-23) * std::fabs(bias),
+          .typical = std::sqrt(terms.squares * factor * factor + bias * bias)};
+}
+
+GARFISH_HOST_DEVICE double exact_activation(const Gate& formula, double value) {
+  const double positive = value < 0 ? 0 : value;
+  switch (formula.activation) {
+    case Activation::silu: return value / (1 + std::exp(-formula.slope * value));
+    case Activation::gelu: return value / 2 * (1 + std::erf(value / std::numbers::sqrt2));
+    case Activation::gelu_tanh:
+      return value / 2 *
+             (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (value + 0.044715 * value * value * value)));
+    case Activation::relu: return positive;
+    case Activation::relu2: return positive * positive;
+    default: return value;
+  }
+}
+
+/// The activation of an output, or of a gate under its limit. An error grows by the function's steepest
+/// slope.
+GARFISH_HOST_DEVICE Expectation expect_activation(const Gate& formula, const Expectation& input) {
+  const double clamped = input.value > formula.limit ? formula.limit : input.value;
+  const double value = exact_activation(formula, clamped);
+  const double reach = std::fabs(clamped) + input.bound;
+  const double steepest = formula.activation == Activation::relu2 ? 2 * reach : 1.13;
   return {.value = value,
-          .bound = unrounded + unit * (std::fabs(value) + unrounded + smallest_normal),
-          .typical = std::sqrt(terms.squares * factor * factor + bias * bias) + smallest_normal};
+          .bound = steepest * input.bound + 0x1p-20 * (reach + std::fabs(value)),
+          .typical = steepest * input.typical};
+}
+
+GARFISH_HOST_DEVICE Expectation expect_gate(const Gate& formula, const Expectation& gate,
+                                            const Expectation& up) {
+  const Expectation active = expect_activation(formula, gate);
+  const double limit = formula.limit;
+  const double factor =
+      (std::fabs(up.value) > limit ? std::copysign(limit, up.value) : up.value) + formula.up_offset;
+  return {.value = active.value * factor,
+          .bound = active.bound * (std::fabs(factor) + up.bound) +
+                   std::fabs(active.value) * (up.bound + 0x1p-22 * std::fabs(factor)),
+          .typical = std::hypot(active.typical * factor, active.value * up.typical)};
+}
+
+/// Before the sum is rounded.
+GARFISH_HOST_DEVICE Expectation expect_sum(const Expectation& output, double residual) {
+  return {output.value + residual, output.bound, std::hypot(output.typical, residual)};
 }
 
 }  // namespace garfish::detail

@@ -27,20 +27,21 @@ struct UnpackCodes {
 
   GARFISH_HOST_DEVICE void operator()(std::int64_t index) const {
     const int bits = layout.spec.scheme.weight_bits();
-    const auto channel = static_cast<int>(index / row_words());
+    const std::int64_t output = index / row_words();
     const auto first = static_cast<int>(index % row_words()) * (32 / bits);
     std::uint32_t word = 0;
     for (int field = 0; field < 32 / bits && first + field < layout.spec.inputs; ++field)
-      word |= static_cast<std::uint32_t>(code_at(channel, first + field)) << field * bits;
+      word |= static_cast<std::uint32_t>(code_at(output, first + field)) << field * bits;
     store(codes, index, word);
   }
 
  private:
-  [[nodiscard]] GARFISH_HOST_DEVICE int code_at(int channel, int input) const {
+  [[nodiscard]] GARFISH_HOST_DEVICE int code_at(std::int64_t output, int input) const {
     const int position =
         layout.spec.order_length > 0 ? load<std::int32_t>(packed + layout.positions_offset, input) : input;
     if (!is_tiled(layout.spec.scheme))
-      return load<std::uint8_t>(packed, std::int64_t{channel} * layout.padded_inputs() + position);
+      return load<std::uint8_t>(packed, output * layout.padded_inputs() + position);
+    const auto channel = static_cast<int>(layout.channel_of(output));
     const std::byte* tile = packed + layout.tile_offset(channel / tile_channels, position / tile_inputs);
     return with_format(layout.spec.scheme.weight_type, [&]<class Format>(Format) {
       return Format::code_at(tile, {channel % tile_channels, position % tile_inputs});
@@ -62,7 +63,7 @@ struct UnpackGroups {
   GARFISH_HOST_DEVICE void operator()(std::int64_t index) const {
     const Scheme& scheme = layout.spec.scheme;
     const DType dtype = layout.spec.scale_dtype;
-    const auto channel = static_cast<int>(index / layout.groups());
+    const auto channel = static_cast<int>(layout.channel_of(index / layout.groups()));
     const auto position = static_cast<int>(index % layout.groups()) * scheme.group_size;
     const std::byte* record = packed + layout.record_offset(channel, position);
     const std::byte* record_zeros = record + PackedLayout::record_scale_bytes;

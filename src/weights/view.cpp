@@ -105,6 +105,21 @@ void check_layer(const Scheme& scheme, std::int64_t outputs, std::int64_t inputs
           max_layer_dimension);
 }
 
+void check_activation(Activation activation) {
+  require(activation >= Activation::none && activation <= Activation::relu2, "unknown activation ",
+          static_cast<int>(activation));
+}
+
+void check_gate(const Gate& gate, std::int64_t outputs) {
+  require(outputs % 2 == 0, "a gated layer has ", outputs,
+          " outputs, but needs as many for up as for the gate");
+  check_activation(gate.activation);
+  require(gate.limit > 0, "a gate's limit must be positive");
+  require(std::isfinite(gate.up_offset), "a gate's up_offset must be finite");
+  require(std::isfinite(gate.slope) && gate.slope > 0, "a gate's slope must be positive and finite");
+  require(gate.slope == 1 || gate.activation == Activation::silu, "only a gate with SiLU takes a slope");
+}
+
 void check_quantized_layer(const Scheme& scheme, std::int64_t outputs, std::int64_t inputs) {
   check_layer(scheme, outputs, inputs);
   require(!scheme.is_dense(), "cannot quantize to ", scheme.name(), ", which is dense");
@@ -121,6 +136,7 @@ WeightsView::WeightsView(const Weights& weights)
       input_order(weights.input_order),
       input_scale(uses_input_scale(scheme.input_rounding) ? weights.input_scale : 1) {
   check_layer(scheme, outputs(), inputs());
+  if (weights.gate) check_gate(*weights.gate, outputs());
   const Device device = codes.device;
   check_matrix("Weights::codes", codes, outputs(), inputs(), device);
   if (input_order.data != nullptr) {

@@ -97,6 +97,11 @@ struct WeightsView {
 /// Throws unless this version supports the scheme at this size.
 void check_layer(const Scheme& scheme, std::int64_t outputs, std::int64_t inputs);
 
+void check_activation(Activation activation);
+
+/// Throws unless the formula is valid, and so many outputs have two halves.
+void check_gate(const Gate& gate, std::int64_t outputs);
+
 /// `check_layer` for a scheme to quantize to.
 void check_quantized_layer(const Scheme& scheme, std::int64_t outputs, std::int64_t inputs);
 

@@ -25,7 +25,7 @@ class BatchInvariance : public DeviceTest {
         poison(y.buffer());
         run(layer, x.view(), y.view());
         for (const std::int64_t place : places) {
-          ASSERT_EQ(values_of(row_of(y, place)), alone) << describe(spec) << ", row " << place << " of "
+          ASSERT_EQ(values_of(row_of(y, place)), alone) << spec.description() << ", row " << place << " of "
                                                         << tokens << ", " << layer.tactic(tokens).name();
         }
       }

@@ -52,6 +52,12 @@ static_assert(same(InputRounding::none, GARFISH_ROUNDING_NONE) &&
               same(InputRounding::fp8_per_group, GARFISH_ROUNDING_FP8_PER_GROUP) &&
               same(InputRounding::nvfp4, GARFISH_ROUNDING_NVFP4) &&
               same(InputRounding::fp8_per_group_pow2, GARFISH_ROUNDING_FP8_PER_GROUP_POW2));
+static_assert(same(Activation::none, GARFISH_ACTIVATION_NONE) &&
+              same(Activation::silu, GARFISH_ACTIVATION_SILU) &&
+              same(Activation::gelu, GARFISH_ACTIVATION_GELU) &&
+              same(Activation::gelu_tanh, GARFISH_ACTIVATION_GELU_TANH) &&
+              same(Activation::relu, GARFISH_ACTIVATION_RELU) &&
+              same(Activation::relu2, GARFISH_ACTIVATION_RELU2));
 static_assert(same(Axis::outputs, GARFISH_AXIS_OUTPUTS) && same(Axis::inputs, GARFISH_AXIS_INPUTS));
 static_assert(same(ZeroKind::symmetric, GARFISH_ZERO_SYMMETRIC) &&
               same(ZeroKind::point, GARFISH_ZERO_POINT) && same(ZeroKind::offset, GARFISH_ZERO_OFFSET) &&
@@ -212,6 +218,48 @@ TEST_P(CApi, SlicesAndFuses) {
   EXPECT_THAT(forward(layer_of(fused.get()).get()), ElementsAre(35, -31, -30));
 }
 
+TEST_P(CApi, AppliesAGateWithItsLimitAndOffset) {
+  const auto gate = weights_with_scale(1);
+  const auto up = weights_with_scale(-1);
+  const std::vector<const garfish_weights*> layers{gate.get(), up.get()};
+  bool can_fuse = false;
+  succeeds(garfish_weights_can_fuse(layers.data(), layers.size(), nullptr, &can_fuse));
+  EXPECT_TRUE(can_fuse);
+
+  const garfish_gate formula{.activation = GARFISH_ACTIVATION_RELU, .limit = 34, .slope = 0, .up_offset = 1};
+  const auto both =
+      own(garfish_weights_destroy, garfish_weights_gated, gate.get(), up.get(), &formula, nullptr);
+  EXPECT_THAT(forward(layer_of(both.get()).get()), ElementsAre(33 * -30, 34 * -29, 34 * -28));
+}
+
+TEST_P(CApi, AppliesNormsResidualsAndAnActivation) {
+  const auto row_of = [&](float value, std::int64_t columns) {
+    return upload(std::vector<float>(columns, value), GARFISH_DTYPE_F16, 1);
+  };
+  const garfish_matrix sum = row_of(3, inputs);
+  const garfish_matrix residual = upload({-77, -96, -125}, GARFISH_DTYPE_F16, 1);
+  const garfish_matrix normed = row_of(0, outputs);
+  const garfish_norm norm{.weight = row_of(-0.75F, inputs), .epsilon = 0, .weight_offset = 1};
+  const garfish_norm next_norm{.weight = row_of(2, outputs), .epsilon = 48, .weight_offset = 0};
+  garfish_forward_options options{};
+  options.norm = &norm;
+  options.input_residual = options.input_sum = &sum;
+  options.activation = GARFISH_ACTIVATION_RELU2;
+  options.residual = &residual;
+  options.next_norm = &next_norm;
+  options.normed = &normed;
+
+  // The norm makes each input 0.25, so the outputs are the squares of 9, 10 and 11.
+  EXPECT_THAT(forward(layer_of(weights_with_scale(1).get()).get(), &options), ElementsAre(4, 4, -4));
+  EXPECT_THAT(download(sum), Each(4));
+  EXPECT_THAT(download(normed), ElementsAre(1, 1, -1));
+
+  const garfish_matrix x = row_of(-8, inputs);
+  succeeds(garfish_rms_norm(&x, &norm, &x, nullptr, &sum, &sum));
+  EXPECT_THAT(download(sum), Each(-4));
+  EXPECT_THAT(download(x), Each(-0.25F));
+}
+
 TEST_P(CApi, RebindsACloneWithoutAllocating) {
   const auto first = weights_with_scale(1);
   const auto second = weights_with_scale(-1);
@@ -331,7 +379,17 @@ TEST_F(CApiCheckpoint, OpensWeightOnlyOnRequest) {
 TEST(CApiValues, KeepEveryMemberOfASpec) {
   for (const std::int32_t group_outputs : {1, 128, Scheme::all_outputs}) {
     const Scheme scheme{WeightType::fp8, 128, ZeroKind::symmetric, InputRounding::fp8_static, group_outputs};
-    const LayerSpec spec{scheme, 3, 5, DType::f16, DType::f32, true, false, true, DType::bf16, 7};
+    const LayerSpec spec{scheme,
+                         3,
+                         5,
+                         DType::f16,
+                         DType::f32,
+                         true,
+                         false,
+                         true,
+                         DType::bf16,
+                         7,
+                         Gate{Activation::silu, 7, 1.702F, 1}};
     EXPECT_EQ(detail::from_c(detail::to_c(spec)), spec);
   }
   EXPECT_EQ(detail::from_c(garfish_scheme{}).group_outputs, 1);

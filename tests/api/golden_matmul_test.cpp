@@ -59,9 +59,11 @@ std::vector<detail::Expectation> expectations(const Weights& weights, const Cons
   std::vector<detail::Expectation> all(x.rows * view.outputs());
   const detail::OutputSample every{std::ssize(all), 1};
   detail::backend_of(Device::cpu())
-      .run(detail::ExpectOutputs{view, x, rounds ? rounded.data() : nullptr, x.dtype, alpha, every,
-                                 all.data()},
-           nullptr);
+      .jobs()
+      .run(
+          detail::ExpectOutputs{
+              view, x, rounds ? rounded.data() : nullptr, x.dtype, x.dtype, alpha, {}, every, all.data()},
+          nullptr);
   return all;
 }
 

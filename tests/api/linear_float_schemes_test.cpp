@@ -22,7 +22,8 @@ void expect_exactly(const Weights& weights, const Tensor& x, const ValueAt& valu
   const std::vector<float> expected =
       values_of(Tensor(input.dtype, input.rows, weights.outputs(), value_at).view());
   for (const Linear& layer : all_tactics(weights, input.dtype, input.device))
-    ASSERT_EQ(outputs_of(layer, input), expected) << describe(layer.spec()) << ", " << layer.tactic(1).name();
+    ASSERT_EQ(outputs_of(layer, input), expected)
+        << layer.spec().description() << ", " << layer.tactic(1).name();
 }
 
 float identity(std::int64_t row, std::int64_t column) {
@@ -146,8 +147,9 @@ TEST_P(FloatSchemes, ZeroBlocksGiveTheBias) {
     const Tensor x(spec.activation_dtype, 2, 256, input, device());
     for (const Linear& layer : all_tactics(weights, spec.activation_dtype, device())) {
       const std::vector<float> y = outputs_of(layer, x.view());
-      ASSERT_THAT(std::vector(y.begin(), y.begin() + 16), ::testing::Each(2.5F)) << describe(spec);
-      ASSERT_TRUE(std::ranges::all_of(y, [](float value) { return std::isfinite(value); })) << describe(spec);
+      ASSERT_THAT(std::vector(y.begin(), y.begin() + 16), ::testing::Each(2.5F)) << spec.description();
+      ASSERT_TRUE(std::ranges::all_of(y, [](float value) { return std::isfinite(value); }))
+          << spec.description();
     }
   }
 }
@@ -166,9 +168,9 @@ TEST_P(FloatSchemes, NanRowsLeaveTheOthersAlone) {
     for (const Linear& layer : all_tactics(random_weights(spec), spec.activation_dtype, device())) {
       const std::vector<float> clean = outputs_of(layer, zeros.view());
       const std::vector<float> y = outputs_of(layer, nans.view());
-      ASSERT_TRUE(std::equal(y.begin(), y.begin() + 3 * outputs, clean.begin())) << describe(spec);
+      ASSERT_TRUE(std::equal(y.begin(), y.begin() + 3 * outputs, clean.begin())) << spec.description();
       ASSERT_THAT(std::vector(y.begin() + 3 * outputs, y.end()), ::testing::Each(::testing::IsNan()))
-          << describe(spec) << ", " << layer.tactic(1).name();
+          << spec.description() << ", " << layer.tactic(1).name();
     }
   }
 }

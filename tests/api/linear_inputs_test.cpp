@@ -73,7 +73,7 @@ void expect_same_bits_unaligned(const LayerSpec& spec, std::int64_t tokens, Devi
   for (const Linear& layer : all_tactics(random_weights(spec), spec.activation_dtype, device)) {
     ASSERT_TRUE(
         are_identical(outputs_of(layer, aligned.view()), outputs_of(layer, shifted.columns(1, spec.inputs))))
-        << describe(spec) << ", " << tokens << " rows, " << layer.tactic(1).name();
+        << spec.description() << ", " << tokens << " rows, " << layer.tactic(1).name();
   }
 }
 
@@ -107,12 +107,12 @@ void expect_rounded_input_right(const LayerSpec& spec, std::int64_t tokens, Scal
     options.input_scales.column_stride = tokens;
   }
   const Tensor y(spec.activation_dtype, tokens, spec.outputs, device);
-  const detail::OutputCheck check(weights, x.view(), {options.input_scales, swizzled}, spec.activation_dtype,
-                                  options.alpha, every_output);
+  const detail::OutputCheck check(weights, x.view(), options, spec.activation_dtype, spec.activation_dtype,
+                                  every_output);
   for (const Linear& layer : all_tactics(weights, spec.activation_dtype, device)) {
     poison(y.buffer());
     run(layer, x.view(), y.view(), options);
-    ASSERT_TRUE(passed(check(y.view()))) << describe(spec) << ", " << layer.tactic(1).name();
+    ASSERT_TRUE(passed(check(y.view()))) << spec.description() << ", " << layer.tactic(1).name();
   }
 }
 

@@ -98,7 +98,8 @@ TEST_P(LinearResult, IsExactWhereTheArithmeticIs) {
       }
     }
     for (const Linear& layer : all_tactics(weights, dtype, device())) {
-      ASSERT_EQ(outputs_of(layer, x.view()), expected) << describe(spec) << ", " << layer.tactic(1).name();
+      ASSERT_EQ(outputs_of(layer, x.view()), expected)
+          << spec.description() << ", " << layer.tactic(1).name();
     }
   }
 }
@@ -141,7 +142,8 @@ TEST_P(LinearResult, IsWithinTheBoundForEveryTypeOfScales) {
     for (const DType scale_dtype : {DType::f32, DType::f16, DType::bf16}) {
       spec.scale_dtype = scale_dtype;
       const Weights weights = random_weights(spec);
-      EXPECT_TRUE(passed(verify({weights, spec.activation_dtype, device()}, weights, 2))) << describe(spec);
+      EXPECT_TRUE(passed(verify({weights, spec.activation_dtype, device()}, weights, 2)))
+          << spec.description();
     }
   }
 }

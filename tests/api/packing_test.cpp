@@ -37,7 +37,7 @@ std::vector<LayerSpec> full_specs() {
 
 TEST_P(Packing, UnpackingLosesNothing) {
   for (const LayerSpec& spec : full_specs()) {
-    SCOPED_TRACE(describe(spec));
+    SCOPED_TRACE(spec.description());
     const Weights weights = random_weights(spec);
     const Linear layer(weights, spec.activation_dtype, device());
     EXPECT_EQ(layer.spec(), spec);
@@ -122,7 +122,7 @@ TEST_F(GpuPacking, GivesTheBytesThatTheCpuDoes) {
       pack(random_weights(spec), spec.activation_dtype, packed.bytes(), device);
       return bytes_of(packed);
     };
-    ASSERT_EQ(packed_on(Device::cuda()), packed_on(Device::cpu())) << describe(spec);
+    ASSERT_EQ(packed_on(Device::cuda()), packed_on(Device::cpu())) << spec.description();
   }
 }
 

@@ -40,6 +40,11 @@ std::int64_t most_products(Device device) {
 
 }  // namespace
 
+Activation random_activation(Dice& dice) {
+  using enum Activation;
+  return dice.pick({silu, silu, gelu, gelu_tanh, relu, relu2, none});
+}
+
 LayerSpec random_spec(Dice& dice, Device device) {
   LayerSpec spec{random_scheme(dice)};
   do {
@@ -55,6 +60,11 @@ LayerSpec random_spec(Dice& dice, Device device) {
   spec.has_pre_scale = dice.one_in(4);
   if (spec.has_pre_scale && !dice.one_in(4)) spec.pre_scale_dtype = spec.activation_dtype;
   if (!is_dense && dice.one_in(8)) spec.order_length = spec.inputs + (dice.one_in(2) ? 0 : dice.below(200));
+  if (dice.one_in(4)) {
+    spec.outputs = round_up(spec.outputs, 2);
+    spec.gate =
+        dice.one_in(3) ? Gate{.limit = 7, .slope = 1.702F, .up_offset = 1} : Gate{random_activation(dice)};
+  }
   return spec;
 }
 

@@ -31,6 +31,8 @@ class Dice {
   std::int64_t throws_ = 0;
 };
 
+Activation random_activation(Dice& dice);
+
 /// Any valid layer that the reference has the time for on this device.
 LayerSpec random_spec(Dice& dice, Device device);
 

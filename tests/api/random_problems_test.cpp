@@ -1,5 +1,5 @@
-// Seeded random problems over scheme, shape, strides, alignment and tactic. A seed stands for a layer and its
-// calls, and GARFISH_TEST_SEED runs one of them alone.
+// Seeded random problems over scheme, shape, options, strides, alignment and tactic. A seed stands for a
+// layer and its calls, and GARFISH_TEST_SEED runs one of them alone.
 
 #include "api/random_problems.hpp"
 
@@ -7,16 +7,13 @@
 #include <cstdlib>
 #include <iostream>
 #include <mutex>
-#include <optional>
 #include <set>
 
+#include "api/random_call.hpp"
 #include "core/errors.hpp"
 #include "core/parallel.hpp"
-#include "devices/backends.hpp"
-#include "diagnostics/output_check.hpp"
 #include "support/environment.hpp"
 #include "support/guarded_memory.hpp"
-#include "support/input_scales.hpp"
 #include "support/layers.hpp"
 
 namespace garfish::testing {
@@ -26,12 +23,6 @@ using detail::concat;
 
 constexpr int inputs_per_layer = 4;
 constexpr int problems_per_input = 4;
-
-std::string describe(const ConstMatrix& matrix) {
-  return concat(name(matrix.dtype), " [", matrix.rows, ", ", matrix.columns, "] with strides ",
-                matrix.row_stride, ", ", matrix.column_stride, " at ",
-                reinterpret_cast<std::uintptr_t>(matrix.data) % 256);
-}
 
 /// A layer over a dirty buffer that is aligned no better than it must be.
 struct RandomLayer {
@@ -55,51 +46,11 @@ struct RandomLayer {
   std::vector<Tactic> tactics;
 };
 
-/// Activations that have the same values wherever they are placed, and the options that go with them.
-class RandomInput {
- public:
-  RandomInput(Dice& dice, const LayerSpec& spec, Device device)
-      : tokens_(random_tokens(dice, spec, device)),
-        inputs_(spec.inputs),
-        dtype_(spec.activation_dtype),
-        seed_(dice.bits()),
-        options_{.alpha = dice.pick({1.0F, 1.0F, 0.75F, -1.5F, 0.3F})} {
-    const InputRounding rounding = spec.scheme.input_rounding;
-    if (rounding == InputRounding::none || spec.has_pre_scale || spec.order_length > 0 || !dice.one_in(3))
-      return;
-    dtype_ = rounding == InputRounding::nvfp4 ? DType::e2m1 : DType::e4m3;
-    options_.swizzled_scales = dtype_ == DType::e2m1 && dice.one_in(2);
-    scales_.emplace(spec, tokens_, options_.swizzled_scales, device);
-    options_.input_scales = scales_->view();
-  }
-
-  [[nodiscard]] const ForwardOptions& options() const { return options_; }
-
-  ConstMatrix place(Dice& dice, GuardedMemory& memory) const {
-    // The bytes of random e4m3 serve as pairs of e2m1.
-    const bool is_fp4 = dtype_ == DType::e2m1;
-    const Placement placement = is_fp4 ? random_rows(dice, DType::e4m3, tokens_, (inputs_ + 1) / 2)
-                                       : random_strides(dice, dtype_, tokens_, inputs_);
-    const Matrix x = memory.place(placement.shape, placement.offset);
-    detail::backend_of(x.device).jobs().run(detail::FillRandom{x, 2, seed_}, nullptr);
-    return is_fp4 ? Matrix(x.data, dtype_, {tokens_, inputs_}, x.device).with_row_stride(2 * x.row_stride)
-                  : x;
-  }
-
- private:
-  std::int64_t tokens_;
-  std::int64_t inputs_;
-  DType dtype_;
-  std::uint64_t seed_;
-  ForwardOptions options_;
-  std::optional<InputScales> scales_;
-};
-
 /// Runs the problems of any number of seeds. Threads make layers side by side, but take turns to call them,
 /// so that a fault on a GPU is blamed on the right problem.
 class Campaign {
  public:
-  explicit Campaign(Device device) : device_(device), x_(device), y_(device), workspace_(device) {}
+  explicit Campaign(Device device) : device_(device), memory_(device) {}
 
   void run(std::uint64_t seed) {
     constexpr int most_reported_failures = 10;
@@ -114,7 +65,7 @@ class Campaign {
       require_that(layer.memory.guards_are_intact(), "bytes beside the packed buffer were written");
     } catch (const std::exception& error) {
       ++failures_;
-      ADD_FAILURE() << "GARFISH_TEST_SEED=" << seed << ": " << testing::describe(spec) << "\n"
+      ADD_FAILURE() << "GARFISH_TEST_SEED=" << seed << ": " << spec.description() << "\n"
                     << call << "\n"
                     << error.what();
     }
@@ -133,50 +84,25 @@ class Campaign {
     if (!holds) throw std::runtime_error(otherwise);
   }
 
-  /// `call` says at all times what is running.
-  void run_input(Dice& dice, const RandomLayer& layer, std::string& call) {
+  /// `description` says at all times what is running.
+  void run_input(Dice& dice, const RandomLayer& layer, std::string& description) {
     const LayerSpec& spec = layer.linear.spec();
-    call = "in the reference";
-    const RandomInput input(dice, spec, device_);
-    const ForwardOptions& options = input.options();
-    const detail::OutputCheck check(layer.weights, input.place(dice, x_),
-                                    {options.input_scales, options.swizzled_scales}, spec.activation_dtype,
-                                    options.alpha, every_output);
+    description = "in the reference";
+    RandomCall call(dice, layer.weights, spec, memory_);
     for (int problem = 0; problem < problems_per_input; ++problem) {
-      const Linear linear =
-          dice.one_in(8) ? layer.linear
-                         : layer.linear.with_tactic(layer.tactics[dice.below(std::ssize(layer.tactics))]);
-      const ConstMatrix x = input.place(dice, x_);
-      const Placement rows = random_rows(dice, spec.activation_dtype, x.rows, spec.outputs);
-      const Matrix y = y_.place(rows.shape, rows.offset);
-      const std::string tactic = linear.tactic(x.rows).name();
-      call = concat(tactic, layer.options.dependent_launch ? "" : ", plain", "; x is ", describe(x),
-                    "; y is ", describe(y), "; alpha is ", std::to_string(options.alpha));
-      linear.forward(x, y, workspace_.place(linear.workspace_size(x.rows), dice.below(256)), nullptr,
-                     options);
-      judge(check(y));
+      const Tactic tactic = dice.one_in(8) ? layer.linear.tactic(call.tokens())
+                                           : layer.tactics[dice.below(std::ssize(layer.tactics))];
+      worst_error_ = std::max(worst_error_, call.run(dice, layer.linear.with_tactic(tactic), description));
       ++problems_;
-      tactics_.insert(tactic);
-      scheme_tactics_.emplace(spec.scheme.name(), tactic);
+      tactics_.insert(tactic.name());
+      scheme_tactics_.emplace(spec.scheme.name(), tactic.name());
     }
-  }
-
-  void judge(Verification verdict) {
-    // The test of noise is about a mean, which chance can take past its limit if there are very few outputs.
-    constexpr std::int64_t fewest_outputs_for_a_mean = 32;
-    if (verdict.total < fewest_outputs_for_a_mean) verdict.passed = verdict.worst_error <= 1;
-    require_that(verdict.passed, passed(verdict).message());
-    require_that(y_.guards_are_intact(), "bytes beside y were written");
-    require_that(workspace_.guards_are_intact(), "bytes beside the workspace were written");
-    worst_error_ = std::max(worst_error_, verdict.worst_error);
   }
 
   Device device_;
   std::atomic<int> failures_ = 0;
   std::mutex turn_;  ///< Guards all that follows.
-  GuardedMemory x_;
-  GuardedMemory y_;
-  GuardedMemory workspace_;
+  CallMemory memory_;
   std::int64_t problems_ = 0;
   std::set<std::string> tactics_;
   std::set<std::pair<std::string, std::string>> scheme_tactics_;

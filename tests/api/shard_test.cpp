@@ -42,7 +42,7 @@ std::vector<double> exact_outputs(const Weights& weights, ConstMatrix x) {
   std::vector<detail::Expectation> expected(x.rows * view.outputs());
   const detail::OutputSample all{std::ssize(expected), 1};
   detail::backend_of(x.device).jobs().run(
-      detail::ExpectOutputs{view, x, rounded, dtype, 1, all, expected.data()}, nullptr);
+      detail::ExpectOutputs{view, x, rounded, dtype, dtype, 1, {}, all, expected.data()}, nullptr);
   std::vector<double> outputs(expected.size());
   std::ranges::transform(expected, outputs.begin(), &detail::Expectation::value);
   return outputs;
@@ -159,7 +159,7 @@ TEST_P(Shards, AlongOutputsLieSideBySideAndFuseToTheWhole) {
   for (int seed = 0; seed < case_count(); ++seed) {
     std::mt19937 random(seed);
     const LayerSpec spec = random_spec(random);
-    SCOPED_TRACE(describe(spec) + ", seed " + std::to_string(seed));
+    SCOPED_TRACE(spec.description() + ", seed " + std::to_string(seed));
     const Weights whole = sample_weights(spec, device());
     const std::vector<Weights> parts = slices(whole, Axis::outputs, random_cuts(spec.outputs, random));
     expect_side_by_side(parts, whole);
@@ -171,7 +171,7 @@ TEST_P(Shards, AlongInputsAddUpAlsoWhenCutAgain) {
   for (int seed = 0; seed < case_count(); ++seed) {
     std::mt19937 random(seed);
     const LayerSpec spec = random_spec(random);
-    SCOPED_TRACE(describe(spec) + ", seed " + std::to_string(seed));
+    SCOPED_TRACE(spec.description() + ", seed " + std::to_string(seed));
     const Weights whole = sample_weights(spec, device());
     std::vector<Weights> parts = slices(whole, Axis::inputs, random_cuts(spec.inputs, random));
     const Weights last = parts.back();

@@ -45,9 +45,9 @@ TEST_F(Threads, ShareALayerFromItsFirstCall) {
     const Linear layer(weights, spec.activation_dtype, Device::cpu());
     on_each_thread([&](int thread) {
       const std::int64_t tokens = 1 + 11 * thread;
-      EXPECT_TRUE(passed(verify(layer, weights, tokens))) << describe(spec);
+      EXPECT_TRUE(passed(verify(layer, weights, tokens))) << spec.description();
       for (const Tactic& tactic : layer.tactics(tokens))
-        EXPECT_TRUE(passed(verify(layer.with_tactic(tactic), layer.weights(), tokens))) << describe(spec);
+        EXPECT_TRUE(passed(verify(layer.with_tactic(tactic), layer.weights(), tokens))) << spec.description();
     });
   }
 }

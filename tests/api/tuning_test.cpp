@@ -130,7 +130,7 @@ TEST(TuningKeys, DifferWhereverTheChoiceCan) {
   for (const LayerSpec& spec : specs) {
     for (const LinearOptions& options :
          {LinearOptions{}, {.dependent_launch = false}, {.portable = true}, {.batch_invariant = true}})
-      EXPECT_TRUE(problems.insert(detail::describe_problem(spec, options)).second) << describe(spec);
+      EXPECT_TRUE(problems.insert(detail::describe_problem(spec, options)).second) << spec.description();
   }
   for (const LayerSpec& spec : {dense_schemes(64, 128).front(), LayerSpec{Scheme::parse("fp8"), 64, 128}})
     EXPECT_NE(detail::describe_problem(spec, {.cublas_workspace_size = 0}),

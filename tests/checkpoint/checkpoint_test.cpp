@@ -85,6 +85,26 @@ TEST_F(QuantizedModels, KeepSkippedLayersAsDenseOnes) {
   EXPECT_EQ(report.bytes_after, std::ssize(bytes) - 8 - detail::load<std::int64_t>(bytes.data()));
 }
 
+TEST_F(QuantizedModels, OpenWhileStillDenseAndGiveTheirConfig) {
+  write("model/config.json",
+        R"({"hidden_size": 64, "act": "silu", "tied": false, "window": null, "rope": {"factor": 8.5}})");
+  const Checkpoint checkpoint = Checkpoint::open(path("model"));
+  EXPECT_THAT(checkpoint.layers(), ElementsAre());
+  EXPECT_EQ(checkpoint.weights(down).scheme, Scheme::parse("bf16"));
+
+  const ModelConfig config = checkpoint.config();
+  EXPECT_EQ(config.integer("hidden_size"), 64);
+  EXPECT_EQ(config.number("hidden_size"), 64);
+  EXPECT_EQ(config.number("rope.factor"), 8.5);
+  EXPECT_EQ(config.string("act"), "silu");
+  EXPECT_FALSE(config.boolean("tied"));
+  EXPECT_TRUE(config.contains("tied"));
+  for (const char* absent : {"window", "window.size", "heads", "rope.type"})
+    EXPECT_FALSE(config.contains(absent));
+  EXPECT_THAT([&] { (void)config.integer("rope.factor"); }, refuses(ErrorCode::invalid_file, "rope.factor"));
+  EXPECT_THAT([&] { (void)config.integer("heads"); }, refuses(ErrorCode::invalid_file, "config.json"));
+}
+
 TEST_F(QuantizedModels, CanBeAbandonedFromTheProgressCallback) {
   std::vector<std::size_t> steps;
   options.progress = [&](std::string_view /*layer*/, std::size_t done, std::size_t total) {

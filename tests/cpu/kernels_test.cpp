@@ -74,7 +74,7 @@ TEST(CpuKernels, GiveARowTheSameBitsWhereverItIsInABatch) {
 TEST(CpuKernels, NeedNoMoreWorkspaceForAnyBatchThanForOneSlab) {
   const Linear layer(quantize(DenseSample(DType::f16, 1, 256).matrix(), {}, QuantizeMethod::absmax),
                      DType::f16, Device::cpu());
-  EXPECT_LE(layer.workspace_size(1 << 30), 96 * 256 * sizeof(float) + 255);
+  EXPECT_LE(layer.workspace_size(1 << 30), 96 * 256 * (sizeof(float) + 2) + 255);
 }
 
 }  // namespace

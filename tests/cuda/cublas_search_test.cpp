@@ -7,6 +7,7 @@
 #include "cuda/cublas/settings.hpp"
 #include "devices/backends.hpp"
 #include "diagnostics/output_check.hpp"
+#include "layer/pipeline.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 
@@ -57,27 +58,31 @@ class GpuSearch : public GpuTest {
     const Weights weights = sample_weights(spec, gpu);
     const Buffer packed(spec.packed_size(), gpu);
     pack(weights, spec.activation_dtype, packed.bytes(), gpu);
+    const detail::PackedLayout layout(spec);
+    const detail::Jobs& jobs = detail::backend_of(gpu).jobs();
+    jobs.prepare_row_passes(spec.activation_dtype);
     const Tensor one(DType::f32, 1, 1, constant(1), gpu);
     const std::vector<std::string> names = search(spec, token_counts.front(), options);
-    ASSERT_FALSE(names.empty()) << describe(spec);
+    ASSERT_FALSE(names.empty()) << spec.description();
     for (const std::int64_t tokens : token_counts) {
       const detail::Trial trial(weights, spec.activation_dtype, gpu, tokens);
       Buffer workspace;
       for (const std::string& name : names) {
         const auto executor = restore(spec, token_counts.front(), name, options);
         ASSERT_NE(executor, nullptr) << name;
-        if (workspace.size() == 0) workspace = poisoned_buffer(executor->workspace_size(tokens), gpu);
+        const detail::Pipeline pipeline(layout, jobs, *executor);
+        if (workspace.size() == 0) workspace = poisoned_buffer(pipeline.workspace_size(tokens), gpu);
         trial.poison();
-        executor->run({.packed = packed.data(),
-                       .x = trial.x(),
-                       .y = trial.y(),
-                       .alpha = 1,
-                       .device_alpha = tokens == 3 ? static_cast<const float*>(one.view().data) : nullptr,
-                       .workspace = workspace.data(),
-                       .stream = nullptr,
-                       .dependent_launch = true,
-                       .settled = true});
-        EXPECT_TRUE(passed(trial.judge())) << describe(spec) << ", " << tokens << " rows, " << name;
+        pipeline.run(
+            {.packed = packed.data(),
+             .settled = true,
+             .x = trial.x(),
+             .y = trial.y(),
+             .options = {.device_alpha = tokens == 3 ? static_cast<const float*>(one.view().data) : nullptr},
+             .workspace = workspace.data(),
+             .dependent_launch = true,
+             .stream = nullptr});
+        EXPECT_TRUE(passed(trial.judge())) << spec.description() << ", " << tokens << " rows, " << name;
       }
     }
   }
@@ -168,7 +173,7 @@ TEST_F(GpuSearch, TheChoicesMadeWithALayerServeEveryCall) {
     const Weights weights = random_weights(spec);
     const Linear layer(weights, spec.activation_dtype, gpu, {.portable = true});
     for (const std::int64_t tokens : {1, 3, 17, 129, 1025, 70'001})
-      EXPECT_TRUE(passed(verify(layer, weights, tokens))) << describe(spec) << ", " << tokens << " rows";
+      EXPECT_TRUE(passed(verify(layer, weights, tokens))) << spec.description() << ", " << tokens << " rows";
   }
 }
 

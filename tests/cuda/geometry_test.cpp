@@ -10,18 +10,17 @@ namespace garfish::testing {
 namespace {
 
 using detail::PackedLayout;
-using detail::gpu::Family;
 using detail::gpu::KernelTactic;
 using detail::gpu::LoadedKernel;
 using detail::gpu::Schedule;
 
 KernelTactic batch_tactic(int tokens, int warpgroups, int multiprocessors, bool paired = false) {
-  LoadedKernel kernel{{.function = nullptr,
-                       .family = Family::batch,
-                       .activation_dtype = DType::bf16,
-                       .tokens = tokens,
-                       .consumer_warps = 4 * warpgroups,
-                       .warp_tiles = 1}};
+  LoadedKernel kernel{};
+  kernel.tokens = tokens;
+  kernel.consumer_warps = 4 * warpgroups;
+  kernel.team_warps = 4;
+  kernel.warp_tiles = 1;
+  kernel.has_fixed_tile = kernel.is_persistent = true;
   kernel.clusters_at_once = {0, multiprocessors, multiprocessors / 2};
   return {.kernel = kernel, .warp_columns = 4 * warpgroups, .shared_budget = 200 << 10, .paired = paired};
 }

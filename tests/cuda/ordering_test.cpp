@@ -35,9 +35,9 @@ void expect_equal_replays(const Linear& layer, const Tensor& x, const detail::Ou
   }
   synchronize(gpu, stream.get());
   EXPECT_TRUE(passed(check(row_block(outputs, 0, tokens))))
-      << describe(layer.spec()) << ", " << layer.tactic(tokens).name();
+      << layer.spec().description() << ", " << layer.tactic(tokens).name();
   EXPECT_TRUE(repeats(outputs.buffer(), replays))
-      << describe(layer.spec()) << ", " << layer.tactic(tokens).name();
+      << layer.spec().description() << ", " << layer.tactic(tokens).name();
 }
 
 TEST_F(GpuOrdering, AThousandCallsBesideABusyStreamGiveTheSameBits) {

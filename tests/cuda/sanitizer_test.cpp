@@ -58,15 +58,16 @@ void expect_right(const std::vector<Linear>& layers, const Weights& weights, con
     host_scales.emplace(spec, tokens, false, Device::cpu());
     scales.emplace(spec, tokens, false, gpu);
   }
-  const detail::OutputCheck check(weights, host_x.view(), {host_scales ? host_scales->view() : ConstMatrix()},
-                                  spec.activation_dtype, 1, every_output);
+  const detail::OutputCheck check(weights, host_x.view(),
+                                  {.input_scales = host_scales ? host_scales->view() : ConstMatrix()},
+                                  spec.activation_dtype, spec.activation_dtype, every_output);
   for (const Linear& layer : layers) {
-    const Tensor y(spec.activation_dtype, tokens, spec.outputs, gpu);
+    const Tensor y(spec.activation_dtype, tokens, spec.y_columns(), gpu);
     const Buffer workspace = poisoned_buffer(layer.workspace_size(tokens), gpu);
     layer.forward(x.view(), y.view(), workspace.bytes(), nullptr,
                   {.input_scales = scales ? scales->view() : ConstMatrix()});
     EXPECT_TRUE(passed(check(copy_on(Device::cpu(), y.view()).view())))
-        << describe(spec) << ", " << tokens << " rows, " << layer.tactic(tokens).name();
+        << spec.description() << ", " << tokens << " rows, " << layer.tactic(tokens).name();
   }
 }
 
@@ -81,7 +82,7 @@ void expect_each_kind_right(const LayerSpec& spec, std::int64_t tokens, const Li
 }
 
 /// One layer for each reader of tiles.
-std::vector<LayerSpec> wide_formats() {
+std::vector<LayerSpec> formats_for_16_bits() {
   return {{{WeightType::int4, 32, ZeroKind::point}, 23, 392, DType::f16},
           {{WeightType::int4, 64, ZeroKind::point}, 23, 392},
           {{WeightType::int8, 64, ZeroKind::offset}, 23, 392},
@@ -100,7 +101,7 @@ TEST_F(GpuSanitizer, FourBitProducts) {
 }
 
 TEST_F(GpuSanitizer, ProductsOfOtherFormats) {
-  for (const LayerSpec& spec : wide_formats()) expect_each_kind_right(spec, 7);
+  for (const LayerSpec& spec : formats_for_16_bits()) expect_each_kind_right(spec, 7);
 }
 
 TEST_F(GpuSanitizer, ProductsOfFp8Activations) {
@@ -132,7 +133,7 @@ TEST_F(GpuSanitizer, ProductsOfManyTokens) {
 
 TEST_F(GpuSanitizer, PortableProductsAndExpansion) {
   expect_each_kind_right(deep_layer, 13, {.portable = true});
-  for (const LayerSpec& spec : wide_formats()) expect_each_kind_right(spec, 7, {.portable = true});
+  for (const LayerSpec& spec : formats_for_16_bits()) expect_each_kind_right(spec, 7, {.portable = true});
 }
 
 TEST_F(GpuSanitizer, DenseProductsAndCopiesOfRows) {
@@ -141,8 +142,8 @@ TEST_F(GpuSanitizer, DenseProductsAndCopiesOfRows) {
 }
 
 /// With 35 tokens, a row that is gathered goes through shared memory.
-TEST_F(GpuSanitizer, InputStages) {
-  const auto expect_stage_right = [](const LayerSpec& spec, const Tensor& x) {
+TEST_F(GpuSanitizer, RowPassesBeforeAProduct) {
+  const auto expect_pass_right = [](const LayerSpec& spec, const Tensor& x) {
     const Weights weights = random_weights(spec);
     expect_right({Linear(weights, spec.activation_dtype, gpu)}, weights, x);
   };
@@ -150,15 +151,69 @@ TEST_F(GpuSanitizer, InputStages) {
   const LayerSpec nvfp4{Scheme::parse("nvfp4"), 7, 136, DType::f16, DType::e4m3};
   const LayerSpec ordered{.scheme = w4a8.scheme, .outputs = 7, .inputs = 136, .order_length = 150};
   for (const LayerSpec& spec : {LayerSpec{{}, 7, 141}, w4a8, nvfp4, ordered})
-    expect_stage_right(spec, random_input(spec, spec == ordered ? 35 : 3));
+    expect_pass_right(spec, random_input(spec, spec == ordered ? 35 : 3));
   // Those that Hopper's lean kernels take.
   const LayerSpec reordered{.scheme = {}, .outputs = 7, .inputs = 136, .order_length = 150};
-  for (const std::int64_t tokens : {3, 140}) expect_stage_right(reordered, random_input(reordered, tokens));
+  for (const std::int64_t tokens : {3, 140}) expect_pass_right(reordered, random_input(reordered, tokens));
   const LayerSpec whole_pieces{w4a8.scheme, 7, 144};
-  expect_stage_right(whole_pieces, random_input(whole_pieces, 3));
+  expect_pass_right(whole_pieces, random_input(whole_pieces, 3));
   const ValueAt level = [](auto row, auto column) { return 3 * detail::random_normal(row, column); };
-  expect_stage_right(w4a8, {DType::e4m3, 5, w4a8.inputs, level});
-  expect_stage_right(nvfp4, {DType::e2m1, 5, nvfp4.inputs, level});
+  expect_pass_right(w4a8, {DType::e4m3, 5, w4a8.inputs, level});
+  expect_pass_right(nvfp4, {DType::e2m1, 5, nvfp4.inputs, level});
+}
+
+/// Dense layers also finish in a row pass, and portable ones after their expansion.
+TEST_F(GpuSanitizer, GatesResidualsAndOutputsInF32) {
+  for (const LayerSpec& plain : {LayerSpec{{}, 46, 392}, LayerSpec{Scheme::parse("bf16"), 46, 392},
+                                 LayerSpec{Scheme::parse("fp8"), 46, 392}}) {
+    LayerSpec spec = plain;
+    spec.gate = Gate{.limit = 7};
+    for (const bool portable : {false, true}) expect_each_kind_right(spec, 7, {.portable = portable});
+  }
+  const Weights weights = random_weights({{}, 22, 136});
+  const Linear layer(weights, DType::bf16, gpu);
+  for (const auto& [dtype, tokens] : {std::pair{DType::bf16, 130}, {DType::f32, 7}}) {
+    const Tensor x = random_input(layer.spec(), tokens);
+    const Tensor residual = Tensor::random(dtype, tokens, 22, Device::cpu(), 2);
+    const detail::OutputCheck check(weights, x.view(),
+                                    {.activation = Activation::gelu, .residual = residual.view()},
+                                    DType::bf16, dtype, every_output);
+    std::vector<Linear> layers = one_of_each_kind(layer, tokens);
+    for (const Tactic& tactic : layer.tactics(tokens)) {
+      if (tactic.name() == "batch 128x256, warps 8x1, split 1") layers.push_back(layer.with_tactic(tactic));
+    }
+    for (const Linear& held : layers) {
+      const Tensor y = copy_on(gpu, residual.view());
+      run(held, copy_on(gpu, x.view()).view(), y.view(),
+          {.activation = Activation::gelu, .residual = y.view()});
+      EXPECT_TRUE(passed(check(copy_on(Device::cpu(), y.view()).view()))) << held.tactic(tokens).name();
+    }
+  }
+}
+
+/// On Hopper, rows of 1544 take a cluster with one run a thread, and those of 8200 one with two. Rows of 141,
+/// and those with an order, take the general kernel.
+TEST_F(GpuSanitizer, Norms) {
+  for (const auto& [spec, tokens] :
+       {std::pair{LayerSpec{{}, 7, 1544}, 3},
+        {LayerSpec{Scheme::parse("w4a8"), 7, 1544}, 3},
+        {LayerSpec{{}, 7, 8200}, 2},
+        {LayerSpec{Scheme::parse("w4a8"), 7, 136}, 140},
+        {LayerSpec{{}, 7, 141}, 3},
+        {LayerSpec{.scheme = Scheme::parse("w4a8"), .outputs = 7, .inputs = 141, .order_length = 150}, 3}}) {
+    const Weights weights = random_weights(spec);
+    const Tensor x = copy_on(gpu, random_input(spec, tokens).view());
+    const Tensor sum = Tensor::random(DType::bf16, tokens, spec.inputs, gpu, 2);
+    const Tensor weight = Tensor::random(DType::bf16, 1, spec.inputs, gpu, 3);
+    const Tensor y(DType::bf16, tokens, spec.outputs, gpu);
+    const RmsNorm norm{weight.view()};
+    run(Linear(weights, DType::bf16, gpu), x.view(), y.view(),
+        {.norm = norm, .input_residual = sum.view(), .input_sum = sum.view()});
+    rms_norm(sum.view(), norm, x.view());
+    EXPECT_TRUE(is_norm_of(x.view(), sum.view(), norm));
+    const detail::OutputCheck check(weights, copy_on(Device::cpu(), x.view()).view(), 1, every_output);
+    EXPECT_TRUE(passed(check(copy_on(Device::cpu(), y.view()).view()))) << spec.description();
+  }
 }
 
 TEST_F(GpuSanitizer, UnpackingDequantizingAndTheReference) {
@@ -278,14 +333,17 @@ TEST_F(GpuSanitizer, SumsOverRanks) {
   const detail::Executor& product = *executors.front();
   const Tensor x = Tensor::random(DType::bf16, 5, spec.inputs, gpu);
   const Tensor part(DType::bf16, 5, spec.outputs, gpu);
-  detail::Call call{.packed = packed.data(),
-                    .x = x.view(),
-                    .y = part.view(),
-                    .alpha = 1,
-                    .workspace = nullptr,
-                    .stream = nullptr,
-                    .dependent_launch = false,
-                    .settled = true};
+  detail::Product call{.packed = packed.data(),
+                       .settled = true,
+                       .x = {x.view()},
+                       .alpha = 1,
+                       .device_alpha = nullptr,
+                       .finish = {},
+                       .y = part.view(),
+                       .exchange = nullptr,
+                       .scratch = nullptr,
+                       .dependent = false,
+                       .stream = nullptr};
   product.run(call);
   std::vector<float> sums = values_of(part.view());
   for (float& sum : sums) sum *= 2;

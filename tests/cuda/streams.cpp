@@ -16,6 +16,7 @@ Graph::Graph(const std::function<void(Stream)>& enqueue) {
   cudaGraph_t captured = nullptr;
   check(cudaStreamEndCapture(stream.get(), &captured), "finish capturing");
   const detail::gpu::Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
+  check(cudaGraphGetNodes(captured, nullptr, &nodes_), "count a graph's nodes");
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, captured), "instantiate a graph");
   executable_.reset(executable);

@@ -16,8 +16,10 @@ class Graph {
  public:
   explicit Graph(const std::function<void(Stream)>& enqueue);
   void launch(Stream stream) const;
+  [[nodiscard]] std::size_t nodes() const { return nodes_; }
 
  private:
+  std::size_t nodes_ = 0;
   detail::gpu::Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
 };
 

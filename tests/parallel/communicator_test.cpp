@@ -33,7 +33,7 @@ void expect_sum(const Rank& rank, const Communicator& communicator, const ShardC
   rank.together([&](Stream stream) { call.enqueue(communicator, y, stream); });
   communicator.check();
   EXPECT_TRUE(are_identical(values_of(y), call.expected))
-      << describe(spec) << ", " << tokens << " rows, " << call.layer.tactic(tokens).name() << ", rank "
+      << spec.description() << ", " << tokens << " rows, " << call.layer.tactic(tokens).name() << ", rank "
       << rank.index() << " of " << communicator.ranks();
   EXPECT_TRUE(is_all_nan(room.columns(0, margin)) && is_all_nan(room.columns(margin + spec.outputs, margin)));
 }
@@ -57,6 +57,62 @@ void expect_sums_of(Device device, int ranks, const std::vector<LayerSpec>& spec
 
 TEST_P(Ranks, EachTypeOfOperandSumsToTheVeryBits) {
   for (const int ranks : counts()) expect_sums_of(device(), ranks, operand_types(144, 1024), {1, 70});
+}
+
+/// Checks the sum with a residual in y, or apart, and with or without the next norm.
+void expect_block_end(const Rank& rank, const Communicator& communicator, ShardCall& call, bool in_y,
+                      bool has_norm) {
+  const Matrix& shape = call.trial.y();
+  const Tensor residual = Tensor::random(shape.dtype, shape.rows, shape.columns, rank.device(), 7);
+  const Tensor weight = Tensor::random(shape.dtype, 1, shape.columns, rank.device(), 8);
+  const Tensor normed(shape.dtype, shape.rows, shape.columns, rank.device());
+  const Tensor y = in_y ? residual : Tensor(shape.dtype, shape.rows, shape.columns, rank.device());
+  const Tensor sums(shape.dtype, shape.rows, shape.columns,
+                    [&](auto row, auto column) { return call.expected[row * shape.columns + column]; });
+  const std::vector<float> expected = sums_of(sums.view(), residual.view());
+  call.options.residual = residual.view();
+  call.options.next_norm = has_norm ? RmsNorm{weight.view()} : RmsNorm();
+  call.options.normed = has_norm ? normed.view() : Matrix();
+  rank.together([&](Stream stream) { call.enqueue(communicator, y.view(), stream); });
+  EXPECT_TRUE(are_identical(values_of(y.view()), expected))
+      << call.layer.spec().description() << ", " << shape.rows;
+  EXPECT_TRUE(!has_norm || is_norm_of(normed.view(), y.view(), call.options.next_norm));
+}
+
+TEST_P(Ranks, AResidualIsAddedOnceBeforeTheNextNorm) {
+  for (const LayerSpec& spec :
+       {LayerSpec{{}, 1040, 256}, LayerSpec{Scheme::parse("f16"), 75, 256, DType::f16}}) {
+    const Weights whole = random_weights(spec);
+    for (const int ranks : {1, 2}) {
+      on_ranks(device(), ranks, [&](const Rank& rank) {
+        const Communicator communicator = rank.connect(70, spec.outputs);
+        const Weights part = own_shard(whole, rank);
+        // A portable dense layer cannot push its part, and so writes it first.
+        const Linear layer(part, spec.activation_dtype, rank.device(), {.portable = spec.scheme.is_dense()});
+        for (const std::int64_t tokens : {1, 70}) {
+          ShardCall call(rank, part, layer, tokens);
+          for (const auto& [in_y, has_norm] : {std::pair{true, true}, {true, false}, {false, true}})
+            expect_block_end(rank, communicator, call, in_y, has_norm);
+        }
+      });
+    }
+  }
+}
+
+TEST(Communicator, RefusesWhatAPartOfASumCannotApply) {
+  const Communicator communicator(Group::of_threads(1).front(), Device::cpu(), 4, 16);
+  const Linear plain(random_weights({{}, 16, 16}), DType::bf16, Device::cpu());
+  const Linear gated(random_weights({.scheme = {}, .outputs = 32, .inputs = 16, .gate = Gate{}}), DType::bf16,
+                     Device::cpu());
+  const Tensor x(DType::bf16, 1, 16, constant(1));
+  const Tensor y(DType::bf16, 1, 16);
+  const auto refuses = [&](const Linear& layer, const ForwardOptions& options, const char* words) {
+    EXPECT_THAT([&] { communicator.forward(layer, x.view(), y.view(), {}, nullptr, options); },
+                ::testing::ThrowsMessage<Error>(::testing::HasSubstr(words)));
+  };
+  refuses(gated, {}, "cannot have a gate or an activation");
+  refuses(plain, {.activation = Activation::relu}, "cannot have a gate or an activation");
+  refuses(plain, {.norm = {x.view()}}, "cannot have a norm");
 }
 
 TEST_P(Ranks, LongEverySchemeSumsToTheVeryBits) {

@@ -64,7 +64,7 @@ ShardCall::ShardCall(const Rank& rank, const Weights& shard, Linear shard_layer,
       alpha(DType::f32, 1, 1, constant(1 / static_cast<float>(2 + rank.index())), rank.device()),
       options{.input_scales = trial.input_scales()} {
   layer.forward(trial.x(), trial.y(), workspace.bytes(), nullptr, options);
-  EXPECT_TRUE(passed(trial.judge())) << describe(layer.spec()) << ", " << tokens << " rows";
+  EXPECT_TRUE(passed(trial.judge())) << layer.spec().description() << ", " << tokens << " rows";
   // Every rank has an alpha of its own, and every other one gives it by pointer.
   if (rank.index() % 2 == 0) {
     options.alpha = values_of(alpha.view()).front();

@@ -7,7 +7,6 @@
 #include <cstring>
 #include <numeric>
 #include <random>
-#include <sstream>
 
 #include "core/random.hpp"
 #include "devices/backends.hpp"
@@ -91,6 +90,7 @@ Weights random_weights(const LayerSpec& spec, std::uint64_t seed) {
   if (spec.order_length > 0) set_part(weights, &Weights::input_order, random_order(spec, seed + 700));
   // A few Gaussian activations saturate with this.
   if (detail::uses_input_scale(spec.scheme.input_rounding)) weights.input_scale = 0.007F;
+  weights.gate = spec.gate;
   return weights;
 }
 
@@ -157,16 +157,6 @@ std::vector<LayerSpec> dense_schemes(std::int64_t outputs, std::int64_t inputs) 
   return specs;
 }
 
-std::string describe(const LayerSpec& spec) {
-  std::ostringstream text;
-  text << spec.scheme.name() << " " << spec.outputs << "x" << spec.inputs << ", group "
-       << spec.scheme.group_size << ", zero kind " << static_cast<int>(spec.scheme.zero_kind) << ", "
-       << name(spec.activation_dtype) << " with " << name(spec.scale_dtype) << " scales, rounding "
-       << static_cast<int>(spec.scheme.input_rounding) << ", order " << spec.order_length
-       << (spec.has_pre_scale ? ", pre-scale" : "");
-  return text.str();
-}
-
 std::vector<Linear> all_tactics(const Weights& weights, DType activation_dtype, Device device) {
   std::vector<Linear> layers;
   for (const bool portable : {false, true}) {
@@ -187,7 +177,7 @@ void run(const Linear& layer, const ConstMatrix& x, const Matrix& y, const Forwa
 }
 
 std::vector<float> outputs_of(const Linear& layer, const ConstMatrix& x, float alpha) {
-  const Tensor y(layer.spec().activation_dtype, x.rows, layer.spec().outputs, layer.device());
+  const Tensor y(layer.spec().activation_dtype, x.rows, layer.spec().y_columns(), layer.device());
   run(layer, x, y.view(), {.alpha = alpha});
   return values_of(y.view());
 }
@@ -198,10 +188,39 @@ std::vector<float> outputs_of(const Linear& layer, const ConstMatrix& x, float a
          << verification.relative_error;
 }
 
+::testing::AssertionResult is_norm_of(const ConstMatrix& normed, const ConstMatrix& rows,
+                                      const RmsNorm& norm) {
+  const std::vector<float> actual = values_of(normed);
+  const std::vector<float> values = values_of(rows);
+  const std::vector<float> weights = values_of(norm.weight);
+  const double unit = detail::unit_roundoff(rows.dtype) + 0x1p-19;
+  const double smallest_normal = rows.dtype == DType::f16 ? 0x1p-14 : 0x1p-126;
+  for (std::size_t first = 0; first < values.size(); first += weights.size()) {
+    double squares = 0;
+    for (const double value : std::span(values).subspan(first, weights.size())) squares += value * value;
+    const double root = std::sqrt(squares / static_cast<double>(weights.size()) + norm.epsilon);
+    for (std::size_t column = 0; column < weights.size(); ++column) {
+      const double exact = values[first + column] / root * (double{weights[column]} + norm.weight_offset);
+      if (std::abs(actual[first + column] - exact) <= unit * (std::abs(exact) + smallest_normal)) continue;
+      return ::testing::AssertionFailure()
+             << "normed element " << first + column << " is " << actual[first + column] << ", not " << exact;
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+std::vector<float> sums_of(const ConstMatrix& one, const ConstMatrix& other) {
+  std::vector<float> sums = values_of(one);
+  std::ranges::transform(sums, values_of(other), sums.begin(), [&](float first, float second) {
+    return detail::round_to(one.dtype, first + second);
+  });
+  return sums;
+}
+
 void expect_every_output(const Weights& weights, const Tensor& x, float expected, float alpha) {
   for (const Linear& layer : all_tactics(weights, x.view().dtype, x.view().device)) {
     ASSERT_THAT(outputs_of(layer, x.view(), alpha), ::testing::Each(expected))
-        << describe(layer.spec()) << ", " << layer.tactic(1).name();
+        << layer.spec().description() << ", " << layer.tactic(1).name();
   }
 }
 
@@ -223,13 +242,13 @@ void expect_all_tactics_right(const Weights& weights, DType activation_dtype, De
   const std::vector<Linear> layers = all_tactics(local, activation_dtype, device);
   for (const std::int64_t tokens : token_counts) {
     const Tensor x = Tensor::random(activation_dtype, tokens, weights.inputs(), device);
-    const Tensor y(activation_dtype, tokens, weights.outputs(), device);
+    const Tensor y(activation_dtype, tokens, layers.front().spec().y_columns(), device);
     const detail::OutputCheck check(local, x.view(), alpha, every_output);
     for (const Linear& layer : layers) {
       poison(y.buffer());
       run(layer, x.view(), y.view(), {.alpha = alpha});
       ASSERT_TRUE(passed(check(y.view())))
-          << describe(layer.spec()) << ", " << tokens << " rows, " << layer.tactic(1).name();
+          << layer.spec().description() << ", " << tokens << " rows, " << layer.tactic(1).name();
     }
   }
 }

@@ -34,8 +34,6 @@ std::vector<LayerSpec> float_schemes(std::int64_t outputs, std::int64_t inputs);
 /// f32, tf32, f16 and bf16.
 std::vector<LayerSpec> dense_schemes(std::int64_t outputs, std::int64_t inputs);
 
-std::string describe(const LayerSpec& spec);
-
 /// The layer held to each of its tactics in turn, the portable ones included.
 std::vector<Linear> all_tactics(const Weights& weights, DType activation_dtype, Device device);
 
@@ -54,6 +52,13 @@ std::vector<float> outputs_of(const Linear& layer, const ConstMatrix& x, float a
 /// Checks every output of every tactic against the reference, for random inputs of each number of rows.
 void expect_all_tactics_right(const Weights& weights, DType activation_dtype, Device device,
                               const std::vector<std::int64_t>& token_counts, float alpha = 1);
+
+/// Whether `normed` is the norm of `rows`, within a rounding of the float64 result.
+::testing::AssertionResult is_norm_of(const ConstMatrix& normed, const ConstMatrix& rows,
+                                      const RmsNorm& norm);
+
+/// Each sum of two elements, rounded to their type.
+std::vector<float> sums_of(const ConstMatrix& one, const ConstMatrix& other);
 
 /// Checks that every tactic gives `expected` for every output.
 void expect_every_output(const Weights& weights, const Tensor& x, float expected, float alpha = 1);

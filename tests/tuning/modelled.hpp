@@ -24,11 +24,10 @@ class Modelled final : public Executor {
   [[nodiscard]] double estimated_us(std::int64_t tokens) const override {
     return fixed_us_ + token_us_ * static_cast<double>(tokens);
   }
-  [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override {
-    return token_bytes_ * tokens;
-  }
+  [[nodiscard]] ProductTraits traits() const override { return {}; }
+  [[nodiscard]] std::size_t scratch_size(std::int64_t tokens) const override { return token_bytes_ * tokens; }
   [[nodiscard]] std::string summation_order() const override { return order_; }
-  void run(const Call& /*call*/) const override { ADD_FAILURE() << "a model runs nothing"; }
+  void run(const Product& /*product*/) const override { ADD_FAILURE() << "a model runs nothing"; }
 
  private:
   std::string name_;
@@ -37,5 +36,10 @@ class Modelled final : public Executor {
   std::size_t token_bytes_;
   std::string order_;
 };
+
+/// A model's calls need no other workspace.
+inline std::size_t scratch_of(const Executor& executor, std::int64_t tokens) {
+  return executor.scratch_size(tokens);
+}
 
 }  // namespace garfish::detail

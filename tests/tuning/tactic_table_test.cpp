@@ -62,9 +62,9 @@ TEST(TacticTable, FindsByName) {
 
 TEST(TacticTable, WorkspaceCoversEverySmallerCall) {
   const TacticTable table = few_and_many();
-  EXPECT_EQ(table.workspace_size(3), 300U);
-  EXPECT_EQ(table.workspace_size(100), 1600U);
-  EXPECT_EQ(table.workspace_size(100000), 100000U);
+  EXPECT_EQ(table.workspace_size(3, scratch_of), 300U);
+  EXPECT_EQ(table.workspace_size(100, scratch_of), 1600U);
+  EXPECT_EQ(table.workspace_size(100000, scratch_of), 100000U);
 }
 
 TEST(TacticTable, EachPreferenceHoldsExactlyForItsRange) {
@@ -82,9 +82,9 @@ TEST(TacticTable, EachPreferenceHoldsExactlyForItsRange) {
     }
     std::size_t workspace = 0;
     for (int tokens = 1; tokens < 200; ++tokens) {
-      workspace = std::max(workspace, expected[tokens]->workspace_size(tokens));
+      workspace = std::max(workspace, expected[tokens]->scratch_size(tokens));
       ASSERT_EQ(&table.choice(tokens), expected[tokens]);
-      ASSERT_EQ(table.workspace_size(tokens), workspace);
+      ASSERT_EQ(table.workspace_size(tokens, scratch_of), workspace);
     }
   }
 }

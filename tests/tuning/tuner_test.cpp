@@ -43,7 +43,8 @@ class Tuner : public ::testing::Test {
     };
     const auto exists = [&](std::int64_t, const std::string& tactic) { return tactic != "gone"; };
     const Operation operation{
-        table, baseline, exists, [&] { ++preparations; }, search, stopwatch, [&] { return seconds; }};
+        table,     baseline, exists, [&] { ++preparations; }, search, stopwatch, [&] { return seconds; },
+        scratch_of};
     return tune_operation(operation, key, store, options);
   }
 

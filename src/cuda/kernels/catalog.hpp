@@ -7,22 +7,49 @@
 
 namespace garfish::detail::gpu {
 
-enum class Family { decode, batch, expand };
+enum class Instruction { mma, wgmma };
 
-/// One compiled kernel, as the host sees it.
-struct Kernel {
-  const void* function;
-  Family family;
+/// What a main loop is like. The kernel around it and the host both plan by these.
+struct LoopTraits {
+  Instruction instruction;
   DType activation_dtype;
-  InputKind input = InputKind::wide;
-  RecordKind records = fine_records;
-  int threads = 0;
-  int tokens = 0;
-  int consumer_warps = 0;
-  int warp_tiles = 0;  ///< The most channel tiles that a consumer warp can take.
-  int blocks_per_multiprocessor = 1;
-  /// What a kernel that moves registers between warps counts on being launched with.
-  int least_registers = 0;
+  InputForm input;
+  RecordKind records;
+  int tokens;
+  int consumer_warps;
+  int team_warps;  ///< Consumer warps that multiply together, and so share an input tile.
+  int warp_tiles;  ///< The most channel tiles that a consumer warp can take.
+  /// The most that its registers allow. A second block can be of the next kernel.
+  int blocks_per_multiprocessor;
+  /// It multiplies all of its tokens and channel tiles, however few of them a patch has.
+  bool has_fixed_tile;
+  /// Without split-K, a block takes patch after patch, and stores each straight from its accumulators.
+  bool is_persistent;
+  bool moves_registers;  ///< From the warpgroup of the loaders to those of the consumers.
+
+  /// Two warps load, and whole teams are launched.
+  [[nodiscard]] constexpr int threads() const {
+    return (consumer_warps + round_up(2, team_warps)) * warp_lanes;
+  }
+  [[nodiscard]] constexpr int octets() const { return tokens / octet_tokens; }
+
+  /// Of each thread. Registers are granted in eights.
+  [[nodiscard]] constexpr int launch_registers() const {
+    return 65536 / (threads() * blocks_per_multiprocessor) / 8 * 8;
+  }
+  [[nodiscard]] constexpr int consumer_registers() const {
+    constexpr int least_loader_registers = 32;
+    return (launch_registers() + (launch_registers() - least_loader_registers) / teams()) / 8 * 8;
+  }
+  [[nodiscard]] constexpr int loader_registers() const {
+    return launch_registers() - (consumer_registers() - launch_registers()) * teams();
+  }
+  [[nodiscard]] constexpr int teams() const { return consumer_warps / team_warps; }
+};
+
+/// One compiled instance of `product_kernel`, as the host sees it.
+struct Kernel : LoopTraits {
+  const void* function;
 };
 
 // Each is compiled once for each format, in a translation unit of its own.
@@ -33,5 +60,8 @@ std::vector<Kernel> portable_kernels();
 /// Only for `Int4` and `Fp8`.
 template <class Format>
 std::vector<Kernel> fp8_kernels();
+/// The instance of `expand_kernel`, or null for `Dense`.
+template <class Format>
+const void* expand_kernel_of(DType activation_dtype);
 
 }  // namespace garfish::detail::gpu

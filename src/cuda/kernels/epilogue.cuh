@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "cuda/kernels/finishing.cuh"
 #include "cuda/kernels/patch.cuh"
 #include "cuda/kernels/push.cuh"
 #include "cuda/kernels/shared_memory.cuh"
@@ -10,8 +11,6 @@
 #include "cuda/ptx/mma.cuh"
 
 namespace garfish::detail::gpu {
-
-inline constexpr int tile_channel_pairs = tile_channels / 2;
 
 /// Starts copying the `ChannelEpilogue`s of up to four tiles of a patch to shared memory. Read from global
 /// memory when the sums are ready, they would add a trip to DRAM to the end of the kernel.
@@ -34,7 +33,7 @@ class WarpTokenFactors {
   }
 
   template <int Tiles, int Octets>
-  __device__ __forceinline__ void apply(SumFragment (&sums)[Tiles][Octets]) {
+  __device__ __forceinline__ void apply(Accumulator (&accumulators)[Tiles][Octets]) {
     if (!factors_.exist()) return;
     if (!loads_early) load();
 #pragma unroll
@@ -43,12 +42,12 @@ class WarpTokenFactors {
       const int holder = octet * octet_tokens % warp_lanes + lane_index() % 4 * 2;
       const float2 pair{__shfl_sync(all_lanes, held, holder), __shfl_sync(all_lanes, held, holder + 1)};
 #pragma unroll
-      for (auto& tile_sums : sums) scale_tokens(tile_sums[octet], pair);
+      for (auto& of_tile : accumulators) scale_tokens(of_tile[octet], pair);
     }
   }
 
  private:
-  /// Short kernels cannot afford to wait for them at the end, and wide ones lack the registers to hold them.
+  /// With few tokens, waiting for them at the end would show. With many, there are no registers to hold them.
   static constexpr bool loads_early = Tokens <= warp_lanes;
 
   __device__ __forceinline__ void load() {
@@ -64,75 +63,72 @@ class WarpTokenFactors {
   float held_[ceil_div(Tokens, warp_lanes)] = {};
 };
 
-/// Finishes a lane's sums for one tile of a patch, and stores them.
+/// Turns a lane's accumulators for one tile of a patch into outputs, and stores them.
 template <class Element>
 class TileWriter {
  public:
   __device__ __forceinline__ TileWriter(const Destination& y, const SharedMemory& shared, const Patch& patch,
                                         int tile)
-      : y_(y), receivers_(y, shared, (patch.channel_tiles.begin + tile) * tile_channels) {
-    const int pair = tile * tile_channel_pairs + lane_index() / 4;
-    const float4 epilogues = shared.epilogue_pairs()[pair];
-    even_ = {epilogues.x, epilogues.y};
-    odd_ = {epilogues.z, epilogues.w};
-    const int channel = patch.channel_tiles.begin * tile_channels + pair * 2;
-    const int token = lane_index() % 4 * 2;
-    first_ = (patch.tokens.begin + token) * y.stride + channel;
-    even_tokens_ = channel < y.channels && receivers_.exist() ? patch.tokens.count - token : 0;
-    odd_tokens_ = channel + 1 < y.channels ? even_tokens_ : 0;
-  }
+      : y_(y),
+        receivers_(y, shared, (patch.channel_tiles.begin + tile) * tile_channels),
+        lane_(shared, patch, tile) {}
 
   /// Stores consecutive octets.
   template <int Octets>
-  __device__ __forceinline__ void store(int first_octet, const SumFragment (&sums)[Octets]) const {
-    if (y_.exchange.ranks != 0) {
-      Receivers receivers = receivers_;
-#pragma unroll 1
-      do {
-        for_each_token(receivers.data(), first_octet, sums,
-                       [this](int token, std::uint16_t* address, std::uint32_t pair) {
-                         post_if(token < even_tokens_, reinterpret_cast<std::uint32_t*>(address), pair);
-                       });
-      } while (Octets <= most_broadcast_tokens / octet_tokens && receivers.advance());
-    } else if (y_.takes_pairs) {
-      for_each_token(y_.data, first_octet, sums,
-                     [this](int token, std::uint16_t* address, std::uint32_t pair) {
-                       store_if(token < even_tokens_, reinterpret_cast<std::uint32_t*>(address), pair);
-                     });
+  __device__ __forceinline__ void store(int first_octet, const Accumulator (&accumulators)[Octets]) const {
+    const int token = first_octet * octet_tokens;
+    if (y_.exchange.ranks != 0 || y_.path == StorePath::pairs) {
+      store_pairs(token, accumulators);
+    } else if (y_.path == StorePath::sigmoid_gate) {
+      store_gated(token, accumulators);
     } else {
-      for_each_token(y_.data, first_octet, sums,
-                     [this](int token, std::uint16_t* address, std::uint32_t pair) {
-                       store_if(token < even_tokens_, address, static_cast<std::uint16_t>(pair));
-                       store_if(token < odd_tokens_, address + 1, static_cast<std::uint16_t>(pair >> 16));
-                     });
+      finish_and_store<Element>(y_, lane_, token, accumulators);
     }
   }
 
  private:
-  template <int Octets, class Store>
-  __device__ __forceinline__ void for_each_token(std::uint16_t* data, int first_octet,
-                                                 const SumFragment (&sums)[Octets],
-                                                 const Store& store) const {
-    int token = first_octet * octet_tokens;
-    std::uint16_t* address = data + first_ + token * y_.stride;
+  template <int Octets>
+  __device__ __forceinline__ void store_pairs(int token, const Accumulator (&accumulators)[Octets]) const {
+    std::uint32_t pairs[2 * Octets];
 #pragma unroll
-    for (const SumFragment& sum : sums) {
-      store(token, address, pair_from_floats<Element>(even_(sum.x, y_.alpha), odd_(sum.z, y_.alpha)));
-      store(token + 1, address + y_.stride,
-            pair_from_floats<Element>(even_(sum.y, y_.alpha), odd_(sum.w, y_.alpha)));
-      token += octet_tokens;
-      address += octet_tokens * y_.stride;
+    for (int octet = 0; octet < Octets; ++octet) {
+      const Accumulator outputs = lane_.outputs(accumulators[octet], y_.alpha);
+      pairs[2 * octet] = pair_from_floats<Element>(outputs.x, outputs.z);
+      pairs[2 * octet + 1] = pair_from_floats<Element>(outputs.y, outputs.w);
     }
+    const LaneColumn column = lane_.column(y_, 2 * lane_.pair, token);
+    if (y_.exchange.ranks == 0) {
+      add_residual_and_store<Element, std::uint16_t>(y_, column, pairs);
+    } else if (receivers_.exist()) {
+      Receivers receivers = receivers_;
+#pragma unroll 1
+      do {
+        column.for_each<2 * Octets>(receivers.data(), y_.stride,
+                                    [&](int index, bool exists, std::uint16_t* to) {
+                                      post_if(exists, reinterpret_cast<std::uint32_t*>(to), pairs[index]);
+                                    });
+      } while (Octets <= most_broadcast_tokens / octet_tokens && receivers.advance());
+    }
+  }
+
+  template <int Octets>
+  __device__ __forceinline__ void store_gated(int token, const Accumulator (&accumulators)[Octets]) const {
+    std::uint32_t two_tokens = 0;
+    lane_.column(y_, lane_.pair, token)
+        .for_each<2 * Octets>(
+            static_cast<std::uint16_t*>(y_.data), y_.stride, [&](int index, bool exists, std::uint16_t* to) {
+              if (index % 2 == 0) {
+                const Accumulator outputs = lane_.outputs(accumulators[index / 2], y_.alpha);
+                two_tokens = pair_from_floats<Element>(y_.finish.sigmoid_gate(outputs.x, outputs.z),
+                                                       y_.finish.sigmoid_gate(outputs.y, outputs.w));
+              }
+              store_if(exists, to, static_cast<std::uint16_t>(two_tokens >> index % 2 * 16));
+            });
   }
 
   const Destination& y_;
   Receivers receivers_;
-  ChannelEpilogue even_{};
-  ChannelEpilogue odd_{};
-  std::int64_t first_ = 0;
-  /// Of the tokens from this lane's first on, how many each of its channels has.
-  int even_tokens_ = 0;
-  int odd_tokens_ = 0;
+  LaneOutputs lane_;
 };
 
 }  // namespace garfish::detail::gpu

@@ -31,8 +31,8 @@ __global__ void __launch_bounds__(expand_warps* warp_lanes)
 
   // A lane's fragments are scattered words, so they pass through shared memory to become whole rows.
   constexpr int row_vectors = tile_inputs / 8;
-  __shared__ uint4 staging[expand_warps][tile_channels][row_vectors + 1];
-  auto& rows = staging[warp_index()];
+  __shared__ uint4 transposed[expand_warps][tile_channels][row_vectors + 1];
+  auto& rows = transposed[warp_index()];
   const LaneOffsets lane;
   TileReader<Format, Element, fine_records> reader;
 #pragma unroll

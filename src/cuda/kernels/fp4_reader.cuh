@@ -18,7 +18,7 @@ class TileReader<Format, Element, Records> {
     if (step % Format::chunk_steps == 0) chunk_.fetch(tile.data, lane, step / Format::chunk_steps);
     if (step % record_steps == 0) {
       const int record = Format::tile_code_bytes + step / record_steps * PackedLayout::record_scale_bytes;
-      record_ = load<std::uint32_t>(tile.data + record + lane.wide_pair);
+      record_ = load<std::uint32_t>(tile.data + record + lane.scale_pair);
     }
   }
 

@@ -1,27 +1,31 @@
 // The sm_90a kernels that multiply the format GARFISH_FORMAT by FP8 activations.
 
-#include "cuda/kernels/batch.cuh"
-#include "cuda/kernels/fp8_loop.cuh"
+#include "cuda/kernels/product_kernel.cuh"
+#include "cuda/kernels/tma_loader.cuh"
+#include "cuda/kernels/wgmma_fp8_loop.cuh"
 
 namespace garfish::detail::gpu {
 namespace {
 
+template <class Format, class Element, WgmmaTile... Shapes>
+void add_wgmma_kernels(std::vector<Kernel>& kernels) {
+  add_kernels_of<TmaLoader, Format, WgmmaFp8Loop<Format, Element, Shapes>...>(kernels);
+}
+
 template <class Format, class Element>
 void add_kernels(std::vector<Kernel>& kernels) {
-  // Tokens, consumer warpgroups, channel tiles of a warp, blocks on a multiprocessor.
-  // clang-format off
-  add_batch_kernels<Fp8Loop, Format, Element, coarse_records,
-                    BatchTile{16, 2, 1, 2}, BatchTile{32, 2, 1, 2}, BatchTile{64, 3, 1, 1},
-                    BatchTile{96, 3, 1, 1}, BatchTile{128, 2, 1, 1}, BatchTile{256, 2, 1, 1}>(kernels);
+  add_wgmma_kernels<Format, Element, WgmmaTile{.tokens = 64, .warpgroups = 3},
+                    WgmmaTile{.tokens = 96, .warpgroups = 3}, WgmmaTile{.tokens = 128, .warpgroups = 2},
+                    WgmmaTile{.tokens = 256, .warpgroups = 2}>(kernels);
   if constexpr (is_row_major<Format>) {  // cuBLASLt fills the other gaps for these.
-    add_batch_kernels<Fp8Loop, Format, Element, coarse_records, BatchTile{64, 2, 1, 1}>(kernels);
-  } else {
-    add_batch_kernels<Fp8Loop, Format, Element, coarse_records,
-                      BatchTile{16, 4, 1, 1}, BatchTile{32, 4, 1, 1}, BatchTile{48, 4, 1, 1},
-                      BatchTile{64, 4, 1, 1}, BatchTile{64, 2, 2, 1}, BatchTile{128, 2, 2, 1},
-                      BatchTile{192, 2, 1, 1}>(kernels);
+    add_wgmma_kernels<Format, Element, WgmmaTile{.tokens = 16, .warpgroups = 2, .blocks = 2},
+                      WgmmaTile{.tokens = 32, .warpgroups = 2, .blocks = 2},
+                      WgmmaTile{.tokens = 64, .warpgroups = 2}>(kernels);
+  } else {  // With fewer tokens, 4-bit weights are multiplied as fast in 16 bits.
+    add_wgmma_kernels<Format, Element, WgmmaTile{.tokens = 48, .warpgroups = 4},
+                      WgmmaTile{.tokens = 128, .warpgroups = 2, .warp_tiles = 2},
+                      WgmmaTile{.tokens = 192, .warpgroups = 2}>(kernels);
   }
-  // clang-format on
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ struct HalfTile {
 };
 
 /// A lane's view of one tile, as FP8 tensor cores take it: `half(0)` and `half(1)`, and the `scales()` of its
-/// even and odd channel's sums. The widest loops have no registers to keep `LaneOffsets` in.
+/// even and odd channel's sums. The loops with the most tokens have no registers to keep `LaneOffsets` in.
 template <class Format, class Element>
 class Fp8Reader;
 
@@ -34,7 +34,7 @@ class Fp8Reader<Fp8, Element> {
 };
 
 /// An e4m3 whose bits are below 16 is that many times 2^-9, so a level is its sign and magnitude. A mask
-/// takes a channel's four codes of a word, and the input stage interleaves the activations to match.
+/// takes a channel's four codes of a word, and the row pass interleaves the activations to match.
 template <class Element>
 class Fp8Reader<Int4, Element> {
  public:

@@ -1,45 +1,47 @@
 // The sm_90a kernels that multiply the format GARFISH_FORMAT by 16-bit activations.
 
-#include "cuda/kernels/batch.cuh"
-#include "cuda/kernels/decode.cuh"
-#include "cuda/kernels/wide_loop.cuh"
+#include "cuda/kernels/mma_loop.cuh"
+#include "cuda/kernels/product_kernel.cuh"
+#include "cuda/kernels/tma_loader.cuh"
+#include "cuda/kernels/wgmma_loop.cuh"
 
 namespace garfish::detail::gpu {
 namespace {
 
-/// The commoner a scheme is, the more of the budget of kernels it gets.
+/// The commoner a scheme is, the more of the library's size and build time it gets.
 enum class Tiles { few, many, all };
 
-template <class Format, class Element, RecordKind Records, int Tokens, InputKind Input>
-Kernel decode() {
-  return describe_decode<Format, Element, Records, Tokens, Input, TmaLoader<Format, Tokens, Input>>();
+template <class Format, class Element, RecordKind Records, WgmmaTile... Shapes>
+void add_wgmma_kernels(std::vector<Kernel>& kernels) {
+  add_kernels_of<TmaLoader, Format, WgmmaLoop<Format, Element, Records, Shapes>...>(kernels);
 }
 
 template <class Format, class Element, RecordKind Records, Tiles Count>
 void add_kernels(std::vector<Kernel>& kernels) {
-  kernels.push_back(decode<Format, Element, Records, 8, InputKind::wide>());
+  add_kernels_of<TmaLoader, Format, MmaLoop<Format, Element, Records, 8>>(kernels);
   if constexpr (std::is_same_v<Format, Int4>) {
-    kernels.push_back(decode<Format, Element, Records, 8, InputKind::pre_scaled>());
-    kernels.push_back(decode<Format, Element, Records, 16, InputKind::pre_scaled>());
+    constexpr InputForm pre_scaling{.applies_pre_scale = true};
+    add_kernels_of<TmaLoader, Format, MmaLoop<Format, Element, Records, 8, pre_scaling>,
+                   MmaLoop<Format, Element, Records, 16, pre_scaling>>(kernels);
   }
-  // Tokens, consumer warpgroups, channel tiles of a warp, blocks on a multiprocessor.
-  // clang-format off
-  add_batch_kernels<WideLoop, Format, Element, Records,
-                    BatchTile{16, 2, 1, 2}, BatchTile{32, 2, 1, 2}, BatchTile{64, 2, 1, 2},
-                    BatchTile{128, 2, 1, 1}, BatchTile{256, 2, 1, 1}>(kernels);
+  add_wgmma_kernels<Format, Element, Records, WgmmaTile{.tokens = 16, .warpgroups = 2, .blocks = 2},
+                    WgmmaTile{.tokens = 32, .warpgroups = 2, .blocks = 2},
+                    WgmmaTile{.tokens = 64, .warpgroups = 2, .blocks = 2},
+                    WgmmaTile{.tokens = 128, .warpgroups = 2}, WgmmaTile{.tokens = 256, .warpgroups = 2}>(
+      kernels);
   if constexpr (Count >= Tiles::many || std::is_same_v<Format, Dense>)
-    add_batch_kernels<WideLoop, Format, Element, Records, BatchTile{96, 2, 1, 1}>(kernels);
+    add_wgmma_kernels<Format, Element, Records, WgmmaTile{.tokens = 96, .warpgroups = 2}>(kernels);
   if constexpr (Count >= Tiles::many) {
-    add_batch_kernels<WideLoop, Format, Element, Records,
-                      BatchTile{16, 4, 1, 1}, BatchTile{32, 4, 1, 1}, BatchTile{48, 4, 1, 1},
-                      BatchTile{64, 3, 1, 1}, BatchTile{64, 4, 1, 1}, BatchTile{128, 3, 1, 1},
-                      BatchTile{160, 2, 1, 1}, BatchTile{192, 2, 1, 1}>(kernels);
+    add_wgmma_kernels<Format, Element, Records, WgmmaTile{.tokens = 16, .warpgroups = 4},
+                      WgmmaTile{.tokens = 32, .warpgroups = 4}, WgmmaTile{.tokens = 48, .warpgroups = 4},
+                      WgmmaTile{.tokens = 64, .warpgroups = 3}, WgmmaTile{.tokens = 64, .warpgroups = 4},
+                      WgmmaTile{.tokens = 128, .warpgroups = 3}, WgmmaTile{.tokens = 160, .warpgroups = 2},
+                      WgmmaTile{.tokens = 192, .warpgroups = 2}>(kernels);
   }
   if constexpr (Count == Tiles::all) {
-    add_batch_kernels<WideLoop, Format, Element, Records,
-                      BatchTile{32, 2, 2, 1}, BatchTile{48, 2, 1, 2}, BatchTile{96, 3, 1, 1}>(kernels);
+    add_wgmma_kernels<Format, Element, Records, WgmmaTile{.tokens = 48, .warpgroups = 2, .blocks = 2},
+                      WgmmaTile{.tokens = 96, .warpgroups = 3}>(kernels);
   }
-  // clang-format on
 }
 
 template <class Format, class Element>

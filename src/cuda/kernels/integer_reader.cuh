@@ -18,13 +18,13 @@ class TileReader<IntegerFormat<Bits>, Element, Records> {
       const std::byte* record =
           tile.data + (step == 0 ? Format::tile_code_bytes : weights.record_offsets[step]);
       const std::byte* zeros = record + PackedLayout::record_scale_bytes;
-      scales_ = load<std::uint32_t>(record + lane.wide_pair);
+      scales_ = load<std::uint32_t>(record + lane.scale_pair);
       if (Records == point_records || (Records.points && weights.zero_kind == ZeroKind::point)) {
         points_ = load<std::uint16_t>(zeros + lane.byte_pair);
         negated_zeros_ = Convert::negated_zeros(points_);
       }
       if (Records.offsets && weights.zero_kind == ZeroKind::offset)
-        offsets_ = load<std::uint32_t>(zeros + lane.wide_pair);
+        offsets_ = load<std::uint32_t>(zeros + lane.scale_pair);
     }
   }
 

@@ -8,6 +8,8 @@
 
 #include "cuda/all_reduce/exchange.hpp"
 #include "cuda/kernels/splits.hpp"
+#include "formats/input_form.hpp"
+#include "weights/finish.hpp"
 #include "weights/layout.hpp"
 
 // What the host and the kernels agree on.
@@ -18,8 +20,8 @@ inline constexpr int octet_tokens = 8;
 inline constexpr int max_stages = 24;
 /// The sizes that a cluster may have.
 inline constexpr std::array splits{1, 2, 3, 4, 8};
-/// Bytes of a warp's f32 sums for 16 channels by 8 tokens.
-inline constexpr int sum_fragment_bytes = tile_channels * octet_tokens * 4;
+/// Bytes of a warp's f32 accumulators for 16 channels by 8 tokens.
+inline constexpr int accumulator_bytes = tile_channels * octet_tokens * 4;
 inline constexpr int tile_epilogue_bytes = tile_channels * sizeof(ChannelEpilogue);
 
 /// What a kernel assumes of a tile's records. The more it assumes, the fewer instructions a weight takes.
@@ -42,21 +44,14 @@ constexpr int octets_per_piece(int octets) {
   return octets % 2 == 0 && octets >= 4 ? 2 : 1;
 }
 
-/// What a kernel takes as activations.
-enum class InputKind {
-  wide,        ///< 16-bit, ready to multiply.
-  pre_scaled,  ///< 16-bit, which the kernel itself multiplies by the pre-scale.
-  fp8,
-};
-
 /// Activations lie in shared memory in boxes: a row of 128 bytes for each token, in TMA's 128-byte swizzle.
 inline constexpr int box_row_bytes = 128;
 /// Tensor cores take this much of a row at a time.
 inline constexpr int step_bytes = 32;
 inline constexpr int box_steps = box_row_bytes / step_bytes;
 
-constexpr int tile_boxes(InputKind input) {
-  return input == InputKind::fp8 ? 1 : 2;
+constexpr int tile_boxes(InputForm input) {
+  return input.is_fp8() ? 1 : 2;
 }
 
 inline constexpr int tile_scale_bytes = tile_channels * sizeof(float);
@@ -69,6 +64,8 @@ struct PackedWeights {
   const std::uint16_t* pre_scale;
   std::int64_t input_tile_stride;
   std::int64_t channel_tile_stride;
+  std::int64_t pair_stride;
+  std::int64_t parity_stride;
   int channel_tiles;
   int tile_bytes;
   int scale_bytes;                             ///< Of `tile_scales`, for a tile.
@@ -77,7 +74,7 @@ struct PackedWeights {
   bool settled;
 };
 
-/// Wider kernels take longer to multiply a box than their loader takes to ask for one.
+/// Up to so many tokens, asking TMA for each box takes longer than multiplying it, so a stage is one copy.
 inline constexpr int most_whole_stage_tokens = 64;
 
 /// Rows are aligned to 16 bytes.
@@ -104,24 +101,36 @@ struct TokenFactors {
   }
 };
 
-/// Wider kernels store a tile to one place only, so that they keep no sums once they are stored.
+/// Above so many tokens, storing to every rank would keep all accumulators live across the loop over ranks.
 inline constexpr int most_broadcast_tokens = 64;
 
+/// How the epilogue stores. The first two are unrolled for speed, and the last serves every other case.
+enum class StorePath {
+  /// No activation, and a lane's two outputs for a token are one aligned word of y and of any residual.
+  pairs,
+  /// A gate whose activation `has_sigmoid`, for a 16-bit y with no residual.
+  sigmoid_gate,
+  any,
+};
+
 struct Destination {
-  std::uint16_t* data;
+  void* data;
   std::int64_t stride;
-  int channels;
+  int columns;
   float alpha;
   TokenFactors factors;
-  bool takes_pairs;   ///< Rows are aligned to 4 bytes, and the channel count is even.
+  bool is_f32;
+  StorePath path;
+  Finish finish;
   Exchange exchange;  ///< If it has ranks, their inboxes take the place of `data`.
 };
 
-/// Narrower kernels read too few activations to gain from sharing them.
+/// With fewer tokens, a block reads too few activations to gain from sharing them with another.
 inline constexpr int least_paired_tokens = 128;
 static_assert(most_whole_stage_tokens < least_paired_tokens, "a pair shares single boxes, not whole stages");
 
-/// Narrower kernels mostly wait for DRAM. Their patches are all even, and no warpgroup sits one out.
+/// With fewer tokens, a kernel mostly waits for DRAM, so its patches are all even and no warpgroup sits one
+/// out.
 inline constexpr int least_tapered_tokens = 48;
 
 /// Patches run through a band of tokens before they move along the channels, so that those in progress at one
@@ -136,12 +145,15 @@ struct Schedule {
   int channel_blocks;  ///< A pair's two count as one.
   int token_blocks;
   int block_tokens;  ///< What a block loads. The rest of a kernel's tokens are stale bytes, and never stored.
-  int split;
+  int split;         ///< Split-K: the blocks of a cluster, which divide the inputs.
   int split_reciprocal;  ///< 2^16 / split, rounded up.
-  int stage_rows;  ///< Input tiles in a stage, a power of two. Each goes to its own row of consumer warps.
+  /// Input tiles in a stage, a power of two. Each goes to other consumer warps: split-K within the block.
+  int stage_depth;
   int clusters;
   int stages_in_flight;  ///< The most stages of weights that a block asks for at a time.
-  bool fits_in_ring;     ///< A block loads all that it needs without reusing a stage.
+  /// The next kernel may start at once. Usually that is because a block loads all it needs without reusing a
+  /// stage.
+  bool releases_early;
   bool paired;  ///< Two blocks take neighbouring patches, and each loads half of the activations for both.
 };
 
@@ -162,7 +174,7 @@ static_assert(sizeof(Barriers) <= ring_offset);
 struct RingRegion {
   int offset;
   int stage_bytes;
-  int row_bytes;
+  int depth_bytes;  ///< For one input tile of a stage.
 };
 
 /// Shared memory is the barriers, the regions of the ring, and the patch's `ChannelEpilogue`s. When the main
@@ -173,9 +185,9 @@ struct SharedLayout {
   RingRegion activations;
   RingRegion weights;
   RingRegion tile_scales;
-  RingRegion input_factors;  ///< A row's part of the pre-scale, or its tokens' group scales.
+  RingRegion input_factors;  ///< An input tile's part of the pre-scale, or its tokens' group scales.
   int epilogue_offset;
-  int arriving_lanes;  ///< Of each consumer warp, at the barriers that wait for all of those.
+  int arriving_lanes;  ///< Lanes of each consumer warp that arrive at a barrier: 1, or 32 under racecheck.
 };
 
 struct ProductParams {

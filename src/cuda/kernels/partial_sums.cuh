@@ -24,7 +24,7 @@ class PartialSums {
         shared_(shared),
         patch_(patch),
         split_(on_hopper ? params.schedule.split : 1),
-        parts_(split_ * params.schedule.stage_rows),
+        parts_(split_ * params.schedule.stage_depth),
         owned_pieces_(
             divide_by_split(patch.channel_tiles.count * tile_pieces + split_ - 1 - cluster_rank())) {
     if (split_ == 1) {
@@ -38,14 +38,14 @@ class PartialSums {
     }
   }
 
-  /// `row` is the warp's in the block's grid of consumers.
-  __device__ __forceinline__ void send(int tile, int row, const SumFragment (&sums)[Octets]) const {
+  /// `depth` is that of the warp's `WarpShare`.
+  __device__ __forceinline__ void send(int tile, int depth, const Accumulator (&sums)[Octets]) const {
 #pragma unroll
     for (int first = 0; first < Octets; first += piece_octets) {
       const int piece = tile * tile_pieces + first / piece_octets;
       const int slot = divide_by_split(piece);
       const int owner = piece - slot * split_;
-      SumFragment* to = inbox(slot, cluster_rank() * params_.schedule.stage_rows + row);
+      Accumulator* to = inbox(slot, cluster_rank() * params_.schedule.stage_depth + depth);
       if (owner == cluster_rank()) {
 #pragma unroll
         for (int octet = 0; octet < piece_octets; ++octet) to[octet * warp_lanes] = sums[first + octet];
@@ -65,7 +65,7 @@ class PartialSums {
       sync_first_threads<ConsumerWarps * warp_lanes>();
     } else if constexpr (on_hopper) {
       const int remote_bytes =
-          owned_pieces_ * (parts_ - params_.schedule.stage_rows) * piece_octets * sum_fragment_bytes;
+          owned_pieces_ * (parts_ - params_.schedule.stage_depth) * piece_octets * accumulator_bytes;
       __syncwarp();  // A lane may arrive for the stores and copies of its whole warp.
       if (shared_.arrives()) expect_bytes(barrier(), threadIdx.x == 0 ? remote_bytes : 0);
       while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, barrier(), 0)) {
@@ -75,7 +75,7 @@ class PartialSums {
     for (int slot = warp; slot < owned_pieces_; slot += ConsumerWarps) {
       const int piece = slot * split_ + cluster_rank();
       const TileWriter<Element> writer(params_.y, shared_, patch_, piece / tile_pieces);
-      SumFragment sums[piece_octets] = {};
+      Accumulator sums[piece_octets] = {};
 #pragma unroll(piece_octets == 1 ? 4 : 2)
       for (int part = 0; part < parts_; ++part) {
 #pragma unroll
@@ -99,7 +99,7 @@ class PartialSums {
     return &shared_.barriers().partial_sums;
   }
 
-  [[nodiscard]] __device__ __forceinline__ SumFragment* inbox(int slot, int part) const {
+  [[nodiscard]] __device__ __forceinline__ Accumulator* inbox(int slot, int part) const {
     return shared_.partial_sums() + (slot * parts_ + part) * piece_octets * warp_lanes + lane_index();
   }
 

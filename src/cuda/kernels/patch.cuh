@@ -24,6 +24,13 @@ __device__ __forceinline__ bool is_paired(const ProductParams& params) {
   return on_hopper && BlockTokens >= least_paired_tokens && params.schedule.paired;
 }
 
+/// Consecutive tokens that meet the same weights. All that loads or stores tokens learns them here, through
+/// its patch, so a schedule that takes its blocks from a table needs no other change to the rows of x and y.
+__device__ __forceinline__ Range token_block_at(const ProductParams& params, int index) {
+  const int first = index * params.schedule.block_tokens;
+  return {first, std::min(params.schedule.block_tokens, params.x.tokens - first)};
+}
+
 /// What one block computes at a time: the sums over some input tiles, for some channel tiles and tokens.
 struct Patch {
   Range channel_tiles;
@@ -43,13 +50,12 @@ struct Patch {
       channel_block = within_band / band_height;
       token_block = band_start + within_band % band_height;
     }
-    const int first_token = token_block * schedule.block_tokens;
     const bool paired = is_paired<BlockTokens>(params);
     const int part = paired ? 2 * channel_block + cluster_rank() : channel_block;
     return {.channel_tiles = BlockTokens >= least_tapered_tokens ? schedule.channel_tiles[part]
                                                                  : schedule.channel_tiles.rest()[part],
             .input_tiles = schedule.input_tiles[paired ? 0 : cluster_rank()],
-            .tokens = {first_token, std::min(schedule.block_tokens, params.x.tokens - first_token)}};
+            .tokens = token_block_at(params, token_block)};
   }
 
   [[nodiscard]] __device__ __forceinline__ const std::byte* first_tile(const PackedWeights& weights) const {
@@ -62,6 +68,12 @@ struct Patch {
     return weights.tile_scales +
            (std::int64_t{input_tile} * weights.channel_tiles + channel_tiles.begin) * tile_channels;
   }
+};
+
+/// A consumer warp's share of a patch.
+struct WarpShare {
+  int depth;    ///< Which input tile of each stage.
+  Range tiles;  ///< Counted from the patch's first channel tile. There may be none.
 };
 
 /// Calls `function` for each patch of this block, in the same order in every warp.

@@ -17,16 +17,22 @@ __device__ __forceinline__ void copy_fp8_tile(const std::byte* to, const std::by
     const int channel = first + lane_index() / 8;
     const int row = channel / 2 + channel % 2 * 8;
     copy_16_async_if(true, swizzled(shared_address(to) + row * box_row_bytes + place),
-                     from + channel * (weights.channel_tile_stride / tile_channels) + place);
+                     from + channel / 2 * weights.pair_stride + channel % 2 * weights.parity_stride + place);
   }
 }
 
-/// Fills the decode kernel's ring with `cp.async`, as `TmaLoader` does on Hopper, by a whole warp for each
-/// operand.
-template <class Format, int BlockTokens>
+/// Fills the ring of a kernel with one patch by `cp.async`, as `TmaLoader` does on Hopper, by a whole warp
+/// for each operand.
+template <class Format, int BlockTokens, InputForm /*Input*/>
 struct PortableLoader {
   struct Maps {};
   static constexpr int arrivals = warp_lanes;
+
+  // It runs in no cluster, and in no dependent launch that a prefetch could overlap.
+  static __device__ __forceinline__ void prefetch_weights(const ProductParams& /*params*/,
+                                                          const Maps& /*maps*/) {}
+  static __device__ __forceinline__ void join_cluster(const ProductParams& /*params*/,
+                                                      const SharedMemory& /*shared*/) {}
 
   static __device__ __forceinline__ void load_weights(const ProductParams& params, const Maps& /*maps*/,
                                                       Ring ring) {
@@ -35,18 +41,18 @@ struct PortableLoader {
     const int tiles = patch.channel_tiles.count;
     const std::byte* from = patch.first_tile(weights);
     int input_tile = 0;
-    for_each_stage(params, patch, ring, [&](int rows) {
+    for_each_stage(params, patch, ring, [&](int input_tiles) {
 #pragma unroll 1
-      for (int row = 0; row < rows; ++row, ++input_tile, from += weights.input_tile_stride) {
+      for (int depth = 0; depth < input_tiles; ++depth, ++input_tile, from += weights.input_tile_stride) {
         if constexpr (is_row_major<Format>) {
 #pragma unroll 1
           for (int tile = 0; tile < tiles; ++tile)
-            copy_fp8_tile(ring.tile(weights, row, tile).data, from + tile * weights.channel_tile_stride,
+            copy_fp8_tile(ring.tile(weights, depth, tile).data, from + tile * weights.channel_tile_stride,
                           weights);
-          copy_run(ring.tile_scales(row), patch.tile_scales(weights, input_tile),
+          copy_run(ring.tile_scales(depth), patch.tile_scales(weights, input_tile),
                    tiles * weights.scale_bytes);
         } else {
-          copy_run(ring.weights(row), from, tiles * weights.tile_bytes);
+          copy_run(ring.weights(depth), from, tiles * weights.tile_bytes);
         }
       }
       arrive_after_copies(ring.weights_barrier());
@@ -64,10 +70,11 @@ struct PortableLoader {
         lane_index() % 16 / 8 * params.shared.box_bytes + first_token * box_row_bytes + lane_index() % 8 * 16;
     const std::byte* first_row = x.data + (patch.tokens.begin + first_token) * x.stride_bytes;
     int place = lane_index() % 16 * 16;
-    for_each_stage(params, patch, ring, [&](int rows) {
+    for_each_stage(params, patch, ring, [&](int input_tiles) {
       std::uint32_t to = shared_address(ring.activations(0) + first_byte);
 #pragma unroll 1
-      for (; rows > 0; --rows, place += tile_inputs * 2, to += params.shared.activations.row_bytes) {
+      for (; input_tiles > 0;
+           --input_tiles, place += tile_inputs * 2, to += params.shared.activations.depth_bytes) {
         const int bytes = std::clamp(x.row_bytes - place, 0, 16);
         const std::byte* from = first_row + (bytes > 0 ? place : 0);
 #pragma unroll

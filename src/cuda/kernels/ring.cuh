@@ -28,23 +28,23 @@ class Ring {
   [[nodiscard]] __device__ __forceinline__ std::uint64_t* previous_empty_barrier() const {
     return &shared_.barriers().empty[(stage_ == 0 ? shared_.layout().stages : stage_) - 1];
   }
-  [[nodiscard]] __device__ __forceinline__ std::byte* activations(int row) const {
-    return shared_.row_of(shared_.layout().activations, stage_, row);
+  [[nodiscard]] __device__ __forceinline__ std::byte* activations(int depth) const {
+    return shared_.part_of(shared_.layout().activations, stage_, depth);
   }
-  [[nodiscard]] __device__ __forceinline__ std::byte* weights(int row) const {
-    return shared_.row_of(shared_.layout().weights, stage_, row);
+  [[nodiscard]] __device__ __forceinline__ std::byte* weights(int depth) const {
+    return shared_.part_of(shared_.layout().weights, stage_, depth);
   }
-  [[nodiscard]] __device__ __forceinline__ std::byte* tile_scales(int row) const {
-    return shared_.row_of(shared_.layout().tile_scales, stage_, row);
+  [[nodiscard]] __device__ __forceinline__ std::byte* tile_scales(int depth) const {
+    return shared_.part_of(shared_.layout().tile_scales, stage_, depth);
   }
-  [[nodiscard]] __device__ __forceinline__ std::byte* input_factors(int row) const {
-    return shared_.row_of(shared_.layout().input_factors, stage_, row);
+  [[nodiscard]] __device__ __forceinline__ std::byte* input_factors(int depth) const {
+    return shared_.part_of(shared_.layout().input_factors, stage_, depth);
   }
   /// A channel tile of the patch.
-  [[nodiscard]] __device__ __forceinline__ TileAddress tile(const PackedWeights& packed, int row,
+  [[nodiscard]] __device__ __forceinline__ TileAddress tile(const PackedWeights& packed, int depth,
                                                             int index) const {
-    return {weights(row) + index * packed.tile_bytes,
-            reinterpret_cast<const float*>(tile_scales(row) + index * tile_scale_bytes)};
+    return {weights(depth) + index * packed.tile_bytes,
+            reinterpret_cast<const float*>(tile_scales(depth) + index * tile_scale_bytes)};
   }
 
   /// On the first lap this asks for the phase before the barrier's first, which counts as over.
@@ -67,7 +67,7 @@ class Ring {
 
  private:
   __device__ __forceinline__ void release(std::uint64_t* barrier) const {
-    // The arrival alone does not order ordinary loads before the copy engine's next write. Without this
+    // The arrival alone does not order ordinary loads before TMA's next write. Without this
     // fence, sums now and then come out wrong under load.
     if constexpr (on_hopper) ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
@@ -79,14 +79,14 @@ class Ring {
   std::uint32_t parity_ = 0;
 };
 
-/// Calls `fill(rows)` for each stage of a patch, once that stage is empty.
+/// Calls `fill(input_tiles)` for each stage of a patch, once that stage is empty.
 template <class Fill>
 __device__ __forceinline__ void for_each_stage(const ProductParams& params, const Patch& patch, Ring& ring,
                                                const Fill& fill) {
 #pragma unroll 1
-  for (int left = patch.input_tiles.count; left > 0; left -= params.schedule.stage_rows, ring.advance()) {
+  for (int left = patch.input_tiles.count; left > 0; left -= params.schedule.stage_depth, ring.advance()) {
     ring.wait_until_empty();
-    fill(std::min(left, params.schedule.stage_rows));
+    fill(std::min(left, params.schedule.stage_depth));
   }
 }
 

@@ -30,9 +30,9 @@ class SharedMemory {
     return *reinterpret_cast<Barriers*>(base_);
   }
 
-  [[nodiscard]] __device__ __forceinline__ std::byte* row_of(const RingRegion& region, int stage,
-                                                             int row) const {
-    return base_ + region.offset + row * region.row_bytes + stage * region.stage_bytes;
+  [[nodiscard]] __device__ __forceinline__ std::byte* part_of(const RingRegion& region, int stage,
+                                                              int depth) const {
+    return base_ + region.offset + depth * region.depth_bytes + stage * region.stage_bytes;
   }
 
   [[nodiscard]] __device__ __forceinline__ float4* partial_sums() const {
@@ -63,7 +63,7 @@ class SharedMemory {
         ptx::mbarrier_init(&barriers().empty[stage], consumer_arrivals);
       }
       if (warp == consumer_warps) ptx::mbarrier_init(&barriers().partial_sums, consumer_arrivals);
-      // The copy engine and the cluster's other blocks also signal these.
+      // TMA and the cluster's other blocks also signal these.
       if constexpr (on_hopper) ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
     __syncthreads();

@@ -12,7 +12,7 @@ namespace garfish::detail::gpu {
 /// Where a lane's own values are within a chunk and a record.
 struct LaneOffsets {
   int codes = keep_in_register(lane_index() * chunk_words * 4);
-  int wide_pair = keep_in_register(lane_index() / 4 * 4);
+  int scale_pair = keep_in_register(lane_index() / 4 * 4);
   int byte_pair = keep_in_register(lane_index() / 4 * 2);
 };
 

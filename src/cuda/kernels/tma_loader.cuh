@@ -4,16 +4,16 @@
 #include <cstddef>
 #include <type_traits>
 
-#include "cuda/kernels/pair.cuh"
+#include "cuda/kernels/block_pair.cuh"
 #include "cuda/kernels/patch.cuh"
 #include "cuda/kernels/ring.cuh"
 #include "formats/row_major.hpp"
 
 namespace garfish::detail::gpu {
 
-/// Fills the ring on Hopper, through the copy engine. One thread loads weights, which need not wait for the
+/// Fills the ring on Hopper, through TMA. One thread loads weights, which need not wait for the
 /// kernel before this one, and another loads activations. What a box has past the end arrives as zeros.
-template <class Format, int BlockTokens, InputKind Input>
+template <class Format, int BlockTokens, InputForm Input>
 struct TmaLoader {
   using Maps = std::conditional_t<is_row_major<Format>, TensorMaps, ActivationMap>;
   static constexpr int arrivals = 1;
@@ -23,16 +23,23 @@ struct TmaLoader {
     constexpr int wanted_bytes = 16 << 10;  // More makes a chained call slower after an ordinary kernel.
     if (lane_index() != 0) return;
     const Patch patch = Patch::at<BlockTokens>(params, cluster_index());
-    const int row_bytes = patch.channel_tiles.count * params.weights.tile_bytes;
+    const int depth_bytes = patch.channel_tiles.count * params.weights.tile_bytes;
 #pragma unroll 1
-    for (int row = 0; row < patch.input_tiles.count && row * row_bytes < wanted_bytes; ++row) {
+    for (int depth = 0; depth < patch.input_tiles.count && depth * depth_bytes < wanted_bytes; ++depth) {
       if constexpr (is_row_major<Format>) {
-        prefetch_box(weights_map(params, maps, patch), (patch.input_tiles.begin + row) * Format::bits / 8,
+        prefetch_box(weights_map(params, maps, patch), (patch.input_tiles.begin + depth) * Format::bits / 8,
                      patch.channel_tiles.begin);
       } else {
-        prefetch_bulk(patch.first_tile(params.weights) + row * params.weights.input_tile_stride, row_bytes);
+        prefetch_bulk(patch.first_tile(params.weights) + depth * params.weights.input_tile_stride,
+                      depth_bytes);
       }
     }
+  }
+
+  /// Every thread calls this once the block's barriers are set up.
+  static __device__ __forceinline__ void join_cluster(const ProductParams& params,
+                                                      const SharedMemory& shared) {
+    if (is_paired<BlockTokens>(params)) BlockPair::join(shared);
   }
 
   /// Requests beyond what keeps DRAM busy only queue up, and all else waits behind them: the activations,
@@ -49,7 +56,7 @@ struct TmaLoader {
       const int tiles = patch.channel_tiles.count;
       const std::byte* from = patch.first_tile(params.weights);
       int input_tile = patch.input_tiles.begin;
-      for_each_stage(params, patch, ring, [&](int rows) {
+      for_each_stage(params, patch, ring, [&](int input_tiles) {
         if (in_flight < params.schedule.stages_in_flight) {
           ++in_flight;
         } else {
@@ -57,22 +64,24 @@ struct TmaLoader {
           oldest_in_flight.advance();
         }
         std::uint64_t* barrier = ring.weights_barrier();
-        const int pre_scale_bytes = Input == InputKind::pre_scaled ? rows * tile_pre_scale_bytes : 0;
-        expect_bytes(barrier, rows * tiles * (params.weights.tile_bytes + scale_bytes) + pre_scale_bytes);
-        if constexpr (Input == InputKind::pre_scaled) {
+        const int pre_scale_bytes = Input.applies_pre_scale ? input_tiles * tile_pre_scale_bytes : 0;
+        expect_bytes(barrier,
+                     input_tiles * tiles * (params.weights.tile_bytes + scale_bytes) + pre_scale_bytes);
+        if constexpr (Input.applies_pre_scale) {
           copy_bulk(ring.input_factors(0), params.weights.pre_scale + input_tile * tile_inputs,
                     pre_scale_bytes, barrier, l2_policy(false));
         }
 #pragma unroll 1
-        for (int row = 0; row < rows; ++row, ++input_tile, from += params.weights.input_tile_stride) {
+        for (int depth = 0; depth < input_tiles;
+             ++depth, ++input_tile, from += params.weights.input_tile_stride) {
           if constexpr (is_row_major<Format>) {
-            copy_box(ring.weights(row), weights_map(params, maps, patch), input_tile * Format::bits / 8,
+            copy_box(ring.weights(depth), weights_map(params, maps, patch), input_tile * Format::bits / 8,
                      patch.channel_tiles.begin, barrier, policy);
           } else {
-            copy_bulk(ring.weights(row), from, tiles * params.weights.tile_bytes, barrier, policy);
+            copy_bulk(ring.weights(depth), from, tiles * params.weights.tile_bytes, barrier, policy);
           }
           if (scale_bytes > 0) {
-            copy_bulk(ring.tile_scales(row), patch.tile_scales(params.weights, input_tile),
+            copy_bulk(ring.tile_scales(depth), patch.tile_scales(params.weights, input_tile),
                       tiles * scale_bytes, barrier, policy);
           }
         }
@@ -80,17 +89,25 @@ struct TmaLoader {
     });
   }
 
+  static __device__ __forceinline__ void load_activations(const ProductParams& params, const Maps& maps,
+                                                          Ring ring) {
+    if (lane_index() == 0) copy_activations(params, maps, ring);
+    if (is_paired<BlockTokens>(params)) BlockPair::leave();
+  }
+
+ private:
+  static constexpr int boxes = tile_boxes(Input);
+
   /// This also lets the next kernel start, once the rest of the work fits in the ring. That kernel's first
   /// loads then keep DRAM busy while this one adds up and stores; any sooner, they would only take bandwidth
   /// from this one. It has to follow the wait, which a reduction over ranks relies on.
-  static __device__ __forceinline__ void load_activations(const ProductParams& params, const Maps& maps,
+  static __device__ __forceinline__ void copy_activations(const ProductParams& params, const Maps& maps,
                                                           Ring ring) {
-    if (lane_index() != 0) return;
     prefetch_tensor_map(&maps.activations);
-    Pair pair(ring.shared());
+    BlockPair pair(ring.shared());
     for_each_patch<BlockTokens>(params, [&](const Patch& patch) {
       wait_for_previous_kernel();  // Only now, since all that follows it adds to a chained call's time.
-      if (params.schedule.fits_in_ring) release_next_kernel();
+      if (params.schedule.releases_early) release_next_kernel();
       if (BlockTokens <= most_whole_stage_tokens && params.x.copies_whole_stages) {
         copy_whole_stages(params, &maps.activations, patch, ring);
       } else {
@@ -100,45 +117,43 @@ struct TmaLoader {
     release_next_kernel();
   }
 
- private:
-  static constexpr int boxes = tile_boxes(Input);
-
   /// The last stage is whole too. No warp reads what it has past the patch's inputs.
   static __device__ __forceinline__ void copy_whole_stages(const ProductParams& params,
                                                            const CUtensorMap* map, const Patch& patch,
                                                            Ring& ring) {
     std::int32_t corner[] = {0, patch.tokens.begin, patch.input_tiles.begin * boxes};
-    for_each_stage(params, patch, ring, [&](int rows) {
+    for_each_stage(params, patch, ring, [&](int input_tiles) {
       std::uint64_t* barrier = ring.activations_barrier();
       expect_bytes(barrier, params.shared.activations.stage_bytes);
       ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, ring.activations(0), map, corner,
                                 barrier);
-      corner[2] += rows * boxes;
+      corner[2] += input_tiles * boxes;
     });
   }
 
   static __device__ __forceinline__ void copy_single_boxes(const ProductParams& params,
                                                            const CUtensorMap* map, const Patch& patch,
-                                                           Ring& ring, Pair& pair) {
+                                                           Ring& ring, BlockPair& pair) {
     const bool paired = is_paired<BlockTokens>(params);
-    const bool has_scales = Input == InputKind::fp8 && params.x.group_scales != nullptr;
+    const bool has_scales = Input.is_fp8() && params.x.group_scales != nullptr;
     const int scale_bytes = has_scales ? round_up(patch.tokens.count * 4, 16) : 0;
     std::int32_t corner[] = {patch.input_tiles.begin * boxes * box_row_bytes, patch.tokens.begin};
-    for_each_stage(params, patch, ring, [&](int rows) {
+    for_each_stage(params, patch, ring, [&](int input_tiles) {
       std::uint64_t* barrier = ring.activations_barrier();
-      expect_bytes(barrier, rows * (boxes * params.schedule.block_tokens * box_row_bytes + scale_bytes));
+      expect_bytes(barrier,
+                   input_tiles * (boxes * params.schedule.block_tokens * box_row_bytes + scale_bytes));
       if (paired) pair.wait_for_other();
 #pragma unroll 1
-      for (int row = 0; row < rows; ++row) {
+      for (int depth = 0; depth < input_tiles; ++depth) {
         if (has_scales) {
           const float* scales = params.x.group_scales + corner[0] / tile_inputs * params.x.group_stride;
-          copy_bulk(ring.input_factors(row), scales + corner[1], scale_bytes, barrier, l2_policy(false));
+          copy_bulk(ring.input_factors(depth), scales + corner[1], scale_bytes, barrier, l2_policy(false));
         }
 #pragma unroll
         for (int box = 0; box < boxes; ++box, corner[0] += box_row_bytes) {
-          std::byte* to = ring.activations(row) + box * params.shared.box_bytes;
+          std::byte* to = ring.activations(depth) + box * params.shared.box_bytes;
           if (paired) {
-            Pair::copy_in_turn(to, map, corner, barrier);
+            BlockPair::copy_in_turn(to, map, corner, barrier);
           } else {
             ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, map, corner, barrier);
           }

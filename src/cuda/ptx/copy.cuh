@@ -35,6 +35,10 @@ __device__ __forceinline__ void store_if(bool condition, std::uint16_t* to, std:
                "r"(static_cast<int>(condition)));
 }
 
+__device__ __forceinline__ void store_if(bool condition, float* to, float value) {
+  store_if(condition, reinterpret_cast<std::uint32_t*>(to), __float_as_uint(value));
+}
+
 /// For a word that another GPU is polling. With a plain store that would be a data race.
 __device__ __forceinline__ void post_if(bool condition, std::uint32_t* to, std::uint32_t value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.relaxed.sys.global.b32 [%0], %1; }" ::"l"(to),
@@ -105,6 +109,17 @@ __device__ __forceinline__ void send_to_block(int rank, float4* to, const float4
       "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [signal]; "
       "}" ::"r"(shared_address(to)),
       "r"(shared_address(barrier)), "r"(rank), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      : "memory");
+}
+
+__device__ __forceinline__ void send_to_block(int rank, float* to, float value, std::uint64_t* barrier) {
+  asm volatile(
+      "{ .reg .b32 to, signal;\n"
+      "  mapa.shared::cluster.u32 to, %0, %2;\n"
+      "  mapa.shared::cluster.u32 signal, %1, %2;\n"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [signal]; }" ::"r"(
+          shared_address(to)),
+      "r"(shared_address(barrier)), "r"(rank), "f"(value)
       : "memory");
 }
 

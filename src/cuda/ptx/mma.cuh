@@ -16,20 +16,20 @@ struct ActivationFragment {
   std::uint32_t pairs[2];
 };
 
-/// A lane's share of the sums of 16 channels by 8 tokens, an octet: x and y are two tokens of its even
+/// A lane's share of the f32 sums of 16 channels by 8 tokens, an octet: x and y are two tokens of its even
 /// channel, z and w the same tokens of its odd one.
-using SumFragment = float4;
+using Accumulator = float4;
 
-__device__ __forceinline__ void add(SumFragment& sums, const SumFragment& more) {
+__device__ __forceinline__ void add(Accumulator& sums, const Accumulator& more) {
   sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z, sums.w + more.w};
 }
 
-__device__ __forceinline__ void scale_tokens(SumFragment& sums, float2 factors) {
+__device__ __forceinline__ void scale_tokens(Accumulator& sums, float2 factors) {
   sums = {sums.x * factors.x, sums.y * factors.y, sums.z * factors.x, sums.w * factors.y};
 }
 
 template <class Element>
-__device__ __forceinline__ void mma(SumFragment& sums, const WeightFragment& weights,
+__device__ __forceinline__ void mma(Accumulator& sums, const WeightFragment& weights,
                                     const ActivationFragment& activations) {
 #define GARFISH_MMA(type)                                                                           \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                        \

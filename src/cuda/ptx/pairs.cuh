@@ -37,6 +37,12 @@ __device__ __forceinline__ std::uint32_t pair_multiply(std::uint32_t a, std::uin
   return pair_fma<Element>(a, b, 0x80008000);
 }
 
+/// Nor has it an addition. The sum is rounded once.
+template <class Element>
+__device__ __forceinline__ std::uint32_t pair_add(std::uint32_t a, std::uint32_t b) {
+  return pair_fma<Element>(a, pair_of_powers<Element>(0, 0), b);
+}
+
 /// One half of a pair in both halves. Written this way, it folds into the instruction that uses it.
 __device__ __forceinline__ std::uint32_t pair_broadcast(std::uint32_t pair, int half) {
   std::uint32_t result = 0;

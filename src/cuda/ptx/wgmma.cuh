@@ -38,7 +38,7 @@ __device__ __forceinline__ void wgmma_wait() {
 }
 
 /// Keeps the compiler from moving a use of the registers across a fence or a wait, which do not name them.
-__device__ __forceinline__ void pin(SumFragment& sums) {
+__device__ __forceinline__ void pin(Accumulator& sums) {
   asm volatile("" : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)::"memory");
 }
 
@@ -78,7 +78,7 @@ enum class Accumulate { no = 0, yes = 1 };
 
 #define GARFISH_WIDTH(tokens, operands, ...)                                                           \
   template <class Element, Accumulate Adds = Accumulate::yes>                                          \
-  __device__ __forceinline__ void wgmma(SumFragment (&sums)[(tokens) / 8], const WeightFragment& weights, \
+  __device__ __forceinline__ void wgmma(Accumulator (&sums)[(tokens) / 8], const WeightFragment& weights, \
                                         std::uint64_t activations) {                                   \
     if constexpr (std::is_same_v<Element, E4m3>) {                                                     \
       GARFISH_WGMMA(tokens, "k32.f32.e4m3.e4m3", operands, ", 1, 1;", __VA_ARGS__);                    \

@@ -4,11 +4,12 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "backend/row_pass.hpp"
 #include "core/sizes.hpp"
 
 // The constants were fitted to the times of chained calls on an H100 SXM, which `garfish tune --verbose`
 // lists, by least squares and then for how much slower the estimate's choice was than the best tactic. Those
-// for FP8, FP4, pairs and the input stage are rougher, and were not part of that fit. Other GPUs use them
+// for FP8, FP4, pairs and row passes are rougher, and were not part of that fit. Other GPUs use them
 // too, with their own multiprocessor count and bandwidth.
 
 namespace garfish::detail::gpu {
@@ -16,20 +17,20 @@ namespace {
 
 constexpr double clocks_per_us = 1750;
 
-/// Clocks of a multiprocessor that a family spends on one tile, and that one warp needs for one stage.
+/// Clocks of a multiprocessor that a main loop spends on one tile, and that one warp needs for one stage.
 struct LoopCosts {
   double tile;
   double stage_latency;
 };
-constexpr LoopCosts decode_costs{.tile = 44.3, .stage_latency = 457};
-constexpr LoopCosts batch_costs{.tile = 55.5, .stage_latency = 393};
+constexpr LoopCosts mma_costs{.tile = 44.3, .stage_latency = 457};
+constexpr LoopCosts wgmma_costs{.tile = 55.5, .stage_latency = 393};
 constexpr double tensor_clocks_per_tile_and_token = 0.993;
 constexpr double fp8_share = 0.55;
 /// Adding a tile's FP8 product to the sums hardly overlaps with the tensor cores' work.
 constexpr double fp8_adding_clocks = 38;
-constexpr double input_stage_us = 1.6;
+constexpr double row_pass_us = 1.6;
 constexpr double cublas_clocks_per_tile_and_token = 1.22;
-constexpr double loader_clocks_per_row = 179;
+constexpr double loader_clocks_per_input_tile = 179;
 constexpr double load_latency_clocks = 1640;
 
 /// Blocks that leave half of a multiprocessor free are now and then placed two on one, beside an idle one.
@@ -54,7 +55,7 @@ double soft_maximum(std::initializer_list<double> limits, double power) {
 /// The work of converting a tile, against that for symmetric int4 and bf16.
 double conversion_work(const Kernel& kernel, const Scheme& scheme) {
   if (scheme.is_dense()) return 2.14;  // Nothing is converted, but four times the bytes come from L2.
-  if (kernel.input == InputKind::fp8) return 1.15;
+  if (kernel.input.is_fp8()) return 1.15;
   if (scheme.weight_type == WeightType::fp8) return 1.7;
   if (!has_integer_codes(scheme)) return scheme.weight_type == WeightType::nvfp4 ? 1.35 : 1.25;
   const double width = scheme.weight_bits() == 8 ? 1.15 : 1;
@@ -80,25 +81,25 @@ struct Occupancy {
 };
 
 /// Clocks that a multiprocessor spends on one input tile of a patch, with `concurrent` blocks hiding latency.
-double row_clocks(const KernelTactic& tactic, const Geometry& geometry, const Scheme& scheme, double tiles,
-                  double concurrent) {
+double depth_clocks(const KernelTactic& tactic, const Geometry& geometry, const Scheme& scheme, double tiles,
+                    double concurrent) {
   const Kernel& kernel = tactic.kernel;
-  const LoopCosts costs = kernel.family == Family::decode ? decode_costs : batch_costs;
+  const LoopCosts costs = kernel.instruction == Instruction::mma ? mma_costs : wgmma_costs;
   const double work = conversion_work(kernel, scheme);
   const double tensor_clocks = kernel.tokens * tensor_clocks_per_tile_and_token;
-  const double rows_at_once = tactic.stage_rows() * concurrent;
-  return soft_maximum({tiles * costs.tile * work,
-                       tiles * (kernel.input == InputKind::fp8 ? fp8_share * tensor_clocks + fp8_adding_clocks
-                                                               : tensor_clocks),
-                       costs.stage_latency * work / rows_at_once, loader_clocks_per_row / concurrent,
-                       load_latency_clocks / ((geometry.shared.stages - 1) * rows_at_once)},
-                      2.19);
+  const double tiles_at_once = tactic.stage_depth() * concurrent;
+  return soft_maximum(
+      {tiles * costs.tile * work,
+       tiles * (kernel.input.is_fp8() ? fp8_share * tensor_clocks + fp8_adding_clocks : tensor_clocks),
+       costs.stage_latency * work / tiles_at_once, loader_clocks_per_input_tile / concurrent,
+       load_latency_clocks / ((geometry.shared.stages - 1) * tiles_at_once)},
+      2.19);
 }
 
 double adding_us(const KernelTactic& tactic, const Geometry& geometry, double concurrent) {
   if (!tactic.adds_partial_sums()) return 0;
   const int fragments = geometry.schedule.channel_tiles.largest() * tactic.kernel.tokens / octet_tokens;
-  return partial_fragment_us * fragments * tactic.stage_rows() + (tactic.split > 1 ? cluster_us : 0) +
+  return partial_fragment_us * fragments * tactic.stage_depth() + (tactic.split > 1 ? cluster_us : 0) +
          crowded_cluster_us_per_peer * (tactic.split - 1) * (concurrent - 1);
 }
 
@@ -108,23 +109,22 @@ double estimate_us(const KernelTactic& tactic, const PackedLayout& layout, const
                    std::int64_t tokens) {
   const Geometry geometry = plan_geometry(tactic, layout, tokens);
   const Occupancy occupancy(tactic, geometry, gpu);
-  const auto row_us = [&](int tiles) {
-    return row_clocks(tactic, geometry, layout.spec.scheme, tiles, occupancy.concurrent) / clocks_per_us;
+  const auto depth_us = [&](int tiles) {
+    return depth_clocks(tactic, geometry, layout.spec.scheme, tiles, occupancy.concurrent) / clocks_per_us;
   };
   const TaperedSplit& tiles = geometry.schedule.channel_tiles;
-  const double first_row_us =
-      row_us(tactic.kernel.family == Family::decode ? round_up(tiles.largest(), tactic.warp_columns)
-                                                    : tactic.tile_capacity());
-  const double last_row_us =
-      tiles.tapers() ? row_us(round_up(tiles.rest().largest(), tactic.warpgroup_tiles())) : first_row_us;
-  const double loop_us = round_up(geometry.schedule.input_tiles.largest(), tactic.stage_rows()) *
-                         ((occupancy.patches - 1) * first_row_us + last_row_us);
-  const double patch_overhead_us =
-      filling_stages * tactic.stage_rows() * first_row_us + adding_us(tactic, geometry, occupancy.concurrent);
+  const double first_depth_us = depth_us(
+      tactic.kernel.has_fixed_tile ? tactic.tile_capacity() : round_up(tiles.largest(), tactic.warp_columns));
+  const double last_depth_us =
+      tiles.tapers() ? depth_us(round_up(tiles.rest().largest(), tactic.team_tiles())) : first_depth_us;
+  const double loop_us = round_up(geometry.schedule.input_tiles.largest(), tactic.stage_depth()) *
+                         ((occupancy.patches - 1) * first_depth_us + last_depth_us);
+  const double patch_overhead_us = filling_stages * tactic.stage_depth() * first_depth_us +
+                                   adding_us(tactic, geometry, occupancy.concurrent);
   const double memory_us = static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
   const bool leaves_room = occupancy.concurrent < tactic.blocks_per_multiprocessor;
-  const bool follows_stage = InputStage::always_runs(layout.spec, input_form(tactic.kernel, layout));
-  const double us = (follows_stage ? input_stage_us : 0) + (leaves_room ? 0 : no_room_for_next_kernel_us) +
+  const bool follows_pass = always_needs_row_pass(layout.spec, tactic.kernel.input);
+  const double us = (follows_pass ? row_pass_us : 0) + (leaves_room ? 0 : no_room_for_next_kernel_us) +
                     soft_maximum({loop_us, memory_us}, 5.77) *
                         (tactic.blocks_per_multiprocessor > 1 ? doubling_up_ratio : 1) +
                     occupancy.rounds * patch_overhead_us;
@@ -140,7 +140,11 @@ double estimate_cublas_us(const PackedLayout& layout, const GpuProperties& gpu, 
                         cublas_clocks_per_tile_and_token *
                         (scheme.dtype() == DType::f32 ? f32_slowdown : narrow_share);
   const double memory_us = static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
-  return launch_us + soft_maximum({clocks / (gpu.multiprocessors * clocks_per_us), memory_us}, 2.3);
+  // A gate takes a row pass, which reads both halves and writes one.
+  const double gate_bytes =
+      1.5 * static_cast<double>(tokens * layout.spec.outputs) * byte_width(layout.spec.activation_dtype);
+  const double gate_us = layout.spec.gate ? row_pass_us + gate_bytes / gpu.bytes_per_us : 0;
+  return launch_us + gate_us + soft_maximum({clocks / (gpu.multiprocessors * clocks_per_us), memory_us}, 2.3);
 }
 
 double estimate_expanded_us(const PackedLayout& layout, const GpuProperties& gpu, std::int64_t tokens) {

@@ -1,5 +1,6 @@
 #include "cuda/tactics/cublas_executor.hpp"
 
+#include "backend/aligned_rows.hpp"
 #include "cuda/cublas/library.hpp"
 #include "cuda/cublas/settings.hpp"
 #include "cuda/tactics/cost_model.hpp"
@@ -22,11 +23,6 @@ Scaling scaling_of(const LayerSpec& spec) {
   return has_one_scale && rounding == InputRounding::fp8_static ? Scaling::tensor : Scaling::rows;
 }
 
-InputForm input_form(Scaling scaling) {
-  if (scaling == Scaling::none) return {};
-  return {.type = StagedType::fp8, .needs_token_scales = scaling == Scaling::rows};
-}
-
 }  // namespace
 
 bool CublasExecutor::can_run(const GpuProperties& gpu, const PackedLayout& layout) {
@@ -42,8 +38,8 @@ CublasExecutor::CublasExecutor(const GpuProperties& gpu, const PackedLayout& lay
       layout_(layout),
       cublas_workspace_size_(cublas_workspace_size),
       scaling_(scaling_of(layout.spec)),
-      input_stage_(gpu, layout, input_form(scaling_)),
-      choices_(CublasChoices::of(handle_, shape(1))) {}
+      choices_(CublasChoices::of(handle_, shape(1))),
+      f32_choices_(CublasChoices::of(handle_, shape(1, DType::f32))) {}
 
 void CublasExecutor::search(std::int64_t tokens, Contest& contest) const {
   const CublasSettings settings(handle_, shape(tokens));
@@ -68,22 +64,23 @@ std::unique_ptr<const Executor> CublasExecutor::pinned(std::int64_t tokens, cons
   return executor;
 }
 
-DenseShape CublasExecutor::shape(std::int64_t tokens) const {
+DenseShape CublasExecutor::shape(std::int64_t tokens, DType output_dtype) const {
   const LayerSpec& spec = layout_.spec;
   const bool is_dense = spec.scheme.is_dense();
   const DType input_dtype = spec.scheme.dtype();
-  const std::int64_t inputs = is_dense ? spec.inputs : round_up(layout_.positions(), staged_multiple);
+  const std::int64_t inputs = is_dense ? spec.inputs : round_up(layout_.positions(), position_multiple);
   return {.input_dtype = input_dtype,
-          .output_dtype = spec.activation_dtype,
+          .output_dtype = output_dtype,
           .allows_tf32 = spec.scheme.weight_type == WeightType::tf32,
-          .has_bias = spec.has_bias,
+          // For outputs in f32 it would want a bias of another type.
+          .has_bias = spec.has_bias && output_dtype == spec.activation_dtype,
           .scaling = scaling_,
           .tokens = scaling_ == Scaling::blocks ? round_up(tokens, group_token_multiple) : tokens,
           .outputs = spec.outputs,
           .inputs = inputs,
           .x_stride = aligned_stride(input_dtype, inputs),
           .weights_stride = layout_.padded_inputs(),
-          .y_stride = aligned_stride(spec.activation_dtype, spec.outputs),
+          .y_stride = aligned_stride(output_dtype, spec.outputs),
           .workspace_size = cublas_workspace_size_};
 }
 
@@ -91,57 +88,41 @@ double CublasExecutor::estimated_us(std::int64_t tokens) const {
   return estimate_cublas_us(layout_, gpu_, tokens);
 }
 
-std::size_t CublasExecutor::output_copy_size(std::int64_t tokens) const {
-  return aligned_copy_size(layout_.spec.activation_dtype, shape(tokens).tokens, layout_.spec.outputs);
+ProductTraits CublasExecutor::traits() const {
+  const InputForm scaled{.encoding = Encoding::fp8, .needs_token_scales = scaling_ == Scaling::rows};
+  return {.input = scaling_ == Scaling::none ? InputForm() : scaled,
+          .finishes = false,
+          .token_multiple = scaling_ == Scaling::blocks ? group_token_multiple : 1};
 }
 
-bool CublasExecutor::copies_output(const ConstMatrix& y) const {
-  return !has_aligned_rows(y) || shape(y.rows).tokens != y.rows;
-}
-
-std::size_t CublasExecutor::workspace_size(std::int64_t tokens) const {
-  return input_stage_.workspace_size(tokens) + output_copy_size(tokens) + cublas_workspace_size_;
-}
-
-std::size_t CublasExecutor::workspace_used(const ConstMatrix& x, const ConstMatrix& y) const {
-  return input_stage_.workspace_used(x) + (copies_output(y) ? output_copy_size(y.rows) : 0) +
-         cublas_workspace_size_;
-}
-
-void CublasExecutor::run(const Call& call) const {
+void CublasExecutor::run(const Product& product) const {
   const DeviceScope scope(gpu_.index);
-  Call plain = call;
-  plain.dependent_launch = false;
-  const StagedInput input = input_stage_.prepare(plain);
-  std::byte* workspace = call.workspace + input_stage_.workspace_used(call.x);
-  Matrix y = call.y;
-  if (copies_output(y)) {
-    y = aligned_copy_at(workspace, y);
-    workspace += output_copy_size(y.rows);
-  }
-
-  DenseShape product_shape = shape(y.rows);
-  product_shape.has_device_alpha = call.device_alpha != nullptr;
-  product_shape.x_stride = input.x.row_stride;
-  if (y.rows > 1) product_shape.y_stride = y.row_stride;
+  const ProductInput& x = product.x;
+  const Matrix& y = product.y;
+  DenseShape dense = shape(y.rows, y.dtype);
+  dense.has_device_alpha = product.device_alpha != nullptr;
+  dense.x_stride = x.rows.row_stride;
+  if (y.rows > 1) dense.y_stride = y.row_stride;
   // NVIDIA's defect CUB-10409: on Blackwell, cuBLASLt reads alpha before it waits for the kernel ahead of it.
   // It cannot overlap a memset, so one that touches a byte of y makes it start later.
-  if (call.device_alpha != nullptr && gpu_.capability >= 100)
-    check(cudaMemsetAsync(y.data, 0, 1, call.stream), "fill memory");
-  CublasProduct product(handle_, product_shape);
-  product.enqueue(algorithm_ && product.accepts(*algorithm_) ? *algorithm_ : choices_.best_for(product),
-                  {.x = input.x.data,
-                   .weights = call.packed,
-                   .bias = call.packed + layout_.cublas_bias_offset,
-                   .y = y.data,
-                   .workspace = workspace,
-                   .alpha = call.alpha,
-                   .device_alpha = call.device_alpha,
-                   .device_zero = &layout_.constants(call.packed)->zero,
-                   .weight_scales = call.packed + layout_.cublas_scales_offset,
-                   .x_scales = scaling_ == Scaling::blocks ? input.group_scales : input.token_scales},
-                  call.stream);
-  if (y.data != call.y.data) copy_rows(y, nullptr, call.y, call.stream);
+  if (product.device_alpha != nullptr && gpu_.capability >= 100)
+    check(cudaMemsetAsync(y.data, 0, 1, product.stream), "fill memory");
+
+  CublasProduct matmul(handle_, dense);
+  const bool is_widened = y.dtype != layout_.spec.activation_dtype;
+  const bool is_pinned = algorithm_ && !is_widened && matmul.accepts(*algorithm_);
+  matmul.enqueue(is_pinned ? *algorithm_ : (is_widened ? f32_choices_ : choices_).best_for(matmul),
+                 {.x = x.rows.data,
+                  .weights = product.packed,
+                  .bias = product.packed + layout_.cublas_bias_offset,
+                  .y = y.data,
+                  .workspace = product.scratch,
+                  .alpha = product.alpha,
+                  .device_alpha = product.device_alpha,
+                  .device_zero = &layout_.constants(product.packed)->zero,
+                  .weight_scales = product.packed + layout_.cublas_scales_offset,
+                  .x_scales = scaling_ == Scaling::blocks ? x.group_scales : x.token_scales},
+                 product.stream);
 }
 
 }  // namespace garfish::detail::gpu

@@ -5,13 +5,12 @@
 
 #include "backend/tactics.hpp"
 #include "cuda/cublas/choices.hpp"
-#include "cuda/input/input_stage.hpp"
 #include "cuda/runtime.hpp"
 #include "tuning/exploration.hpp"
 
 namespace garfish::detail::gpu {
 
-/// Runs a dense or FP8 layer with cuBLASLt. Operands whose rows are not aligned pass through the workspace,
+/// Runs a dense or FP8 layer with cuBLASLt. It only takes aligned rows,
 /// so every algorithm sees the alignment that it was chosen for.
 class CublasExecutor final : public Executor {
  public:
@@ -28,15 +27,18 @@ class CublasExecutor final : public Executor {
 
   [[nodiscard]] std::string name() const override { return name_; }
   [[nodiscard]] double estimated_us(std::int64_t tokens) const override;
-  [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override;
-  [[nodiscard]] std::size_t workspace_used(const ConstMatrix& x, const ConstMatrix& y) const override;
-  void run(const Call& call) const override;
+  [[nodiscard]] ProductTraits traits() const override;
+  [[nodiscard]] std::size_t scratch_size(std::int64_t /*tokens*/) const override {
+    return cublas_workspace_size_;
+  }
+  void run(const Product& product) const override;
 
  private:
   /// For operands as the workspace holds them.
-  [[nodiscard]] DenseShape shape(std::int64_t tokens) const;
-  [[nodiscard]] std::size_t output_copy_size(std::int64_t tokens) const;
-  [[nodiscard]] bool copies_output(const ConstMatrix& y) const;
+  [[nodiscard]] DenseShape shape(std::int64_t tokens, DType output_dtype) const;
+  [[nodiscard]] DenseShape shape(std::int64_t tokens) const {
+    return shape(tokens, layout_.spec.activation_dtype);
+  }
   [[nodiscard]] std::unique_ptr<const Executor> pinned(std::int64_t tokens, const Setting& setting) const;
 
   const GpuProperties& gpu_;
@@ -44,8 +46,8 @@ class CublasExecutor final : public Executor {
   PackedLayout layout_;
   std::size_t cublas_workspace_size_;
   Scaling scaling_;
-  InputStage input_stage_;
   const CublasChoices& choices_;
+  const CublasChoices& f32_choices_;  ///< For a y of f32.
   std::string name_{heuristic_tactic};
   /// Checked against each call's shape; `choices_` serves those that it cannot run.
   std::optional<cublasLtMatmulAlgo_t> algorithm_;

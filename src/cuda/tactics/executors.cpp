@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "core/errors.hpp"
+#include "cuda/rows/row_passes.hpp"
 #include "cuda/tactics/cublas_executor.hpp"
 #include "cuda/tactics/expanding_executor.hpp"
 #include "cuda/tactics/kernel_executor.hpp"
@@ -11,29 +12,28 @@
 namespace garfish::detail::gpu {
 namespace {
 
-int shared_budget(const GpuProperties& gpu, int blocks_per_multiprocessor, bool follows_stage) {
+/// Any call may have a norm, or come before one, so every tactic leaves room for a row pass.
+int shared_budget(const GpuProperties& gpu, int blocks_per_multiprocessor) {
   constexpr int reserved_bytes = 1024;  // The system keeps this much of each block's share.
-  const int bytes = gpu.shared_bytes_per_multiprocessor - (follows_stage ? staging_shared_bytes : 0);
+  const int bytes = gpu.shared_bytes_per_multiprocessor - row_pass_shared_bytes;
   return std::min(bytes / blocks_per_multiprocessor - reserved_bytes, gpu.shared_bytes_per_block);
 }
 
 void add_kernel_tactics(Executors& executors, const GpuProperties& gpu, const PackedLayout& layout,
                         const LoadedKernel& kernel, Target target, bool batch_invariant) {
-  const bool follows_stage = InputStage::always_runs(layout.spec, input_form(kernel, layout));
-  const int column_multiple = kernel.family == Family::batch ? 4 : 1;
   const auto add_if_fits = [&](const KernelTactic& tactic) {
     if (fits(tactic, layout))
       executors.push_back(std::make_unique<KernelExecutor>(gpu, layout, tactic, target));
   };
-  for (int rows = 1; kernel.consumer_warps % (rows * column_multiple) == 0; rows *= 2) {
+  for (int depth = 1; kernel.teams() % depth == 0; depth *= 2) {
     for (const int split : splits) {
       for (int blocks = 1; blocks <= kernel.blocks_per_multiprocessor; ++blocks) {
         KernelTactic tactic{kernel,
                             split,
-                            kernel.consumer_warps / rows,
+                            kernel.consumer_warps / depth,
                             blocks,
-                            shared_budget(gpu, blocks, follows_stage),
-                            batch_invariant && kernel.family == Family::decode};
+                            shared_budget(gpu, blocks),
+                            batch_invariant && !kernel.has_fixed_tile};
         add_if_fits(tactic);
         tactic.paired =
             target == Target::hopper && kernel.tokens >= least_paired_tokens && !tactic.adds_partial_sums();
@@ -56,11 +56,7 @@ std::unique_ptr<const Executor> unless_cublas_fails(const Make& make) {
 }
 
 std::unique_ptr<const Executor> try_expanding(const GpuProperties& gpu, const PackedLayout& layout) {
-  return unless_cublas_fails([&] {
-    const std::vector<LoadedKernel> kernels = load_kernels(gpu, layout, Target::portable);
-    return std::make_unique<ExpandingExecutor>(gpu, layout,
-                                               *std::ranges::find(kernels, Family::expand, &Kernel::family));
-  });
+  return unless_cublas_fails([&] { return std::make_unique<ExpandingExecutor>(gpu, layout); });
 }
 
 }  // namespace
@@ -69,8 +65,7 @@ Executors list_executors(const GpuProperties& gpu, const PackedLayout& layout, c
   const Target target = gpu.capability == 90 && !options.portable ? Target::hopper : Target::portable;
   Executors executors;
   for (const LoadedKernel& kernel : load_kernels(gpu, layout, target)) {
-    if (kernel.family != Family::expand)
-      add_kernel_tactics(executors, gpu, layout, kernel, target, options.batch_invariant);
+    add_kernel_tactics(executors, gpu, layout, kernel, target, options.batch_invariant);
   }
   if (options.batch_invariant) return executors;
 

@@ -16,18 +16,33 @@ constexpr std::size_t cublas_workspace_size = std::size_t{4} << 20;
 constexpr std::int64_t most_dense_bytes = std::int64_t{32} << 20;
 constexpr std::int64_t most_chunk_tiles = 256;
 constexpr int finish_threads = 256;
-constexpr int finish_thread_tokens = 8;
+constexpr int finish_thread_tokens = 4;
 
-/// A thread has one channel of every `gridDim.y`-th token.
+/// The f32 sums of some tokens and channels, as cuBLASLt leaves them.
+struct Chunk {
+  const float2* sums;
+  int pairs;  ///< Of channels, in each row.
+  int stride;
+  int first_pair;
+  std::int64_t first_token;
+  std::int64_t tokens;
+};
+
+/// A thread has two neighbouring channels of every `gridDim.y`-th token.
 __global__ void __launch_bounds__(finish_threads)
-    finish_kernel(const float* sums, std::int64_t stride, const ChannelEpilogue* epilogues, float alpha,
-                  TokenFactors factors, Matrix y) {
-  const std::int64_t channel = std::int64_t{blockIdx.x} * finish_threads + threadIdx.x;
-  if (channel >= y.columns) return;
-  const ChannelEpilogue epilogue = epilogues[channel];
-#pragma unroll 4
-  for (std::int64_t token = blockIdx.y; token < y.rows; token += gridDim.y) {
-    store_float(y, token, channel, epilogue(__ldg(sums + token * stride + channel) * factors(token), alpha));
+    finish_kernel(Chunk chunk, const ChannelEpilogue* epilogues, float alpha, TokenFactors factors,
+                  const __grid_constant__ Finish finish, const __grid_constant__ Matrix y) {
+  const auto index = static_cast<int>(blockIdx.x * finish_threads + threadIdx.x);
+  if (index >= chunk.pairs) return;
+  const int pair = chunk.first_pair + index;
+  const ChannelEpilogue even = epilogues[2 * pair];
+  const ChannelEpilogue odd = epilogues[2 * pair + 1];
+#pragma unroll 2
+  for (std::int64_t row = blockIdx.y; row < chunk.tokens; row += gridDim.y) {
+    const std::int64_t token = chunk.first_token + row;
+    const float2 sums = __ldg(chunk.sums + row * chunk.stride + index);
+    const float factor = factors(token);
+    finish.store_pair(y, token, pair, even(sums.x * factor, alpha), odd(sums.y * factor, alpha));
   }
 }
 
@@ -40,15 +55,13 @@ int count_chunk_tiles(const PackedLayout& layout) {
 
 }  // namespace
 
-ExpandingExecutor::ExpandingExecutor(const GpuProperties& gpu, const PackedLayout& layout,
-                                     const Kernel& expand)
+ExpandingExecutor::ExpandingExecutor(const GpuProperties& gpu, const PackedLayout& layout)
     : gpu_(gpu),
       handle_(cublas_handle(gpu)),
       layout_(layout),
-      expand_(expand.function),
-      input_stage_(gpu, layout),
+      expand_(load_expand_kernel(layout.spec)),
       chunk_tiles_(count_chunk_tiles(layout)),
-      // An odd multiple of 8 is the least aligned stride that the input stage lets through.
+      // An odd multiple of 8 is the least aligned stride that the pipeline lets through.
       choices_(CublasChoices::of(
           handle_, shape(1, chunk_tiles_ * tile_channels, round_up(layout.positions(), 16) + 8))) {
   load_kernel(reinterpret_cast<const void*>(&finish_kernel));
@@ -74,48 +87,41 @@ double ExpandingExecutor::estimated_us(std::int64_t tokens) const {
   return estimate_expanded_us(layout_, gpu_, tokens);
 }
 
-std::size_t ExpandingExecutor::workspace_size(std::int64_t tokens) const {
+std::size_t ExpandingExecutor::scratch_size(std::int64_t tokens) const {
   const std::size_t sum_bytes = sizeof(float) * std::min(tokens, chunk_tokens) * chunk_tiles_ * tile_channels;
-  return input_stage_.workspace_size(tokens) + cublas_workspace_size + dense_bytes() + sum_bytes;
+  return cublas_workspace_size + dense_bytes() + sum_bytes;
 }
 
-void ExpandingExecutor::run(const Call& call) const {
+void ExpandingExecutor::run(const Product& product) const {
   const DeviceScope scope(gpu_.index);
-  Call plain = call;
-  plain.dependent_launch = false;
-  const StagedInput input = input_stage_.prepare(plain);
-  const ConstMatrix& x = input.x;
-  std::byte* cublas_workspace = call.workspace + input_stage_.workspace_size(x.rows);
-  auto* dense = reinterpret_cast<std::uint16_t*>(cublas_workspace + cublas_workspace_size);
-  auto* sums = reinterpret_cast<float*>(cublas_workspace + cublas_workspace_size + dense_bytes());
+  const ConstMatrix& x = product.x.rows;
+  auto* dense = reinterpret_cast<std::uint16_t*>(product.scratch + cublas_workspace_size);
+  auto* sums = reinterpret_cast<float2*>(product.scratch + cublas_workspace_size + dense_bytes());
 
   for (int tile = 0; tile < layout_.channel_tiles; tile += chunk_tiles_) {
     const int tiles = std::min(chunk_tiles_, layout_.channel_tiles - tile);
-    ExpandParams params{kernel_view(layout_, call.packed, call.settled), dense, tile, layout_.input_tiles};
+    ExpandParams params{kernel_view(layout_, product.packed, product.settled), dense, tile,
+                        layout_.input_tiles};
     const dim3 expand_grid(ceil_div(layout_.input_tiles, expand_warps), tiles);
-    launch_kernel(expand_, {.grid = expand_grid, .threads = expand_warps * warp_lanes, .stream = call.stream},
+    launch_kernel(expand_,
+                  {.grid = expand_grid, .threads = expand_warps * warp_lanes, .stream = product.stream},
                   params);
 
-    const int channel = tile * tile_channels;
     for (std::int64_t token = 0; token < x.rows; token += chunk_tokens) {
       const std::int64_t tokens = std::min(chunk_tokens, x.rows - token);
-      const DenseShape product = shape(tokens, tiles * tile_channels, x.row_stride);
-      CublasProduct chunk(handle_, product);
-      chunk.enqueue(choices_.best_for(chunk),
-                    {.x = static_cast<const std::uint16_t*>(x.data) + token * x.row_stride,
-                     .weights = dense,
-                     .y = sums,
-                     .workspace = cublas_workspace},
-                    call.stream);
+      CublasProduct matmul(handle_, shape(tokens, tiles * tile_channels, x.row_stride));
+      matmul.enqueue(
+          choices_.best_for(matmul),
+          {.x = x.row_range(token, tokens).data, .weights = dense, .y = sums, .workspace = product.scratch},
+          product.stream);
 
-      Matrix y = call.y;
-      y.data = static_cast<std::uint16_t*>(y.data) + token * y.row_stride + channel;
-      y.rows = tokens;
-      y.columns = std::min(product.outputs, y.columns - channel);
-      const dim3 grid(ceil_div(y.columns, finish_threads), ceil_div(tokens, finish_thread_tokens));
-      finish_kernel<<<grid, finish_threads, 0, call.stream>>>(
-          sums, product.y_stride, params.weights.epilogues + channel, call.alpha,
-          {input.token_scales != nullptr ? input.token_scales + token : nullptr, call.device_alpha}, y);
+      constexpr int tile_pairs = tile_channels / 2;
+      const Chunk chunk{sums,  tiles * tile_pairs, chunk_tiles_ * tile_pairs, tile * tile_pairs, token,
+                        tokens};
+      const dim3 grid(ceil_div(chunk.pairs, finish_threads), ceil_div(tokens, finish_thread_tokens));
+      finish_kernel<<<grid, finish_threads, 0, product.stream>>>(
+          chunk, params.weights.epilogues, product.alpha, {product.x.token_scales, product.device_alpha},
+          product.finish, product.y);
       check(cudaGetLastError(), "launch a kernel");
     }
   }

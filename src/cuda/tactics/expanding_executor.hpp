@@ -5,24 +5,24 @@
 
 #include "backend/executor.hpp"
 #include "cuda/cublas/choices.hpp"
-#include "cuda/input/input_stage.hpp"
 #include "cuda/tactics/kernel_loader.hpp"
 
 namespace garfish::detail::gpu {
 
-/// The portable way for many tokens. A chunk of channels at a time is dequantized into the workspace,
+/// The portable way for many tokens. A chunk of channels at a time is dequantized into its scratch,
 /// cuBLASLt multiplies it into f32 sums, and a last kernel finishes those as every other tactic does.
 class ExpandingExecutor final : public Executor {
  public:
   static constexpr std::string_view tactic = "dequantize + cuBLASLt";
 
   /// `gpu` outlives the executor.
-  ExpandingExecutor(const GpuProperties& gpu, const PackedLayout& layout, const Kernel& expand);
+  ExpandingExecutor(const GpuProperties& gpu, const PackedLayout& layout);
 
   [[nodiscard]] std::string name() const override { return std::string(tactic); }
   [[nodiscard]] double estimated_us(std::int64_t tokens) const override;
-  [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const override;
-  void run(const Call& call) const override;
+  [[nodiscard]] ProductTraits traits() const override { return {}; }
+  [[nodiscard]] std::size_t scratch_size(std::int64_t tokens) const override;
+  void run(const Product& product) const override;
 
  private:
   static constexpr std::int64_t chunk_tokens = 2048;
@@ -34,7 +34,6 @@ class ExpandingExecutor final : public Executor {
   cublasLtHandle_t handle_;
   PackedLayout layout_;
   const void* expand_;
-  InputStage input_stage_;
   int chunk_tiles_;
   const CublasChoices& choices_;
 };

@@ -10,14 +10,14 @@
 namespace garfish::detail::gpu {
 namespace {
 
-/// The decode kernel's boxes have only the tokens that there are, which leaves more of the ring to the
+/// Unless the tile is fixed, boxes have only the tokens that there are, which leaves more of the ring to the
 /// weights.
 int count_box_tokens(const Kernel& kernel, std::int64_t tokens) {
-  return kernel.family == Family::batch ? kernel.tokens
-                                        : static_cast<int>(std::min<std::int64_t>(tokens, kernel.tokens));
+  return kernel.has_fixed_tile ? kernel.tokens
+                               : static_cast<int>(std::min<std::int64_t>(tokens, kernel.tokens));
 }
 
-/// The copy engine is far slower at making zeros for tokens past the end than at loading real ones, so blocks
+/// TMA is far slower at making zeros for tokens past the end than at loading real ones, so blocks
 /// share the tokens about evenly, and only the last of several can ask for too many. A block's group scales
 /// must start on 16 bytes.
 int count_block_tokens(std::int64_t tokens, std::int64_t token_blocks) {
@@ -30,7 +30,7 @@ int partial_sum_bytes(const KernelTactic& tactic, int patch_tiles) {
   const int octets = tactic.kernel.tokens / octet_tokens;
   const int piece_octets = octets_per_piece(octets);
   const int owned_fragments = ceil_div(patch_tiles * octets / piece_octets, tactic.split) * piece_octets;
-  return owned_fragments * tactic.split * tactic.stage_rows() * sum_fragment_bytes;
+  return owned_fragments * tactic.split * tactic.stage_depth() * accumulator_bytes;
 }
 
 /// One lane arrives for a warp, after the others' accesses. compute-sanitizer's racecheck does not follow
@@ -46,31 +46,30 @@ int count_arriving_lanes() {
 /// As many stages as fit. That may be too few to run on, and the partial sums may not fit at all.
 SharedLayout lay_out_shared(const KernelTactic& tactic, const PackedLayout& layout, int patch_tiles,
                             int box_tokens) {
-  const bool is_decode = tactic.kernel.family == Family::decode;
-  const int rows = tactic.stage_rows();
-  const InputKind input = tactic.kernel.input;
+  const int depth = tactic.stage_depth();
+  const InputForm input = tactic.kernel.input;
   const int box_bytes = box_tokens * box_row_bytes;
-  // The batch kernel reads all of its tile, whatever part of it the patch has.
-  const int tiles = is_decode ? patch_tiles : tactic.tile_capacity();
-  const bool has_group_scales = input == InputKind::fp8 && has_fp8_groups(layout.spec.scheme.input_rounding);
-  const int activation_row = tile_boxes(input) * box_bytes;
-  const int weight_row = tiles * layout.tile_bytes;
-  const int scale_row = layout.has_tile_scales() ? tiles * tile_scale_bytes : 0;
-  const int group_scale_row = has_group_scales ? box_tokens * int{sizeof(float)} : 0;
-  const int factor_row = input == InputKind::pre_scaled ? tile_pre_scale_bytes : group_scale_row;
+  const int tiles = tactic.kernel.has_fixed_tile ? tactic.tile_capacity() : patch_tiles;
+  const bool has_group_scales = input.is_fp8() && has_fp8_groups(layout.spec.scheme.input_rounding);
+  const int activation_bytes = tile_boxes(input) * box_bytes;
+  const int weight_bytes = tiles * layout.tile_bytes;
+  const int scale_bytes = layout.has_tile_scales() ? tiles * tile_scale_bytes : 0;
+  const int group_scale_bytes = has_group_scales ? box_tokens * int{sizeof(float)} : 0;
+  const int factor_bytes = input.applies_pre_scale ? tile_pre_scale_bytes : group_scale_bytes;
   const int room = tactic.shared_budget - ring_offset - patch_tiles * tile_epilogue_bytes;
   const int stages =
-      std::min(room / (rows * (activation_row + weight_row + scale_row + factor_row)), max_stages);
+      std::min(room / (depth * (activation_bytes + weight_bytes + scale_bytes + factor_bytes)), max_stages);
   int end = ring_offset;
-  const auto region = [&](int row_bytes) {
-    return RingRegion{std::exchange(end, end + stages * rows * row_bytes), rows * row_bytes, row_bytes};
+  const auto region = [&](int depth_bytes) {
+    return RingRegion{std::exchange(end, end + stages * depth * depth_bytes), depth * depth_bytes,
+                      depth_bytes};
   };
   return {.stages = stages,
           .box_bytes = box_bytes,
-          .activations = region(activation_row),
-          .weights = region(weight_row),
-          .tile_scales = region(scale_row),
-          .input_factors = region(factor_row),
+          .activations = region(activation_bytes),
+          .weights = region(weight_bytes),
+          .tile_scales = region(scale_bytes),
+          .input_factors = region(factor_bytes),
           .epilogue_offset = std::max(end, ring_offset + partial_sum_bytes(tactic, patch_tiles)),
           .arriving_lanes = count_arriving_lanes()};
 }
@@ -113,8 +112,7 @@ ChannelCut cut_channels(const KernelTactic& tactic, const PackedLayout& layout, 
   const int narrow = std::min(blocks_in(rounds) - full, tiles_left / patches);
   if (full == 0 || narrow < 1) return even;
   const TaperedSplit tapered(layout.channel_tiles, narrow * patches, full * patches, tactic.tile_capacity());
-  const bool spares_a_warpgroup =
-      tapered.rest().largest() <= tactic.tile_capacity() - tactic.warpgroup_tiles();
+  const bool spares_a_warpgroup = tapered.rest().largest() <= tactic.tile_capacity() - tactic.team_tiles();
   return spares_a_warpgroup ? ChannelCut{full + narrow, tapered} : even;
 }
 
@@ -144,11 +142,11 @@ Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, s
                        .block_tokens = count_block_tokens(tokens, token_blocks),
                        .split = tactic.split,
                        .split_reciprocal = ceil_div(1 << 16, tactic.split),
-                       .stage_rows = tactic.stage_rows(),
+                       .stage_depth = tactic.stage_depth(),
                        .clusters = static_cast<int>(clusters),
                        .stages_in_flight = count_stages_in_flight(tactic, shared),
-                       .fits_in_ring = clusters == patches &&
-                                       input_tiles.largest() <= shared.stages * tactic.stage_rows(),
+                       .releases_early = clusters == patches &&
+                                         input_tiles.largest() <= shared.stages * tactic.stage_depth(),
                        .paired = tactic.paired},
           .shared = shared,
           .shared_bytes = shared.epilogue_offset + channel_tiles.largest() * tile_epilogue_bytes,
@@ -161,7 +159,7 @@ void leave_room(Geometry& geometry) {
   const std::int64_t rounds = ceil_div(geometry.patches, schedule.clusters);
   if (rounds == 1) return;
   schedule.clusters = static_cast<int>(ceil_div(geometry.patches, rounds));
-  schedule.fits_in_ring = true;  // All that a kernel makes of this is to start the next one early.
+  schedule.releases_early = true;
 }
 
 bool fits(const KernelTactic& tactic, const PackedLayout& layout) {
@@ -170,14 +168,9 @@ bool fits(const KernelTactic& tactic, const PackedLayout& layout) {
   if (tactic.paired && layout.channel_tiles <= tactic.tile_capacity()) return false;
   const int patch_tiles = std::min(tactic.tile_capacity(), layout.channel_tiles);
   const SharedLayout shared = lay_out_shared(tactic, layout, patch_tiles, kernel.tokens);
-  // The batch kernel holds a stage until it has started on the next, so it cannot run on fewer than two.
+  // A `wgmma` loop holds a stage until it has started on the next, so it cannot run on fewer than two.
   return shared.stages >= 2 &&
          shared.epilogue_offset + patch_tiles * tile_epilogue_bytes <= tactic.shared_budget;
-}
-
-InputForm input_form(const Kernel& kernel, const PackedLayout& layout) {
-  if (kernel.input != InputKind::fp8) return {.applies_pre_scale = kernel.input == InputKind::pre_scaled};
-  return {.type = is_tiled(layout.spec.scheme) ? StagedType::interleaved_fp8 : StagedType::fp8};
 }
 
 PackedWeights kernel_view(const PackedLayout& layout, const std::byte* packed, bool settled) {
@@ -188,6 +181,8 @@ PackedWeights kernel_view(const PackedLayout& layout, const std::byte* packed, b
       .pre_scale = reinterpret_cast<const std::uint16_t*>(packed + layout.narrow_pre_scale_offset),
       .input_tile_stride = layout.input_tile_stride,
       .channel_tile_stride = layout.channel_tile_stride,
+      .pair_stride = layout.pair_stride,
+      .parity_stride = layout.parity_stride,
       .channel_tiles = layout.channel_tiles,
       .tile_bytes = layout.tile_bytes,
       .scale_bytes = layout.has_tile_scales() ? tile_scale_bytes : 0,

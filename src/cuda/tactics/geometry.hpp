@@ -2,24 +2,23 @@
 
 #include <cstdint>
 
-#include "cuda/input/input_stage.hpp"
 #include "cuda/kernels/params.hpp"
 #include "cuda/tactics/kernel_loader.hpp"
 #include "weights/layout.hpp"
 
 namespace garfish::detail::gpu {
 
-/// A decode or batch kernel, and the choices that it leaves to run time.
+/// A product kernel, and the choices that it leaves to run time.
 struct KernelTactic {
   LoadedKernel kernel;
   int split = 1;
-  /// Consumer warps that divide a patch's channels. In the batch kernel they are whole warpgroups.
+  /// Consumer warps that divide a patch's channels. They are whole teams.
   int warp_columns = 1;
   /// 2 leaves half of the shared memory to another block, which may be of the next kernel.
   int blocks_per_multiprocessor = 1;
   int shared_budget = 0;  ///< Bytes that a block may therefore take.
-  /// Divides the channels as for one token, however many there are. How many tiles a decode warp has decides
-  /// the order of its sums.
+  /// Divides the channels as for one token, however many there are. Where the tile is not fixed, how many a
+  /// warp has decides the order of its sums.
   bool fixed_patches = false;
   bool paired = false;  ///< See `Schedule::paired`.
 
@@ -28,13 +27,11 @@ struct KernelTactic {
   [[nodiscard]] int cluster_size() const { return split * cluster_patches(); }
   [[nodiscard]] int clusters_at_once() const { return kernel.clusters_at_once[cluster_size()]; }
   /// Input tiles in a stage.
-  [[nodiscard]] int stage_rows() const { return kernel.consumer_warps / warp_columns; }
-  [[nodiscard]] bool adds_partial_sums() const {
-    return kernel.family == Family::decode || split * stage_rows() > 1;
-  }
+  [[nodiscard]] int stage_depth() const { return kernel.consumer_warps / warp_columns; }
+  [[nodiscard]] bool adds_partial_sums() const { return !kernel.is_persistent || split * stage_depth() > 1; }
   /// The most channel tiles in a patch.
   [[nodiscard]] int tile_capacity() const { return warp_columns * kernel.warp_tiles; }
-  [[nodiscard]] int warpgroup_tiles() const { return 4 * kernel.warp_tiles; }
+  [[nodiscard]] int team_tiles() const { return kernel.team_warps * kernel.warp_tiles; }
 };
 
 /// How a tactic lays one call out over the GPU.
@@ -53,8 +50,6 @@ void leave_room(Geometry& geometry);
 
 /// Whether the tactic can run the layer, for every number of tokens.
 bool fits(const KernelTactic& tactic, const PackedLayout& layout);
-
-InputForm input_form(const Kernel& kernel, const PackedLayout& layout);
 
 /// The packed buffer of a call as kernels take it.
 PackedWeights kernel_view(const PackedLayout& layout, const std::byte* packed, bool settled);

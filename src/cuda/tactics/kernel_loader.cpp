@@ -8,8 +8,8 @@
 #include <tuple>
 #include <type_traits>
 
+#include "backend/row_pass.hpp"
 #include "core/errors.hpp"
-#include "cuda/input/input_stage.hpp"
 #include "cuda/launch.hpp"
 #include "formats/formats.hpp"
 
@@ -19,22 +19,31 @@ namespace {
 template <class Format, class... Built>
 constexpr bool is_one_of = (std::is_same_v<Format, Built> || ...);
 
-std::vector<Kernel> compiled_kernels(const Scheme& scheme, Target target) {
-  const auto of_format = [&]<class Format>(Format) -> std::vector<Kernel> {
+/// Calls `function` with the type of the scheme's format. Dense weights need no kernels, since cuBLASLt can
+/// run them, so they give a default result if theirs were not built.
+template <class Result, class Function>
+Result with_built_format(const Scheme& scheme, const Function& function) {
+  const auto if_built = [&]<class Format>(Format format) -> Result {
     if constexpr (is_one_of<Format, GARFISH_BUILT_FORMATS>) {
-      if (target == Target::portable) return portable_kernels<Format>();
-      std::vector<Kernel> kernels = hopper_kernels<Format>();
-      if constexpr (is_one_of<Format, Int4, Fp8>)
-        std::ranges::copy(fp8_kernels<Format>(), std::back_inserter(kernels));
-      return kernels;
+      return function(format);
     } else {
-      if (scheme.is_dense()) return {};  // cuBLASLt can run those.
+      if (scheme.is_dense()) return {};
       fail(ErrorCode::unavailable, "this build has no GPU kernels for ", scheme.name(),
            "; see GARFISH_FORMATS");
     }
   };
-  if (is_tiled(scheme)) return with_format(scheme.weight_type, of_format);
-  return scheme.is_dense() ? of_format(Dense{}) : of_format(Fp8{});
+  if (is_tiled(scheme)) return with_format(scheme.weight_type, if_built);
+  return scheme.is_dense() ? if_built(Dense{}) : if_built(Fp8{});
+}
+
+std::vector<Kernel> compiled_kernels(const Scheme& scheme, Target target) {
+  return with_built_format<std::vector<Kernel>>(scheme, [target]<class Format>(Format) {
+    if (target == Target::portable) return portable_kernels<Format>();
+    std::vector<Kernel> kernels = hopper_kernels<Format>();
+    if constexpr (is_one_of<Format, Int4, Fp8>)
+      std::ranges::copy(fp8_kernels<Format>(), std::back_inserter(kernels));
+    return kernels;
+  });
 }
 
 RecordKind record_kind(const PackedLayout& layout) {
@@ -46,35 +55,30 @@ RecordKind record_kind(const PackedLayout& layout) {
 bool can_run(const Kernel& kernel, const PackedLayout& layout) {
   const LayerSpec& spec = layout.spec;
   if (kernel.activation_dtype != spec.activation_dtype) return false;
-  if (kernel.family == Family::expand) return true;
-  if (kernel.input == InputKind::fp8) {
+  if (kernel.input.is_fp8()) {
     return rounds_to_fp8(spec.scheme.input_rounding) && layout.tile_records == 1 &&
            spec.scheme.zero_kind != ZeroKind::offset;
   }
   const bool can_pre_scale = spec.has_pre_scale && spec.pre_scale_dtype == spec.activation_dtype &&
-                             !InputStage::always_runs(spec, {.applies_pre_scale = true});
-  return kernel.records == record_kind(layout) && (kernel.input == InputKind::wide || can_pre_scale);
+                             !always_needs_row_pass(spec, {.applies_pre_scale = true});
+  return kernel.records == record_kind(layout) && (!kernel.input.applies_pre_scale || can_pre_scale);
 }
 
 LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, Target target) {
   LoadedKernel loaded{kernel};
-  if (kernel.family == Family::expand) {
-    load_kernel(kernel.function);
-    return loaded;
-  }
   const int registers = load_kernel(kernel.function, gpu.shared_bytes_per_block);
-  if (registers < kernel.least_registers) {
+  if (kernel.moves_registers && registers < kernel.launch_registers()) {
     fail(ErrorCode::internal, "a kernel was compiled with ", registers,
-         " registers and would hang with fewer than ", kernel.least_registers,
+         " registers and would hang with fewer than ", kernel.launch_registers(),
          "; build Garfish without a limit on registers");
   }
   loaded.clusters_at_once[1] = gpu.multiprocessors;
   if (target != Target::hopper) return loaded;
   for (const int size : std::span(splits).subspan(1)) {
     const Launch one_block_each{.grid = dim3(static_cast<unsigned>(size)),
-                                .threads = kernel.threads,
+                                .threads = kernel.threads(),
                                 .shared_bytes = gpu.shared_bytes_per_block,
-                                .cluster_size = size};
+                                .cluster = dim3(static_cast<unsigned>(size))};
     loaded.clusters_at_once[size] =
         std::min(resident_clusters(kernel.function, one_block_each), gpu.multiprocessors / size);
   }
@@ -88,7 +92,6 @@ std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLay
   static std::map<std::tuple<CUcontext, int, const void*>, LoadedKernel> cache;
   const std::scoped_lock lock(mutex);
 
-  load_input_stage(gpu, layout.spec.activation_dtype);
   std::vector<LoadedKernel> kernels;
   for (const Kernel& kernel : compiled_kernels(layout.spec.scheme, target)) {
     if (!can_run(kernel, layout)) continue;
@@ -97,6 +100,13 @@ std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLay
     kernels.push_back(cache.at(key));
   }
   return kernels;
+}
+
+const void* load_expand_kernel(const LayerSpec& spec) {
+  const void* kernel = with_built_format<const void*>(
+      spec.scheme, [&spec]<class Format>(Format) { return expand_kernel_of<Format>(spec.activation_dtype); });
+  load_kernel(kernel);
+  return kernel;
 }
 
 }  // namespace garfish::detail::gpu

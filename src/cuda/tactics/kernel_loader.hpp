@@ -22,4 +22,7 @@ struct LoadedKernel : Kernel {
 /// The kernels that can run this layer, loaded onto the current GPU. Throws if its format was not built.
 std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLayout& layout, Target target);
 
+/// The same for the kernel that writes quantized weights as dense rows.
+const void* load_expand_kernel(const LayerSpec& spec);
+
 }  // namespace garfish::detail::gpu

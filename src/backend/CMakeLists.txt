@@ -1,0 +1,1 @@
+garfish_objects(backend aligned_rows.cpp)

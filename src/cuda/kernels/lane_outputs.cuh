@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/kernels/patch.cuh"
+#include "cuda/kernels/shared_memory.cuh"
+#include "cuda/ptx/mma.cuh"
+
+// Where a lane's outputs lie in y, and in the residual.
+
+namespace garfish::detail::gpu {
+
+inline constexpr int tile_channel_pairs = tile_channels / 2;
+
+/// A lane's tokens in one column of a matrix: two neighbouring ones in each octet.
+struct LaneColumn {
+  int column;
+  int first_token;
+  int tokens;  ///< That exist, from the first on.
+
+  /// Calls `function(index, exists, address)` for each of the first `Count`.
+  template <int Count, class Unit, class Function>
+  __device__ __forceinline__ void for_each(Unit* matrix, std::int64_t stride,
+                                           const Function& function) const {
+    Unit* address = matrix + first_token * stride + column;
+#pragma unroll
+    for (int index = 0; index < Count; index += 2, address += octet_tokens * stride) {
+      function(index, index / 2 * octet_tokens < tokens, address);
+      function(index + 1, index / 2 * octet_tokens + 1 < tokens, address + stride);
+    }
+  }
+};
+
+/// A lane's part of one tile of a patch: two neighbouring channels, and two neighbouring tokens of each
+/// octet.
+struct LaneOutputs {
+  int pair;  ///< Of channels, counted through the layer.
+  int first_token;
+  int tokens;  ///< That the patch has, from the lane's first on.
+  ChannelEpilogue even{};
+  ChannelEpilogue odd{};
+
+  __device__ __forceinline__ LaneOutputs(const SharedMemory& shared, const Patch& patch, int tile)
+      : pair((patch.channel_tiles.begin + tile) * tile_channel_pairs + lane_index() / 4),
+        first_token(patch.tokens.begin + lane_index() % 4 * 2),
+        tokens(patch.tokens.count - lane_index() % 4 * 2) {
+    const float4 epilogues = shared.epilogue_pairs()[tile * tile_channel_pairs + lane_index() / 4];
+    even = {epilogues.x, epilogues.y};
+    odd = {epilogues.z, epilogues.w};
+  }
+
+  /// With their channel's factor, alpha and the bias.
+  [[nodiscard]] __device__ __forceinline__ Accumulator outputs(const Accumulator& sums, float alpha) const {
+    return {even(sums.x, alpha), even(sums.y, alpha), odd(sums.z, alpha), odd(sums.w, alpha)};
+  }
+
+  /// From `token` on, which counts from the patch's first and starts an octet.
+  [[nodiscard]] __device__ __forceinline__ LaneColumn column(const Destination& y, int index,
+                                                             int token) const {
+    return {index, first_token + token, index < y.columns ? tokens - token : 0};
+  }
+};
+
+/// Asks L2 for the residual of some tiles of a patch. That of few tokens is there already.
+template <int Tokens>
+__device__ __forceinline__ void prefetch_residual(const Destination& y, const Patch& patch, Range tiles) {
+  const ConstMatrix& residual = y.finish.residual;
+  if (Tokens < least_paired_tokens || residual.data == nullptr || y.path != StorePath::pairs ||
+      tiles.count <= 0)
+    return;
+  const auto* first = static_cast<const std::uint16_t*>(residual.data) +
+                      patch.tokens.begin * residual.row_stride +
+                      (patch.channel_tiles.begin + tiles.begin) * tile_channels;
+#pragma unroll 1
+  for (int token = lane_index(); token < patch.tokens.count; token += warp_lanes)
+    prefetch(first + token * residual.row_stride);
+}
+
+/// Stores a rounded value for each token, plus its residual if there is one. A `Value` is one or two `Unit`s.
+template <class Element, class Unit, class Value, int Count>
+__device__ __forceinline__ void add_residual_and_store(const Destination& y, const LaneColumn& column,
+                                                       Value (&values)[Count]) {
+  const ConstMatrix& residual = y.finish.residual;
+  if (residual.data != nullptr) {
+    Value terms[Count] = {};  // All are asked for before any is used.
+    column.for_each<Count>(static_cast<const Unit*>(residual.data), residual.row_stride,
+                           [&](int index, bool exists, const Unit* from) {
+                             if (exists) terms[index] = load<Value>(from);
+                           });
+#pragma unroll
+    for (int index = 0; index < Count; ++index) {
+      if constexpr (std::is_same_v<Value, float>) {
+        values[index] += terms[index];
+      } else {
+        values[index] = static_cast<Value>(pair_add<Element>(values[index], terms[index]));
+      }
+    }
+  }
+  column.for_each<Count>(static_cast<Unit*>(y.data), y.stride, [&](int index, bool exists, Unit* to) {
+    store_if(exists, reinterpret_cast<Value*>(to), values[index]);
+  });
+}
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <vector>
+
+#include "cuda/kernels/catalog.hpp"
+#include "cuda/kernels/epilogue.cuh"
+#include "cuda/kernels/partial_sums.cuh"
+#include "cuda/kernels/patch.cuh"
+#include "cuda/kernels/ring.cuh"
+
+// The one kernel for every product. It computes transpose(y) = W * transpose(x), so that converted weights
+// are the operand that comes from registers, and tokens pad to 8 rather than 64.
+//
+// A block computes a patch of y at a time. Two warps run the `Loader`, which fills a ring of stages in shared
+// memory with weights and with activations. The others are consumers: each runs the `Loop` over its share of
+// every stage, and then hands its accumulators to the epilogue.
+//
+// A `Loop` has its `traits` and its `Element` type. It is made for each patch, tells the warp's `share()` of
+// that, and can `multiply(accumulators, ring)`.
+
+namespace garfish::detail::gpu {
+
+/// With split-K, several warps or blocks each have a part of every sum, and those are added first.
+template <class Loop, int Tiles, int Octets>
+__device__ __forceinline__ void store_patch(const ProductParams& params, const SharedMemory& shared,
+                                            const Patch& patch, int warp, const WarpShare& share,
+                                            const Accumulator (&accumulators)[Tiles][Octets]) {
+  using Element = typename Loop::Element;
+  if (!Loop::traits.is_persistent || params.schedule.split * params.schedule.stage_depth > 1) {
+    const PartialSums<Element, Loop::traits.consumer_warps, Octets> partial_sums(params, shared, patch);
+#pragma unroll
+    for (int tile = 0; tile < Tiles; ++tile) {
+      if (tile < share.tiles.count)
+        partial_sums.send(share.tiles.begin + tile, share.depth, accumulators[tile]);
+    }
+    partial_sums.add_and_store(warp);
+  } else if constexpr (Loop::traits.is_persistent) {
+    wait_for_copies();
+    __syncwarp();  // Lanes read epilogues that others have copied.
+#pragma unroll
+    for (int tile = 0; tile < Tiles; ++tile) {
+      if (tile < share.tiles.count)
+        TileWriter<Element>(params.y, shared, patch, share.tiles.begin + tile).store(0, accumulators[tile]);
+    }
+    __syncwarp();  // The next patch's epilogues overwrite these.
+  }
+}
+
+template <class Loop>
+__device__ __forceinline__ void consume(const ProductParams& params, const SharedMemory& shared, int warp) {
+  constexpr int tokens = Loop::traits.tokens;
+  Ring ring(shared);
+  const auto compute = [&](const Patch& patch) {
+    // All that can be done before the wait for the previous kernel is, since the rest adds to a chained call.
+    Loop loop(params, patch, warp);
+    const WarpShare& share = loop.share();
+    if (share.depth == 0) prefetch_epilogues(params.weights, shared, patch, share.tiles);
+    wait_for_previous_kernel();
+    begin_push(params.y.exchange, shared);
+    if (share.depth == 0) prefetch_residual<tokens>(params.y, patch, share.tiles);
+
+    WarpTokenFactors<tokens> token_factors(params.y.factors, patch);
+    Accumulator accumulators[Loop::traits.warp_tiles][Loop::traits.octets()] = {};
+    loop.multiply(accumulators, ring);
+    token_factors.apply(accumulators);
+    store_patch<Loop>(params, shared, patch, warp, share, accumulators);
+  };
+  if constexpr (Loop::traits.is_persistent) {
+    for_each_patch<tokens>(params, compute);
+  } else {
+    compute(Patch::at<tokens>(params, cluster_index()));
+  }
+}
+
+template <class Loader, class Loop>
+__global__ void __launch_bounds__(Loop::traits.threads(), Loop::traits.blocks_per_multiprocessor)
+    product_kernel(const __grid_constant__ ProductParams params,
+                   const __grid_constant__ typename Loader::Maps maps) {
+  constexpr LoopTraits traits = Loop::traits;
+  constexpr int weights_warp = traits.consumer_warps;
+  constexpr int activations_warp = weights_warp + 1;
+  const int warp = warp_index();
+  if (warp == activations_warp) Loader::prefetch_weights(params, maps);
+  const SharedMemory shared(params.shared);
+  shared.initialize_barriers(warp, Loader::arrivals, traits.consumer_warps);
+  Loader::join_cluster(params, shared);
+  if (!params.weights.settled) wait_for_previous_kernel();
+
+  if (warp >= weights_warp) {
+    if constexpr (traits.moves_registers) shrink_warpgroup_registers<traits.loader_registers()>();
+    if (warp == weights_warp) {
+      Loader::load_weights(params, maps, Ring(shared));
+    } else if (warp == activations_warp) {
+      Loader::load_activations(params, maps, Ring(shared));
+    }
+  } else {
+    if constexpr (traits.moves_registers) grow_warpgroup_registers<traits.consumer_registers()>();
+    consume<Loop>(params, shared, warp);
+  }
+}
+
+template <template <class, int, InputForm> class Loader, class Format, class... Loops>
+void add_kernels_of(std::vector<Kernel>& kernels) {
+  (kernels.push_back(
+       {Loops::traits,
+        reinterpret_cast<const void*>(
+            &product_kernel<Loader<Format, Loops::traits.tokens, Loops::traits.input>, Loops>)}),
+   ...);
+}
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,126 @@
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/kernels/readers.cuh"
+#include "cuda/kernels/wgmma_tile.cuh"
+
+namespace garfish::detail::gpu {
+
+/// The main loop for many tokens of 16-bit activations. Weights are scaled as they are converted, so tensor
+/// cores add straight to the accumulators, and one burst is converted while the one before is multiplied.
+template <class Format, class ElementType, RecordKind Records, WgmmaTile Tile>
+class WgmmaLoop : public WgmmaShare<Tile> {
+  using Share = WgmmaShare<Tile>;
+
+ public:
+  using Element = ElementType;
+  static constexpr LoopTraits traits = Tile.traits(Element::dtype, {}, Records);
+  using Accumulators = Accumulator[Tile.warp_tiles][Tile.octets()];
+
+  using Share::Share;
+
+  __device__ __forceinline__ void multiply(Accumulators& accumulators, Ring& ring) const {
+    const int input_tiles = Share::take_part(ring);
+    // Zero points are common enough for a loop of their own, though not for kernels of their own.
+    if constexpr (std::is_same_v<Format, Int4> && Records == coarse_records) {
+      if (params().weights.zero_kind == ZeroKind::point) {
+        drain_ring<point_records>(accumulators, ring, input_tiles);
+        return;
+      }
+    }
+    drain_ring<Records>(accumulators, ring, input_tiles);
+  }
+
+ private:
+  using Share::depth;
+  using Share::params;
+  using Share::stage_depth;
+  using Share::tile_in;
+  static constexpr int warp_tiles = Tile.warp_tiles;
+  template <RecordKind Kind>
+  using Readers = TileReader<Format, Element, Kind>[warp_tiles];
+
+  /// Steps converted at a time. Two such bursts are in registers. Where converting takes longer than
+  /// multiplying, shorter ones overlap the two better.
+  static constexpr int burst_steps_of(RecordKind kind) {
+    const bool is_slow_to_convert =
+        std::is_same_v<Format, Int4> && kind != fine_records && (kind.points || is_half<Element>);
+    return is_slow_to_convert && Tile.tokens <= 64 ? 2 : 4;
+  }
+
+  template <RecordKind Kind>
+  __device__ __forceinline__ void drain_ring(Accumulators& accumulators, Ring& ring, int input_tiles) const {
+    constexpr int burst_steps = burst_steps_of(Kind);
+    Readers<Kind> readers;
+    // Releasing a stage needs no fence here. Every load from it has fed a product that has finished.
+    std::uint64_t* previous_stage = ring.empty_barrier();
+    bool releases = false;
+    pin_all(accumulators);
+#pragma unroll 1
+    for (int left = input_tiles; left > depth(); left -= stage_depth(), ring.advance()) {
+      ring.wait_for_weights();
+      fetch<Kind>(readers, ring, 0);
+      ring.wait_for_activations();
+#pragma unroll
+      for (int step = 0; step < tile_steps; step += burst_steps) {
+        start_burst<Kind>(accumulators, readers, ring, step);
+        // The burst before is over: its registers are free, and so is its stage if it was that stage's last.
+        wgmma_wait<1>();
+        if (step == 0 && releases) ptx::mbarrier_arrive(previous_stage);
+      }
+      previous_stage = ring.empty_barrier();
+      releases = ring.shared().arrives();
+    }
+    wgmma_wait<0>();
+    pin_all(accumulators);
+    if (releases) ptx::mbarrier_arrive(previous_stage);
+  }
+
+  static __device__ __forceinline__ void pin_all(Accumulators& accumulators) {
+#pragma unroll
+    for (auto& of_tile : accumulators) pin(of_tile);
+  }
+
+  template <RecordKind Kind>
+  __device__ __forceinline__ void fetch(Readers<Kind>& readers, const Ring& ring, int step) const {
+#pragma unroll
+    for (int tile = 0; tile < warp_tiles; ++tile) {
+      readers[tile].fetch(params().weights, lane_, tile_in(ring, tile), step);
+    }
+  }
+
+  /// Converts a burst of steps, the first of which is fetched already, and starts its products.
+  template <RecordKind Kind>
+  __device__ __forceinline__ void start_burst(Accumulators& accumulators, Readers<Kind>& readers,
+                                              const Ring& ring, int first_step) const {
+    constexpr int burst_steps = burst_steps_of(Kind);
+    WeightFragment fragments[burst_steps][warp_tiles];
+#pragma unroll
+    for (int step = 0; step < burst_steps; ++step) {
+#pragma unroll
+      for (int tile = 0; tile < warp_tiles; ++tile) {
+        fragments[step][tile] = readers[tile].rounded_weights(first_step + step);
+        pin(fragments[step][tile]);
+      }
+      if (first_step + step + 1 < tile_steps) fetch<Kind>(readers, ring, first_step + step + 1);
+    }
+    const std::uint64_t activations = swizzled_tile_descriptor(ring.activations(depth()));
+    wgmma_fence();
+#pragma unroll
+    for (int step = first_step; step < first_step + burst_steps; ++step) {
+      const int offset = step / box_steps * Tile.tokens * box_row_bytes + step % box_steps * step_bytes;
+#pragma unroll
+      for (int tile = 0; tile < warp_tiles; ++tile) {
+        wgmma<Element>(accumulators[tile], fragments[step - first_step][tile],
+                       advance_descriptor(activations, offset));
+      }
+    }
+    wgmma_commit();
+  }
+
+  LaneOffsets lane_;
+};
+
+}  // namespace garfish::detail::gpu

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/kernels/catalog.hpp"
+#include "cuda/kernels/ring.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+// What the main loops for many tokens have in common. `wgmma` takes only its first operand from registers, so
+// each consumer warp converts its own channel tiles, and its warpgroup multiplies them by activations in
+// shared memory. The last warpgroup of the block gives up its registers, and loads.
+
+namespace garfish::detail::gpu {
+
+inline constexpr int warpgroup_warps = 4;
+
+struct WgmmaTile {
+  int tokens;
+  int warpgroups;      ///< Of consumers.
+  int warp_tiles = 1;  ///< Channel tiles of a warp.
+  int blocks = 1;      ///< On a multiprocessor.
+
+  [[nodiscard]] constexpr int octets() const { return tokens / octet_tokens; }
+
+  [[nodiscard]] constexpr LoopTraits traits(DType activation_dtype, InputForm input,
+                                            RecordKind records) const {
+    return {.instruction = Instruction::wgmma,
+            .activation_dtype = activation_dtype,
+            .input = input,
+            .records = records,
+            .tokens = tokens,
+            .consumer_warps = warpgroups * warpgroup_warps,
+            .team_warps = warpgroup_warps,
+            .warp_tiles = warp_tiles,
+            .blocks_per_multiprocessor = blocks,
+            .has_fixed_tile = true,
+            .is_persistent = true,
+            .moves_registers = true};
+  }
+};
+
+/// A warp whose tiles lie past the patch multiplies stale bytes, unless its whole warpgroup sits the patch
+/// out. They reach only accumulators that it never stores.
+template <WgmmaTile Tile>
+class WgmmaShare {
+ public:
+  __device__ __forceinline__ WgmmaShare(const ProductParams& params, const Patch& patch, int warp)
+      : params_(params), patch_(patch), warp_(warp), share_(share_of(params, patch, warp)) {}
+
+  [[nodiscard]] __device__ __forceinline__ const WarpShare& share() const { return share_; }
+
+ protected:
+  /// The input tiles that are left for the loop: all of the patch's, or none once the warp has sat them out.
+  [[nodiscard]] __device__ __forceinline__ int take_part(Ring& ring) const {
+    const int tiles_before_warpgroup = share_.tiles.begin - warp_ % warpgroup_warps * Tile.warp_tiles;
+    const bool sits_out =
+        Tile.tokens >= least_tapered_tokens && tiles_before_warpgroup >= patch_.channel_tiles.count;
+    if (sits_out) pass_over(ring);
+    return sits_out ? 0 : patch_.input_tiles.count;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ const ProductParams& params() const { return params_; }
+  [[nodiscard]] __device__ __forceinline__ int depth() const { return share_.depth; }
+  [[nodiscard]] __device__ __forceinline__ int stage_depth() const { return params_.schedule.stage_depth; }
+  /// One of the warp's own.
+  [[nodiscard]] __device__ __forceinline__ TileAddress tile_in(const Ring& ring, int tile) const {
+    return ring.tile(params_.weights, share_.depth, share_.tiles.begin + tile);
+  }
+
+ private:
+  static __device__ __forceinline__ WarpShare share_of(const ProductParams& params, const Patch& patch,
+                                                       int warp) {
+    constexpr int consumer_warps = Tile.warpgroups * warpgroup_warps;
+    const int warps_at_depth = consumer_warps >> (__ffs(params.schedule.stage_depth) - 1);
+    const int depth = warp * params.schedule.stage_depth / consumer_warps;
+    const int first_tile = (warp - depth * warps_at_depth) * Tile.warp_tiles;
+    return {depth, {first_tile, std::min(int{Tile.warp_tiles}, patch.channel_tiles.count - first_tile)}};
+  }
+
+  /// Releases the stages of the patch unread. Waiting for each keeps the warp from releasing it a lap early.
+  __device__ __forceinline__ void pass_over(Ring& ring) const {
+#pragma unroll 1
+    for (int left = patch_.input_tiles.count; left > share_.depth; left -= stage_depth(), ring.advance()) {
+      ring.wait_for_weights();
+      ring.wait_for_activations();
+      ring.release();
+    }
+  }
+
+  const ProductParams& params_;
+  const Patch& patch_;
+  int warp_;
+  WarpShare share_;
+};
+
+template <int Octets>
+__device__ __forceinline__ void pin(Accumulator (&accumulators)[Octets]) {
+#pragma unroll
+  for (Accumulator& accumulator : accumulators) pin(accumulator);
+}
+
+}  // namespace garfish::detail::gpu

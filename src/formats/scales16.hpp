@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+
+#include "core/elements.hpp"
+#include "core/host_device.hpp"
+#include "formats/tile.hpp"
+
+namespace garfish::detail {
+
+/// The records of most formats, which start with each channel's scale in the activation type.
+struct Scales16 {
+  /// Each channel's scales are multiplied by a power of two, which `largest_scale_exponent` chooses.
+  static constexpr bool rebases_scales = true;
+  static constexpr int record_scales = 1;  ///< Of each channel.
+
+  static GARFISH_HOST_DEVICE void store_scale(std::byte* record, TilePosition position, DType dtype,
+                                              float scale) {
+    store_float(record, dtype, position.channel, scale);
+  }
+  static GARFISH_HOST_DEVICE float load_scale(const std::byte* record, TilePosition position, DType dtype) {
+    return load_float(record, dtype, position.channel);
+  }
+};
+
+}  // namespace garfish::detail
