@@ -33,8 +33,10 @@ constexpr double cublas_clocks_per_tile_and_token = 1.22;
 constexpr double loader_clocks_per_input_tile = 179;
 constexpr double load_latency_clocks = 1640;
 
-/// Blocks that leave half of a multiprocessor free are now and then placed two on one, beside an idle one.
-constexpr double doubling_up_ratio = 1.04;
+/// Blocks that leave half of a multiprocessor free may be placed two on one, beside an idle one. That is rare
+/// in a chain of one layer. But a model has kernels that fill their multiprocessors and free them one by one,
+/// so this ratio comes from timing whole blocks with benchmarks/llama_block.cu.
+constexpr double doubling_up_ratio = 1.2;
 constexpr double no_room_for_next_kernel_us = 1.04;
 constexpr double cluster_us = 0.45;
 constexpr double crowded_cluster_us_per_peer = 0.127;
