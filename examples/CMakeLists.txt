@@ -5,7 +5,7 @@ project(garfish_examples LANGUAGES C CXX)
 if(GARFISH_CHECKOUT)
   add_subdirectory(${GARFISH_CHECKOUT} garfish)
 elseif(NOT TARGET garfish::garfish)
-  find_package(garfish 0.1 REQUIRED)
+  find_package(garfish 0.2 REQUIRED)
 endif()
 
 add_executable(linear_c linear.c)
@@ -13,6 +13,9 @@ target_link_libraries(linear_c PRIVATE garfish::garfish m)
 
 add_executable(linear_cpp linear.cpp)
 target_link_libraries(linear_cpp PRIVATE garfish::garfish)
+
+add_executable(decode_llama decode_llama/main.cpp)
+target_link_libraries(decode_llama PRIVATE garfish::garfish)
 
 # Only this example needs the CUDA toolkit, because it calls CUDA itself.
 find_package(CUDAToolkit 13 QUIET)
