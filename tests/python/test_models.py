@@ -310,4 +310,5 @@ def test_generation_compiles_as_one_graph(model):
         model.generate(TOKENS, **options, compile_config=compiling), model.generate(TOKENS, **options)
     )
     (graph,) = graphs
-    assert sum(node.target is torch.ops.garfish.linear.default for node in graph.graph.nodes) == 8
+    calls = [str(node.target) for node in graph.graph.nodes]
+    assert (calls.count("garfish.linear.default"), calls.count("garfish.add_norm_linear.default")) == (6, 2)

@@ -42,6 +42,9 @@ class Rank:
             results = [torch.empty_like(y) for _ in range(RANKS)]
             dist.all_gather(results, y)
             assert torch.equal(*results)
+            residual = torch.randn(*rows, 48, dtype=torch.bfloat16)
+            with_residual = self.layer(own, residual=residual.to(self.device))
+            assert torch.equal(with_residual.cpu(), y.bfloat16() + residual)
 
     def check_module(self):
         _, x = self.input(4)
@@ -60,6 +63,7 @@ class Rank:
             self.input(2, 3)[1],
             layer.packed,
             layer._operator.description,
+            None,
             communicator._name,
             communicator._order,
         )

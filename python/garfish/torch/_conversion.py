@@ -10,6 +10,7 @@ import torch
 
 from garfish import _core
 from garfish._core import Scheme, TuningReport, Weights
+from garfish.torch._blocks import find_mlps, fuse_blocks, fuse_mlp
 from garfish.torch._fusion import families, install_fused
 from garfish.torch._linear import DEFAULT_SCHEME, Linear, is_customized, weights_of
 
@@ -27,8 +28,9 @@ def quantize_(
 
     These stay dense: the head of a transformers model, the matrices of adapters such as LoRA's, layers whose
     weights are tied, layers with hooks or a patched `forward`, and those that `skip` matches, by shell globs
-    for whole parts of a dotted name. With `fuse`, projections that share an input become one layer. After an
-    error the model is as it was.
+    for whole parts of a dotted name. With `fuse`, projections that share an input become one layer, and
+    blocks of a known form apply their gates, norms and residuals inside the layers' calls. After an error the
+    model is as it was.
 
     A scheme's name means what it does to `garfish quantize`, so "w4a16" has zero points.
     """
@@ -52,6 +54,7 @@ def quantize_(
         return Linear(weights, dense[name].weight.dtype, batch_invariant=batch_invariant)
 
     replace_layers(model, dense, lambda name: weights_of(dense[name], scheme, method), make, fuse)
+    fuse_blocks(model)
     return list(dense)
 
 
@@ -77,11 +80,14 @@ def replace_layers(
 ) -> None:
     """Changes the model only once every new layer has been made."""
     layers: list[tuple[dict[str, int], Linear]] = []
+    mlps = {tuple(form.first_layers): form for form in find_mlps(model, names)} if fuse else {}
     for family in families(names) if fuse else ([name] for name in names):
         with _naming(family):
             parts = {name: read(name) for name in family}
             for members, weights in _fuse_if_exact(parts):
-                layers.append(({name: parts[name].outputs for name in members}, make(members[0], weights)))
+                gate = mlps[key].gate if (key := tuple(members)) in mlps else None
+                outputs = {name: parts[name].outputs for name in members}
+                layers.append((outputs, make(members[0], weights.with_gate(gate))))
 
     for outputs, layer in layers:
         first = next(iter(outputs))
@@ -90,6 +96,9 @@ def replace_layers(
             model.set_submodule(first, layer)
         else:
             install_fused(model, layer, outputs)
+    for outputs, layer in layers:
+        if (form := mlps.get(tuple(outputs))) is not None:
+            fuse_mlp(model, form, layer)
     if hasattr(model, "save_pretrained"):
         from garfish.torch._quantizer import mark_as_quantized  # It imports transformers.
 
@@ -97,9 +106,8 @@ def replace_layers(
 
 
 def _fuse_if_exact(parts: dict[str, Weights]) -> list[tuple[list[str], Weights]]:
-    if len(parts) > 1:
-        with contextlib.suppress(ValueError, NotImplementedError):
-            return [(list(parts), _core.fuse(list(parts.values())))]
+    if len(parts) > 1 and _core.can_fuse(list(parts.values())):
+        return [(list(parts), _core.fuse(list(parts.values())))]
     return [([name], weights) for name, weights in parts.items()]
 
 

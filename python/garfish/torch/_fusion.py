@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from garfish.torch._linear import Linear, is_customized
+from garfish.torch._linear import Linear, PendingNorm, is_customized
 
 # How transformers names such projections, and the end of their parent's name. That leaves out
 # cross-attention, where the query has another input.
@@ -54,7 +54,9 @@ def _version_of(x: torch.Tensor) -> int | None:
 def _leaves_input_alone(parent: torch.nn.Module) -> bool:
     """Whether only the code of transformers runs between the parts' calls. It never changes their input."""
     hooks = torch.nn.modules.module
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks or "forward" in parent.__dict__:
+    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+        return False
+    if "forward" in parent.__dict__ and not _is_from(type(parent.forward), ("garfish.",)):
         return False
     return _is_from(type(parent).forward, ("transformers.models.",)) and all(
         _is_from(type(child).forward, ("transformers.", "torch.nn.", "garfish.")) and not is_customized(child)
@@ -87,7 +89,9 @@ class SharedProduct:
     def close(self, *_: object) -> None:
         self.parent, self.latest = None, None
 
-    def of(self, x: torch.Tensor, part: int) -> torch.Tensor:
+    def of(self, x: torch.Tensor | PendingNorm, part: int) -> torch.Tensor:
+        if isinstance(x, PendingNorm):
+            return self._of_norm(x, part)
         parent, latest, version = self.parent, self.latest, _version_of(x)
         if latest is not None and latest.x is x and latest.version == version and part not in latest.taken:
             latest.taken.append(part)
@@ -96,6 +100,13 @@ class SharedProduct:
         if parent is not None and (version is not None or _leaves_input_alone(parent)):
             self.latest = _Result(x, version, y, [part])
         return y
+
+    def _of_norm(self, x: PendingNorm, part: int) -> torch.Tensor:
+        """No code can change such an input, and it lasts for one call, so it keeps the result itself."""
+        if not isinstance(x.result, _Result) or part in x.result.taken:
+            x.result = _Result(x.x, None, self.layer(x), [])
+        x.result.taken.append(part)
+        return x.result.y
 
 
 class FusedPart(torch.nn.Module):
@@ -110,11 +121,23 @@ class FusedPart(torch.nn.Module):
         self.in_features = product.layer.in_features
         self.out_features = outputs
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor | PendingNorm) -> torch.Tensor:
         return self.product.of(x, self.first_output).narrow(-1, self.first_output, self.out_features)
 
     def extra_repr(self) -> str:
         return f"outputs {self.first_output} to {self.first_output + self.out_features} of fused_proj"
+
+
+def has_foreign_hooks(module: torch.nn.Module) -> bool:
+    """Whether it has any but the two of `install_fused`."""
+    own = 2 if "fused_proj" in module._modules else 0
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) != own
+
+
+def has_input_hooks(module: torch.nn.Module) -> bool:
+    """Whether one of those can see an input that is passed by name."""
+    own = 1 if "fused_proj" in module._modules else 0
+    return len(module._forward_pre_hooks) != own or bool(module._forward_hooks_with_kwargs)
 
 
 def install_fused(model: torch.nn.Module, layer: Linear, outputs: Mapping[str, int]) -> None:

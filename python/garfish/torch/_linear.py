@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from garfish import _core
-from garfish._core import LayerSpec, Scheme, Weights
-from garfish.torch._operator import Operator, WithoutBackward
+from garfish._core import Gate, LayerSpec, Scheme, Weights
+from garfish.torch._operator import Operator, RmsNorm, WithoutBackward
 from garfish.torch._saving import refuse_to_save
 from garfish.torch._tensors import dtype_name, finished, from_tensors, tensor_names, to_tensors
 
@@ -35,6 +35,16 @@ def weights_of(dense: torch.nn.Linear, scheme: Scheme | str, method: str) -> Wei
     return _core.quantize(finished(dense.weight), scheme, method=method, bias=bias)
 
 
+class PendingNorm:
+    """The norm of x, for a Garfish layer to compute. Any other use of its values raises."""
+
+    def __init__(self, x: torch.Tensor, norm: RmsNorm) -> None:
+        self.x, self.norm = x, norm
+        self.shape, self.dtype, self.device = x.shape, x.dtype, x.device
+        self.result: object = None
+        """Where the parts of a fused layer keep the product that they share."""
+
+
 class Linear(torch.nn.Module):
     """`torch.nn.Linear` for inference, with packed weights in PyTorch's memory.
 
@@ -43,6 +53,12 @@ class Linear(torch.nn.Module):
 
     weight = None
     """There is no dense matrix. Models that read its type, such as T5, first ask whether it is a tensor."""
+
+    gate: Gate | None = None
+    """That of the weights."""
+
+    ungated = False
+    """Whether a plain call leaves the gate out, for a model whose own code applies it."""
 
     packed: torch.Tensor
     _operator: Operator
@@ -61,8 +77,8 @@ class Linear(torch.nn.Module):
         """
         super().__init__()
         self.in_features = weights.inputs
-        self.out_features = weights.outputs
-        self.scheme = weights.scheme
+        self.out_features = weights.outputs // (2 if weights.gate else 1)
+        self.scheme, self.gate = weights.scheme, weights.gate
         self._batch_invariant = batch_invariant
         self.register_buffer("packed", None, persistent=False)
         self._pack(weights, dtype, torch.device(weights.device if device is None else device))
@@ -82,14 +98,35 @@ class Linear(torch.nn.Module):
         """
         return cls(weights_of(dense, scheme, method), dense.weight.dtype, batch_invariant=batch_invariant)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor | PendingNorm, **options: Any) -> torch.Tensor:  # noqa: ANN401
+        """It takes `Operator`'s options: `norm`, `activation`, `residual`, `ungated` and `out_dtype`."""
+        if self.ungated:
+            options = {"ungated": True, **options}
+        if isinstance(x, PendingNorm):
+            return self._multiply(x.x, norm=x.norm, **options)
         if x.dtype != self.dtype:
             if not torch.is_autocast_enabled(x.device.type):
                 raise ValueError(f"x is {x.dtype} but must be {self.dtype}")
             x = x.to(self.dtype)
         if x.requires_grad and torch.is_grad_enabled():
-            return WithoutBackward.apply(x, self._multiply(x.detach()))
-        return self._multiply(x)
+            return WithoutBackward.apply(x, self._multiply(x.detach(), **options))
+        return self._multiply(x, **options)
+
+    def add_norm(
+        self,
+        x: torch.Tensor,
+        input_residual: torch.Tensor,
+        norm: RmsNorm,
+        **options: Any,  # noqa: ANN401
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The result for the norm of x + input_residual, and that sum. Options: `activation`, `ungated`."""
+        return self._operator.add_norm(
+            x, input_residual, norm, self.packed, **{"ungated": self.ungated, **options}
+        )
+
+    def _leave_gate_out(self) -> None:
+        """From now on it gives both halves, as a dense layer would, unless a call says `ungated=False`."""
+        self.ungated, self.out_features = True, self._operator.spec.outputs
 
     def weights(self) -> Weights:
         """Unpacks the weights on the layer's device, without loss."""
@@ -99,10 +136,11 @@ class Linear(torch.nn.Module):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, {self.scheme}, {self.dtype}"
+            + (f", {self.gate}" if self.gate else "")
         )
 
-    def _multiply(self, x: torch.Tensor) -> torch.Tensor:
-        return self._operator(x, self.packed)
+    def _multiply(self, x: torch.Tensor, **options: Any) -> torch.Tensor:  # noqa: ANN401
+        return self._operator(x, self.packed, **options)
 
     def _pack(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> None:
         spec = LayerSpec.of(weights, dtype_name(dtype))
@@ -150,8 +188,9 @@ class Linear(torch.nn.Module):
             weights = from_tensors(
                 {name: tensors[name] for name in self._tensor_names}, self.scheme, self.in_features
             )
-            if weights.outputs != self.out_features:
-                raise ValueError(f"codes has {weights.outputs} rows but must have {self.out_features}")
+            if weights.outputs != (outputs := self._operator.spec.outputs):
+                raise ValueError(f"codes has {weights.outputs} rows but must have {outputs}")
+            weights = weights.with_gate(self.gate)
             spec = LayerSpec.of(weights, dtype_name(self.dtype))
             if spec != self._operator.spec and not local_metadata.get("assign_to_params_buffers"):
                 raise ValueError(
@@ -169,4 +208,5 @@ class Linear(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         tensors = state.pop("tensors")
         super().__setstate__(state)
-        self._pack(from_tensors(tensors, self.scheme, self.in_features), self.dtype, tensors["codes"].device)
+        weights = from_tensors(tensors, self.scheme, self.in_features).with_gate(self.gate)
+        self._pack(weights, self.dtype, tensors["codes"].device)

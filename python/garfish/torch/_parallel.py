@@ -12,7 +12,7 @@ import torch.distributed as dist
 from garfish import _core
 from garfish._core import Scheme, Weights
 from garfish.torch._linear import DEFAULT_SCHEME, Linear, weights_of
-from garfish.torch._operator import define, run
+from garfish.torch._operator import define, fake, run
 
 # An operator cannot take an object, so it takes a name.
 _communicators: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakValueDictionary()
@@ -75,17 +75,23 @@ class Communicator(_core.Communicator):
 
 
 def _run_and_sum(
-    x: torch.Tensor, packed: torch.Tensor, description: str, communicator: str, order: torch.Tensor
+    x: torch.Tensor,
+    packed: torch.Tensor,
+    description: str,
+    residual: torch.Tensor | None,
+    communicator: str,
+    order: torch.Tensor,
 ) -> torch.Tensor:
     if (found := _communicators.get(communicator)) is None:
         raise ValueError(f"this process has no {communicator!r}")
-    return run(x, packed, description, found.forward)
+    return run(x, packed, description, residual, call=found.forward)
 
 
 row_parallel_linear = define(
-    "row_parallel_linear(Tensor x, Tensor packed, str description, str communicator, Tensor(a!) order)"
-    " -> Tensor",
+    "row_parallel_linear(Tensor x, Tensor packed, str description, Tensor? residual,"
+    " str communicator, Tensor(a!) order) -> Tensor",
     _run_and_sum,
+    lambda x, packed, description, residual, *_: fake(x, packed, description, residual),
 )
 
 
@@ -118,6 +124,12 @@ class RowParallelLinear(Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rank {self.communicator.rank} of {self.communicator.ranks}"
 
-    def _multiply(self, x: torch.Tensor) -> torch.Tensor:
+    def _multiply(
+        self, x: torch.Tensor, *, residual: torch.Tensor | None = None, **options: object
+    ) -> torch.Tensor:
+        if options:
+            raise ValueError(f"a row-parallel layer takes a residual, but no {next(iter(options))}")
         communicator, description = self.communicator, self._operator.description
-        return row_parallel_linear(x, self.packed, description, communicator._name, communicator._order)
+        return row_parallel_linear(
+            x, self.packed, description, residual, communicator._name, communicator._order
+        )

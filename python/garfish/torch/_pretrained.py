@@ -15,6 +15,7 @@ import torch
 
 from garfish import _core
 from garfish._core import Checkpoint, Weights
+from garfish.torch._blocks import fuse_blocks
 from garfish.torch._conversion import replace_layers
 from garfish.torch._linear import Linear
 from garfish.torch._tensors import copy_of
@@ -40,12 +41,15 @@ def from_pretrained(
     By default the model is on the first usable GPU, or else the CPU; of the class that its config names; and
     in torch.float16 if its config says so, or else in torch.bfloat16. `weight_only` keeps activations in 16
     bits whatever the checkpoint asks. With `fuse`, projections that share an input become one layer where
-    that is exact. A missing or unused tensor is an error.
+    that is exact, and blocks of a known form apply their gates, norms and residuals inside the layers' calls.
+    A missing or unused tensor is an error.
     """
     import transformers
 
     path = _local_path(name_or_path, revision)
     checkpoint = Checkpoint(path, weight_only=weight_only)
+    if not checkpoint.layers:
+        raise NotImplementedError(f"{os.fspath(path)!r} is not quantized; quantize it first")
     folder = path if path.is_dir() else path.parent
     config = _dense_config(folder)
     dtype = dtype or (torch.float16 if config.dtype == torch.float16 else torch.bfloat16)
@@ -77,7 +81,8 @@ def from_pretrained(
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return model.to(device)
+    fuse_blocks(model.to(device))
+    return model
 
 
 def _local_path(name_or_path: str | os.PathLike[str], revision: str | None) -> Path:

@@ -58,4 +58,5 @@ def from_tensors(tensors: Mapping[str, torch.Tensor], scheme: Scheme, inputs: in
     if saved_scheme != repr(scheme):
         raise ValueError(f"the saved scheme is {saved_scheme!r} but must be {repr(scheme)!r}")
     parts = {name: finished(tensors[name].contiguous()) for name in PARTS if name in tensors}
-    return Weights(scheme, **parts, input_scale=tensors["input_scale"].item(), inputs=inputs, stream=None)
+    input_scale = tensors["input_scale"].item()
+    return Weights(scheme, **parts, input_scale=input_scale, inputs=inputs, gate=None, stream=None)
