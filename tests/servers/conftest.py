@@ -20,7 +20,7 @@ if os.environ.get("GARFISH_REQUIRE_GPU") != "1":
         CUDA_VISIBLE_DEVICES="",
     )
 sys.path.append(str(Path(__file__).parents[1] / "cli"))  # For its writers of models.
-pytest.register_assert_rewrite("loaded_models")
+pytest.register_assert_rewrite("engines", "loaded_models")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ Loading, the choice of kernels, scheduling and sampling stay vLLM's. A cache is 
 """
 
 import functools
+import os
 
 import torch
 
@@ -57,3 +58,23 @@ def register():
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = attention
+    if os.environ.get("CPU_STAND_INS_COMPILE") == "1":
+        compile_as_on_a_gpu()
+
+
+def compile_as_on_a_gpu():
+    """On a CPU, vLLM would turn its own passes off, and with them Garfish's."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.config import CompilationMode
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def update_but_keep_passes(config):
+        update(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        config.compilation_config.ir_enable_torch_wrap = True
+        config.compilation_config.compile_sizes = []
+
+    CpuPlatform.check_and_update_config = staticmethod(update_but_keep_passes)
+    FixFunctionalizationPass.__call__ = lambda *_: None  # It only saves copies, and names CUDA operators.

@@ -28,6 +28,7 @@ def register() -> None:
         from garfish.vllm import _configs, _internals, _kernels
 
         _internals.offer_kernels(_kernels.KERNELS)
+        _internals.offer_fusion()
         _configs.register()
     except Exception as error:
         _logger.warning("Garfish stays out: this vLLM is not as it expects (%r)", error)

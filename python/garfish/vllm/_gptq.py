@@ -100,7 +100,7 @@ class GarfishGptqMethod(LinearMethodBase):
     def apply(
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        return self._operator(x, layer.qweight, bias)
+        return self._operator(x, layer.qweight, bias, ungated=self._operator.is_gated)
 
     def _scheme(self, group_size: int) -> Scheme:
         zero_kind = "symmetric" if self.quant_config.is_sym else "point"

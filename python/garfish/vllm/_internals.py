@@ -7,9 +7,13 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.pass_manager import PostGradPassManager
+from vllm.config import VllmConfig
 from vllm.model_executor.kernels import linear as selection
 
-from garfish.vllm import _policy
+import garfish
+from garfish.vllm import _fusion, _policy
 
 _layers_in_graphs: set[str] = set()
 
@@ -36,6 +40,29 @@ def offer_kernels(kernels: Mapping[str, type]) -> None:
     selection._resolve_backend_kernels = resolve_with_garfish
     # Where this is false, weight-only NVFP4 goes to Marlin and no other kernel is asked.
     selection.prefers_humming = lambda *capability: _policy.takes_all() or prefers_humming(*capability)
+
+
+class _FusionPass(InductorPass):
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        _policy.report_fused(_fusion.fuse(graph))
+
+    def uuid(self) -> str:
+        return f"Garfish {garfish.__version__}"
+
+
+def offer_fusion() -> None:
+    """Runs Garfish's pass after vLLM's own fusions, while each norm is still one node.
+
+    The public `post_grad_custom_post_pass` holds only one pass, which may be the user's.
+    """
+    configure = PostGradPassManager.configure
+
+    def configure_with_garfish(manager: PostGradPassManager, config: VllmConfig) -> None:
+        configure(manager, config)
+        if _layers_in_graphs and _policy.fuses(config):
+            manager.add(_FusionPass())
+
+    PostGradPassManager.configure = configure_with_garfish
 
 
 def add_to_compile_key(layer: str) -> None:

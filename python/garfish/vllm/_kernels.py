@@ -61,7 +61,7 @@ class _Kernel:
     def apply_weights(
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        return self._operator(x, getattr(layer, self._packed_name), bias)
+        return self._operator(x, getattr(layer, self._packed_name), bias, ungated=self._operator.is_gated)
 
     def _store(self, layer: torch.nn.Module, weights: Weights, dtype: torch.dtype, *names: str) -> None:
         self._packed_name, self._operator = names[0], store(layer, weights, dtype, names)

@@ -2,11 +2,13 @@
 
 import os
 import re
+from collections.abc import Collection
 
 import torch
 from vllm import envs
-from vllm.config import get_current_vllm_config_or_none
+from vllm.config import CompilationMode, VllmConfig, get_current_vllm_config_or_none
 from vllm.logger import init_logger
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.platforms import current_platform
 
 import garfish
@@ -42,11 +44,43 @@ _MEASURED_LAYERS = {
     (Scheme("w4a16", group_size=32, zero_kind="point"), torch.bfloat16),
 }
 
+# Encoders and shared experts have layers of that name too, but run outside of the compiled graph.
+_GATE_AND_UP = re.compile(r"(?!.*(vis|audio|shared)).*\.gate_up_proj")
+
 _logger = init_logger("vllm.garfish")
 
 
 def takes_all() -> bool:
     return os.environ.get("GARFISH_VLLM") == "1"
+
+
+def fuses(engine: VllmConfig | None) -> bool:
+    """Whether the pass will run over this engine's graphs."""
+    if engine is None or os.environ.get("GARFISH_VLLM_FUSION") == "0":
+        return False
+    compilation = engine.compilation_config
+    return bool(compilation.mode == CompilationMode.VLLM_COMPILE and compilation.backend == "inductor")
+
+
+def expects_gate(layer: torch.nn.Module) -> bool:
+    """Whether the pass is likely to find a gate behind the layer.
+
+    Only a layer that is packed for a gate can apply one. It also runs without, but then stores more slowly.
+    """
+    engine = get_current_vllm_config_or_none()
+    sizes: list[int] = getattr(layer, "output_partition_sizes", [])
+    if (
+        engine is None
+        or not fuses(engine)
+        or engine.lora_config is not None
+        or getattr(layer, "bias", None) is not None
+    ):
+        return False
+    # On the code of transformers, a layer that the checkpoint stores whole has one part, as in Phi-3.
+    is_whole = len(sizes) == 1 and sizes[0] == layer.output_size and sizes[0] % 2 == 0
+    has_halves = is_whole or (len(sizes) == 2 and sizes[0] == sizes[1])
+    uses_own_kernels = SiluAndMul.enabled() or GeluAndMul.enabled()
+    return bool(has_halves and _GATE_AND_UP.fullmatch(layer.prefix) and not uses_own_kernels)
 
 
 def objection(scheme: Scheme, dtype: torch.dtype) -> str | None:
@@ -106,6 +140,11 @@ def _lack_of_evidence(scheme: Scheme, dtype: torch.dtype) -> str | None:
 
 def report_left(layers: str, reason: str) -> None:
     _logger.info_once("Garfish leaves %s to vLLM: %s", layers, reason)
+
+
+def report_fused(kinds: Collection[str]) -> None:
+    for kind in sorted(kinds):
+        _logger.info_once("Garfish fuses %s into its layers", kind)
 
 
 def report_taken(name: str, spec: LayerSpec) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.utils import replace_parameter, retire_parameter
 
-from garfish import LayerSpec, Scheme, Weights
+from garfish import Gate, LayerSpec, Scheme, Weights
 from garfish.torch import Operator
 from garfish.vllm import _internals, _policy
 
@@ -40,6 +41,12 @@ def store(layer: torch.nn.Module, weights: Weights, dtype: torch.dtype, names: S
     packed bytes are dead by then, and so the room costs nothing. A reload also keeps their address, which
     CUDA graphs hold.
     """
+    # vLLM may reload weights with no current config, and the compiled graphs then need the same packing.
+    if not hasattr(layer, "garfish_expects_gate"):
+        layer.garfish_expects_gate = _policy.expects_gate(layer)
+        layer.garfish_fuses = _policy.fuses(get_current_vllm_config_or_none())
+    if layer.garfish_expects_gate:
+        weights = weights.with_gate(Gate())
     spec = LayerSpec.of(weights, _policy.DTYPE_NAMES[dtype])
     operator = Operator(spec, batch_invariant=envs.VLLM_BATCH_INVARIANT, settled=True)
     parameters = [getattr(layer, name) for name in names]
@@ -56,7 +63,7 @@ def store(layer: torch.nn.Module, weights: Weights, dtype: torch.dtype, names: S
         retire_parameter(layer, name)
 
     name = getattr(layer, "prefix", "") or type(layer).__name__
-    _internals.add_to_compile_key(f"{name} {operator.description}")
+    _internals.add_to_compile_key(f"{name} {operator.description} {layer.garfish_fuses}")
     _policy.report_taken(name, spec)
     return operator
 
