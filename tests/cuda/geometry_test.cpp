@@ -1,4 +1,4 @@
-// How the batch kernel's channels are cut into patches. This is host code, so it needs no GPU.
+// How a `wgmma` kernel's channels are cut into patches. This is host code, so it needs no GPU.
 
 #include "cuda/tactics/geometry.hpp"
 

@@ -161,6 +161,16 @@ def test_a_setting_that_changes_later_takes_effect():
     assert_alike(*models)
 
 
+def test_a_config_that_changes_later_takes_effect(monkeypatch):
+    mlp = transformers.models.llama.modeling_llama.LlamaMLP
+    plain = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda self, x: plain(self, x) * self.config.mlp_factor)
+    models = fused_and_not(mlp_factor=1)
+    for model in models:
+        model.config.mlp_factor = -1
+    assert_alike(*models)
+
+
 def test_an_adapter_that_was_inactive_takes_effect():
     peft = pytest.importorskip("peft")
 

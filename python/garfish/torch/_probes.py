@@ -58,7 +58,10 @@ def _has_tensors_beside(module: torch.nn.Module, children: Collection[str]) -> b
 
 
 def _copy_with(module: torch.nn.Module, stand_ins: Mapping[str, object]) -> Any:  # noqa: ANN401
-    """A shallow copy for inference, without hooks."""
+    """A shallow copy for inference, without hooks.
+
+    It also lacks its `config`, which may change later, so code that reads that is never fused.
+    """
     twin = object.__new__(type(module))
     children = {
         name: stand_ins[name] if name in stand_ins else None if child is None else _copy_with(child, {})
@@ -66,6 +69,7 @@ def _copy_with(module: torch.nn.Module, stand_ins: Mapping[str, object]) -> Any:
     }
     hooks: dict[str, object] = {"_forward_hooks": {}, "_forward_pre_hooks": {}}
     twin.__dict__.update(module.__dict__, _modules=children, training=False, **hooks)
+    twin.__dict__.pop("config", None)
     return twin
 
 
@@ -197,7 +201,7 @@ def _order_of_calls(
 
 @_probe
 def _norm_of(module: torch.nn.Module) -> tuple[float, float] | None:
-    return find_norm(module) if _is_as_its_class_says(module) else None
+    return find_norm(_copy_with(module, {})) if _is_as_its_class_says(module) else None
 
 
 @_probe
@@ -213,7 +217,7 @@ def takes_pending_norm(attention: torch.nn.Module, norm: RmsNorm) -> bool:
     if not all(map(_is_as_its_class_says, inside)):
         return False
     twin = _copy_with(attention, {})
-    twin.config = copy.deepcopy(twin.config)
+    twin.config = copy.deepcopy(attention.config)
     twin.config._attn_implementation = "eager"  # The others may compile, or want real positions.
     x = _test_values(1, 2, len(norm.weight)).to(norm.weight)
     normed = torch.empty_like(x)
