@@ -8,6 +8,7 @@
 #include <string>
 
 #include "garfish/device.hpp"
+#include "garfish/experts.hpp"
 #include "garfish/export.h"
 #include "garfish/group.hpp"
 #include "garfish/linear.hpp"
@@ -70,6 +71,12 @@ class GARFISH_API Communicator {
   /// that. `norm`, `activation` and gated layers are refused, since a part of a sum cannot apply them.
   void forward(const Linear& layer, const ConstMatrix& x, const Matrix& y, std::span<std::byte> workspace,
                Stream stream = nullptr, const ForwardOptions& options = {}) const;
+
+  /// The same for experts, which the ranks have divided along either `ExpertAxis`. All pass the same x and
+  /// routing.
+  void forward(const Experts& layer, const ConstMatrix& x, const Routing& routing, const Matrix& y,
+               std::span<std::byte> workspace, Stream stream = nullptr,
+               const ExpertsForwardOptions& options = {}) const;
 
   /// Gives y the sum of all ranks' x, in stream order. Both are f16 or bf16 with contiguous rows, and they
   /// are either the same view or apart.

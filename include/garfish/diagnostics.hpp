@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "garfish/device.hpp"
+#include "garfish/experts.hpp"
 #include "garfish/export.h"
 #include "garfish/linear.hpp"
 #include "garfish/matrix.hpp"
@@ -30,6 +31,10 @@ struct Verification {
 /// Runs `layer` on `tokens` rows of seeded random input, and compares it with `weights`, from any device.
 GARFISH_API Verification verify(const Linear& layer, const Weights& weights, std::int64_t tokens);
 
+/// The same for experts, with a seeded random routing. Each step of the call is compared with the reference
+/// for the input that it had, and the result is the worst of those.
+GARFISH_API Verification verify(const Experts& layer, const ExpertWeights& weights, std::int64_t tokens);
+
 /// Microseconds for one call, with weights that are in no cache.
 struct Timing {
   double plain_us = 0;              ///< Each call starts when the one before has finished.
@@ -48,12 +53,21 @@ struct BenchmarkOptions {
   bool cublas = true;
   /// Gives the layer an x that is rounded already, as its scheme says.
   bool rounded_input = false;
+  /// Sends half of the routes to a tenth of the experts. Otherwise all are equally likely.
+  bool skewed_routing = false;
 };
 
 /// Times a layer on `tokens` rows of random input. Throws if a timed output fails verification.
 GARFISH_API Timing benchmark(const Weights& weights, DType activation_dtype, Device device,
                              std::int64_t tokens, const LinearOptions& layer_options = {},
                              const BenchmarkOptions& options = {});
+
+/// The same for experts, from ids to y, for each number of rows. Every call has a random routing of its own.
+/// cuBLASLt is not timed.
+GARFISH_API std::vector<Timing> benchmark(const ExpertWeights& weights, DType activation_dtype, Device device,
+                                          std::span<const std::int64_t> tokens,
+                                          const LinearOptions& layer_options = {},
+                                          const BenchmarkOptions& options = {});
 
 /// Microseconds for one chained call on the slowest rank, while all ranks make it.
 struct RanksTiming {
@@ -79,6 +93,9 @@ GARFISH_API RanksBenchmark benchmark_ranks(const Weights& weights, DType activat
 
 /// Seeded Gaussian weights for such a layer, quantized if its scheme is. Waits for them.
 GARFISH_API Weights sample_weights(const LayerSpec& spec, Device device);
+
+/// The same for experts, which all differ. Each is made when it is read.
+GARFISH_API ExpertWeights sample_weights(const ExpertsSpec& spec, Device device);
 
 /// Fills a matrix of f32, f16 or bf16 with nearly Gaussian values of mean 0, in stream order. A seed gives
 /// the same values on every device.

@@ -68,6 +68,7 @@ class Tactic {
   friend bool operator==(const Tactic&, const Tactic&) = default;
 
  private:
+  friend class Experts;
   friend class Linear;
   explicit Tactic(std::string name) : name_(std::move(name)) {}
 

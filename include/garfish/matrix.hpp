@@ -25,10 +25,12 @@ enum class DType : std::int32_t {
   e2m1 = 8,  ///< FP4: 0, 0.5, 1, 1.5, 2, 3, 4 or 6, and a sign.
   e8m0 = 9,  ///< 2^(byte - 127), and NaN for 255.
   int32 = 10,
+  int64 = 11,  ///< Only for the ids of experts.
 };
 
 constexpr int bit_width(DType dtype) {
   switch (dtype) {
+    case DType::int64: return 64;
     case DType::f32:
     case DType::int32: return 32;
     case DType::f16:

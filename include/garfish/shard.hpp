@@ -4,6 +4,7 @@
 #include <span>
 
 #include "garfish/device.hpp"
+#include "garfish/expert_weights.hpp"
 #include "garfish/export.h"
 #include "garfish/weights.hpp"
 
@@ -26,6 +27,17 @@ GARFISH_API Weights slice(const Weights& weights, Axis axis, std::int64_t begin,
 
 /// The `slice` from size * rank / ranks to size * (rank + 1) / ranks, where size is N or K.
 GARFISH_API Weights shard(const Weights& weights, Axis axis, int rank, int ranks, Stream stream = nullptr);
+
+/// How ranks divide a layer of experts. Either way they take the same x and routing, and their outputs add
+/// up.
+enum class ExpertAxis : std::int32_t {
+  experts = 0,  ///< Each rank holds some experts whole.
+  intermediate =
+      1,  ///< Each holds its part of every expert's I. Only rank 0 has the down projections' biases.
+};
+
+/// One rank's share. Experts are cut as they are read, on the default stream.
+GARFISH_API ExpertWeights shard(const ExpertWeights& weights, ExpertAxis axis, int rank, int ranks);
 
 /// A copy of layers that take the same x, such as q, k and v, as one layer with their outputs side by side.
 /// They must agree in their scheme, but for its `group_outputs`, and in their input order, pre-scale and

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "garfish/device.hpp"
+#include "garfish/experts.hpp"
 #include "garfish/export.h"
 #include "garfish/linear.hpp"
 
@@ -54,6 +55,10 @@ struct TuningReport {
 /// Times the tactics of such a layer on random data, and adds the fastest to `layer_options.cache`. Layers
 /// made afterwards with these options use them. It blocks, and needs the device to itself to time well.
 GARFISH_API TuningReport tune(const LayerSpec& spec, Device device, const LinearOptions& layer_options = {},
+                              const TuneOptions& options = {});
+
+/// The same for experts, on routings in which all are equally likely.
+GARFISH_API TuningReport tune(const ExpertsSpec& spec, Device device, const LinearOptions& layer_options = {},
                               const TuneOptions& options = {});
 
 }  // namespace garfish

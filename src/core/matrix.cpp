@@ -18,6 +18,7 @@ std::string_view name(DType dtype) {
     case DType::e2m1: return "e2m1";
     case DType::e8m0: return "e8m0";
     case DType::int32: return "int32";
+    case DType::int64: return "int64";
   }
   return "an unknown type";
 }

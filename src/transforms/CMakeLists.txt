@@ -1,1 +1,2 @@
-garfish_objects(transforms fuse.cpp quantize.cpp quantize_floats.cpp raw_layout.cpp shard.cpp weights.cpp)
+garfish_objects(transforms expert_weights.cpp fuse.cpp quantize.cpp quantize_floats.cpp raw_layout.cpp shard.cpp
+  weights.cpp)
