@@ -17,8 +17,9 @@
 namespace garfish {
 
 namespace detail {
+class Executor;
 struct ExpertsCall;
-class ExpertsExecutor;
+class ExpertsPipeline;
 struct ExpertsPlan;
 class ExpertsTrial;
 }  // namespace detail
@@ -94,8 +95,8 @@ class GARFISH_API Experts {
   /// Unpacks the expert with this index, as `Linear::weights` does.
   [[nodiscard]] Expert expert(std::int32_t index, Stream stream = nullptr) const;
 
+  /// There is nothing to settle: which weights a call reads is only known once the work before it is done.
   [[nodiscard]] Experts with_buffer(std::span<const std::byte> packed) const;
-  [[nodiscard]] Experts settled() const;
 
   [[nodiscard]] Tactic tactic(std::int64_t tokens) const;
   [[nodiscard]] bool is_tuned(std::int64_t tokens) const;
@@ -107,7 +108,8 @@ class GARFISH_API Experts {
   friend class detail::ExpertsTrial;
 
   [[nodiscard]] const std::byte* packed() const;
-  [[nodiscard]] const detail::ExpertsExecutor& executor(std::int64_t tokens) const;
+  [[nodiscard]] const detail::Executor& executor(std::int64_t tokens) const;
+  [[nodiscard]] detail::ExpertsPipeline pipeline(std::int64_t tokens) const;
   /// Checks the arguments.
   [[nodiscard]] detail::ExpertsCall call_of(const ConstMatrix& x, const Routing& routing, const Matrix& y,
                                             std::span<std::byte> workspace, Stream stream,
@@ -116,8 +118,7 @@ class GARFISH_API Experts {
   std::shared_ptr<const detail::ExpertsPlan> plan_;
   std::shared_ptr<const void> owner_;
   const std::byte* packed_ = nullptr;
-  const detail::ExpertsExecutor* forced_ = nullptr;
-  bool settled_ = false;
+  const detail::Executor* forced_ = nullptr;
 };
 
 }  // namespace garfish

@@ -1,1 +1,1 @@
-garfish_objects(backend aligned_rows.cpp)
+garfish_objects(backend aligned_rows.cpp expected_load.cpp)

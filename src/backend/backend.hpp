@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "backend/dispatcher.hpp"
 #include "backend/jobs.hpp"
 #include "backend/memory.hpp"
 #include "backend/tactics.hpp"
@@ -15,6 +16,7 @@ class Backend : public Interface {
   [[nodiscard]] virtual std::string description() const = 0;
   [[nodiscard]] virtual const Memory& memory() const = 0;
   [[nodiscard]] virtual const Jobs& jobs() const = 0;
+  [[nodiscard]] virtual const Dispatcher& dispatcher() const = 0;
   [[nodiscard]] virtual const Tactics& tactics() const = 0;
   [[nodiscard]] virtual const Timer& timer() const = 0;
 };

@@ -58,8 +58,8 @@ struct Product {
   Stream stream;
 };
 
-/// A tactic made ready for one packed layout on one device. It runs the product alone, for any number of
-/// tokens; `Pipeline` does what comes before and after.
+/// A tactic made ready for one layer on one device, as far as choosing and tuning know it. It serves any
+/// number of tokens. Those of a linear layer are `ProductExecutor`s, and those of experts `ExpertsExecutor`s.
 class Executor : public Interface {
  public:
   /// Unique among a layer's executors. The tuning cache stores it.
@@ -67,12 +67,17 @@ class Executor : public Interface {
   /// The cost model. It ranks a layer's executors, and paces the tuner. Should it fall with more tokens, the
   /// executor may be passed over where it would have won.
   [[nodiscard]] virtual double estimated_us(std::int64_t tokens) const = 0;
-  [[nodiscard]] virtual ProductTraits traits() const = 0;
-  /// Bytes of `Product::scratch`. Never less for more tokens.
+  /// Bytes of scratch that its products need. Never less for more tokens.
   [[nodiscard]] virtual std::size_t scratch_size(std::int64_t /*tokens*/) const { return 0; }
   /// Executors of a layer that name the same order give a row the same bits, in any batch and at any place in
   /// it. Empty if this one cannot promise that even alone.
   [[nodiscard]] virtual std::string summation_order() const { return {}; }
+};
+
+/// Runs a linear layer's product alone; `Pipeline` does what comes before and after.
+class ProductExecutor : public Executor {
+ public:
+  [[nodiscard]] virtual ProductTraits traits() const = 0;
   /// Whether a product may have this exchange.
   [[nodiscard]] virtual bool can_push(const gpu::Exchange& /*exchange*/) const { return false; }
   /// Our code in it does not allocate, lock or wait for the device.

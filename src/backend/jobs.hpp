@@ -7,6 +7,7 @@
 #include "weights/dense.hpp"
 #include "weights/float_quantizer.hpp"
 #include "weights/judging.hpp"
+#include "weights/judging_routes.hpp"
 #include "weights/packing.hpp"
 #include "weights/raw_layout.hpp"
 #include "weights/unpacking.hpp"
@@ -14,9 +15,10 @@
 namespace garfish::detail {
 
 /// Work that is written once for every device: `job(index)` for each index below `job.count()`, in any order.
-using Job = std::variant<PackEpilogues, PackRecords, PackCodes, PackOrder, UnpackCodes, UnpackGroups, Convert,
-                         Dequantize, FillRandom, LargestMagnitudes, QuantizeToFloats, RoundInputs,
-                         ExpectOutputs, SummarizeErrors, ReorderCodes, UnswizzleScales>;
+using Job =
+    std::variant<PackEpilogues, PackRecords, PackCodes, PackOrder, UnpackCodes, UnpackGroups, Convert,
+                 Dequantize, FillRandom, LargestMagnitudes, QuantizeToFloats, RoundInputs, ExpectOutputs,
+                 SummarizeErrors, ReorderCodes, UnswizzleScales, PickRoutes, ExpectCombined>;
 
 struct Quantization;
 

@@ -7,6 +7,7 @@
 
 #include "backend/executor.hpp"
 #include "garfish/linear.hpp"
+#include "weights/experts_layout.hpp"
 #include "weights/layout.hpp"
 
 namespace garfish::detail {
@@ -20,6 +21,9 @@ class Tactics : public Interface {
   /// The tactics that the cost model chooses among, ready for use; at least one.
   [[nodiscard]] virtual Executors executors(const PackedLayout& layout,
                                             const LinearOptions& options) const = 0;
+  /// The same for a layer of experts, which has no others.
+  [[nodiscard]] virtual Executors experts_executors(const ExpertsLayout& layout,
+                                                    const LinearOptions& options) const = 0;
   /// Enters tactics that are too many to list, or too slow to make for every layer, the most promising first.
   virtual void search(const PackedLayout& /*layout*/, const LinearOptions& /*options*/,
                       std::int64_t /*tokens*/, Contest& /*contest*/) const {}

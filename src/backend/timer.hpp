@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -17,6 +18,9 @@ enum class Effort { quick, thorough };
 
 /// Of a thorough measurement on a GPU.
 inline constexpr double shortest_replay_us = 1000;
+
+/// A GPU's clocks sag under load, so each reported time starts from rest.
+inline constexpr std::chrono::milliseconds rest_before_timing(80);
 
 /// What a device reaches in practice.
 struct DeviceRates {

@@ -8,7 +8,9 @@
 #include "core/errors.hpp"
 #include "core/parallel.hpp"
 #include "core/sizes.hpp"
+#include "cpu/dispatcher.hpp"
 #include "cpu/executor.hpp"
+#include "cpu/experts_executor.hpp"
 #include "cpu/processor.hpp"
 #include "cpu/quantize.hpp"
 #include "cpu/row_pass.hpp"
@@ -85,6 +87,11 @@ class CpuTactics final : public Tactics {
     return result;
   }
 
+  [[nodiscard]] Executors experts_executors(const ExpertsLayout& layout,
+                                            const LinearOptions& options) const override {
+    return make_experts_executors(layout, instruction_set(options.portable));
+  }
+
   [[nodiscard]] std::string tuning_environment() const override {
     constexpr int kernel_revision = 1;  // Raise it when a change makes other tactics the fastest.
     return concat(describe_processor(), ", kernels ", kernel_revision);
@@ -123,6 +130,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::string description() const override { return describe_processor(); }
   [[nodiscard]] const Memory& memory() const override { return memory_; }
   [[nodiscard]] const Jobs& jobs() const override { return jobs_; }
+  [[nodiscard]] const Dispatcher& dispatcher() const override { return cpu::dispatcher(); }
   [[nodiscard]] const Tactics& tactics() const override { return tactics_; }
   [[nodiscard]] const Timer& timer() const override { return timer_; }
 

@@ -26,7 +26,7 @@ struct Slab {
 /// Takes the tokens a slab at a time. It lays their activations out in its scratch, as panels of f32, and
 /// then shares the channels among the threads. One thread makes the whole of an output, so no sum depends on
 /// how many there are.
-class TiledExecutor final : public Executor {
+class TiledExecutor final : public ProductExecutor {
  public:
   TiledExecutor(const PackedLayout& layout, const Kernel& kernel) : layout_(layout), kernel_(kernel) {
     for (int position = 0; position < tile_inputs; ++position) {
@@ -194,7 +194,7 @@ class TiledExecutor final : public Executor {
 
 }  // namespace
 
-std::unique_ptr<const Executor> make_executor(const PackedLayout& layout, const Kernel& kernel) {
+std::unique_ptr<const ProductExecutor> make_executor(const PackedLayout& layout, const Kernel& kernel) {
   return std::make_unique<TiledExecutor>(layout, kernel);
 }
 

@@ -8,6 +8,6 @@
 
 namespace garfish::detail::cpu {
 
-std::unique_ptr<const Executor> make_executor(const PackedLayout& layout, const Kernel& kernel);
+std::unique_ptr<const ProductExecutor> make_executor(const PackedLayout& layout, const Kernel& kernel);
 
 }  // namespace garfish::detail::cpu

@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <chrono>
 #include <thread>
 
 #include "core/errors.hpp"
 #include "devices/backends.hpp"
 #include "diagnostics/cold_copies.hpp"
+#include "diagnostics/floor.hpp"
 #include "diagnostics/output_check.hpp"
 #include "garfish/diagnostics.hpp"
 
@@ -36,8 +36,7 @@ class Workload {
   [[nodiscard]] double checked_us(const Linear& layer, const ColdCopies& packed) const {
     const std::int64_t tokens = trial_.x().rows;
     trial_.poison();
-    // A GPU's clocks sag under load, so each reported time starts from rest.
-    if (layer.device().is_cuda()) std::this_thread::sleep_for(std::chrono::milliseconds(80));
+    if (layer.device().is_cuda()) std::this_thread::sleep_for(rest_before_timing);
     const double us = series_us(layer, packed, Effort::thorough);
     if (!trial_.judge().passed)
       fail(ErrorCode::internal, layer.tactic(tokens).name(), " gave a wrong result for ", tokens, " rows");
@@ -86,17 +85,9 @@ std::optional<double> time_cublas(const Weights& weights, DType dtype, std::int6
 }
 
 std::optional<double> floor_us(const LayerSpec& spec, Device device, std::int64_t tokens) {
-  const std::optional<DeviceRates> rates = backend_of(device).timer().rates();
-  if (!rates || spec.activation_dtype == DType::f32) return std::nullopt;
-  const PackedLayout layout(spec);
-  const auto weights = static_cast<double>(spec.outputs * spec.inputs);
-  const auto groups = static_cast<double>(spec.scheme.scale_rows(spec.outputs) * layout.groups());
-  const double group_bytes = has_integer_codes(spec.scheme) || spec.scheme.is_dense()
-                                 ? static_cast<double>(layout.record_bytes) / tile_channels
-                                 : bit_width(spec.scale_dtype) / 8.0;
-  const double rate = rates->operations_per_us * (rounds_to_fp8(spec.scheme.input_rounding) ? 2 : 1);
-  return std::max((weights * spec.scheme.weight_bits() / 8 + groups * group_bytes) / rates->bytes_per_us,
-                  2 * weights * static_cast<double>(tokens) / rate);
+  const std::optional<Floor> floor = floor_of(spec, device);
+  if (!floor) return std::nullopt;
+  return std::max(floor->reading_us, floor->row_us * static_cast<double>(tokens));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "core/sizes.hpp"
@@ -20,11 +21,19 @@ class ColdCopies {
  public:
   /// On the device of the weights. Waits for them.
   ColdCopies(const Weights& weights, DType activation_dtype, std::int64_t calls = 1)
-      : size_(LayerSpec::of(weights, activation_dtype).packed_size()),
+      : ColdCopies(
+            LayerSpec::of(weights, activation_dtype).packed_size(), weights.device(), calls,
+            [&](std::span<std::byte> packed) { pack(weights, activation_dtype, packed, weights.device()); }) {
+  }
+
+  /// Of the so many bytes that `fill` writes.
+  ColdCopies(std::size_t size, Device device, std::int64_t calls,
+             const std::function<void(std::span<std::byte>)>& fill)
+      : size_(size),
         count_(std::clamp(calls, fewest(), copies_in(most_bytes))),
-        memory_(size_ * count_, weights.device()) {
-    pack(weights, activation_dtype, (*this)[0], weights.device());
-    const Backend& backend = backend_of(weights.device());
+        memory_(size_ * count_, device) {
+    fill((*this)[0]);
+    const Backend& backend = backend_of(device);
     for (std::int64_t done = 1; done < count_; done *= 2)
       backend.memory().copy((*this)[done].data(), memory_.data(), size_ * std::min(done, count_ - done),
                             nullptr);

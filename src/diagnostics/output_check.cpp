@@ -21,12 +21,16 @@ double noise_limit(const Weights& weights, DType activation_dtype) {
   return 4 * std::max(operand_roundoff(weights.scheme, activation_dtype), additions);
 }
 
+/// Of so many outputs, each of which takes so many products.
+OutputSample sample_of(std::int64_t total, std::int64_t products, std::int64_t max_products) {
+  const std::int64_t affordable = std::max<std::int64_t>(max_products / products, 1);
+  return {.total = total, .run_length = std::max<std::int64_t>(ceil_div(total, affordable), 1)};
+}
+
 OutputSample sample_of(const Weights& weights, const ForwardOptions& options, std::int64_t tokens,
                        std::int64_t max_products) {
   const std::int64_t sums_each = weights.gate && !options.ungated ? 2 : 1;
-  const std::int64_t total = tokens * weights.outputs() / sums_each;
-  const std::int64_t affordable = std::max<std::int64_t>(max_products / (sums_each * weights.inputs()), 1);
-  return {.total = total, .run_length = std::max<std::int64_t>(ceil_div(total, affordable), 1)};
+  return sample_of(tokens * weights.outputs() / sums_each, sums_each * weights.inputs(), max_products);
 }
 
 DType rounded_dtype(const Scheme& scheme) {
@@ -34,19 +38,22 @@ DType rounded_dtype(const Scheme& scheme) {
   return rounds_to_fp8(scheme.input_rounding) ? DType::e4m3 : DType::e2m1;
 }
 
-/// A thorough check takes about a tenth of a second on a CPU, and less on a GPU.
+}  // namespace
+
 std::int64_t affordable_products(Device device, Effort effort) {
   return std::int64_t{1} << ((device.is_cuda() ? 30 : 24) - (effort == Effort::quick ? 4 : 0));
 }
 
-}  // namespace
+OutputCheck::OutputCheck(OutputSample sample, double noise_limit, Device device)
+    : sample_(sample),
+      noise_limit_(noise_limit),
+      expectations_(static_cast<std::size_t>(sample_.count()) * sizeof(Expectation), device),
+      summaries_(static_cast<std::size_t>(sample_.batches()) * sizeof(ErrorSummary), device) {}
 
 OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, const ForwardOptions& options,
                          DType activation_dtype, DType output_dtype, std::int64_t max_products)
-    : sample_(sample_of(weights, options, x.rows, max_products)),
-      noise_limit_(noise_limit(weights, activation_dtype)),
-      expectations_(static_cast<std::size_t>(sample_.count()) * sizeof(Expectation), x.device),
-      summaries_(static_cast<std::size_t>(sample_.batches()) * sizeof(ErrorSummary), x.device) {
+    : OutputCheck(sample_of(weights, options, x.rows, max_products), noise_limit(weights, activation_dtype),
+                  x.device) {
   const Backend& backend = backend_of(x.device);
   const WeightsView view(weights);
   const bool rounds = view.scheme.input_rounding != InputRounding::none;
@@ -58,6 +65,14 @@ OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, const For
                                    Finish::of(weights.gate, options), sample_, expectations},
                      nullptr);
   synchronize(x.device);
+}
+
+OutputCheck::OutputCheck(const RouteRows& terms, std::int64_t max_products)
+    : OutputCheck(sample_of(terms.rows.rows / terms.top_k * terms.rows.columns, terms.top_k, max_products),
+                  4 * unit_roundoff(terms.rows.dtype), terms.rows.device) {
+  backend_of(terms.rows.device)
+      .jobs()
+      .run(ExpectCombined{terms, sample_, reinterpret_cast<Expectation*>(expectations_.data())}, nullptr);
 }
 
 Verification OutputCheck::operator()(const ConstMatrix& y) const {

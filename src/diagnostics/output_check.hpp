@@ -9,6 +9,9 @@
 
 namespace garfish::detail {
 
+/// A thorough check takes about a tenth of a second on a CPU, and less on a GPU.
+std::int64_t affordable_products(Device device, Effort effort);
+
 /// The reference result for one input, kept on its device to judge any number of outputs.
 class OutputCheck {
  public:
@@ -18,11 +21,15 @@ class OutputCheck {
   /// The same for any call. It reads the options' residual now. If they have a norm, x is its result.
   OutputCheck(const Weights& weights, const ConstMatrix& x, const ForwardOptions& options,
               DType activation_dtype, DType output_dtype, std::int64_t max_products);
+  /// The same for the last step of a layer of experts.
+  OutputCheck(const RouteRows& terms, std::int64_t max_products);
 
   /// Waits for the default stream. The test of noise assumes that x has random signs.
   [[nodiscard]] Verification operator()(const ConstMatrix& y) const;
 
  private:
+  OutputCheck(OutputSample sample, double noise_limit, Device device);
+
   OutputSample sample_;
   double noise_limit_;
   Buffer expectations_;

@@ -6,22 +6,30 @@
 #include "devices/matrix_maker.hpp"
 #include "garfish/diagnostics.hpp"
 #include "transforms/quantize_floats.hpp"
-#include "weights/layout.hpp"
+#include "weights/experts_layout.hpp"
+#include "weights/mixture.hpp"
 
 namespace garfish {
 namespace detail {
 namespace {
 
 /// Sample inputs have the seed 1.
-enum Seed : std::uint8_t { weight_seed = 2, pre_scale_seed, bias_seed, channel_scale_seed, order_seed };
+enum Seed : std::uint8_t {
+  weight_seed = 2,
+  pre_scale_seed,
+  bias_seed,
+  channel_scale_seed,
+  order_seed,
+  seeds
+};
 
-Matrix randomized(const Matrix& matrix, float deviation, Seed seed) {
+Matrix randomized(const Matrix& matrix, float deviation, std::uint64_t seed) {
   fill_random(matrix, deviation, seed);
   return matrix;
 }
 
 /// Codes and what belongs to their groups. Those of a padded order are made for all of its length.
-Weights sample_codes(const LayerSpec& spec, Device device) {
+Weights sample_codes(const LayerSpec& spec, Device device, std::uint64_t seed) {
   const Scheme& scheme = spec.scheme;
   const DType given_dtype = is_float(spec.scale_dtype) ? spec.scale_dtype : DType::bf16;
   Weights dense;
@@ -29,7 +37,7 @@ Weights sample_codes(const LayerSpec& spec, Device device) {
       MatrixMaker{dense.owners, device}.matrix(scheme.is_dense() ? scheme.dtype() : given_dtype, spec.outputs,
                                                std::max(spec.inputs, spec.order_length));
   dense.scheme = scheme;
-  dense.codes = randomized(values, 0.02F, weight_seed);
+  dense.codes = randomized(values, 0.02F, seed);
   if (scheme.is_dense()) return dense;
 
   const bool symmetric = scheme.zero_kind == ZeroKind::symmetric;
@@ -41,11 +49,11 @@ Weights sample_codes(const LayerSpec& spec, Device device) {
   return weights;
 }
 
-std::vector<std::int32_t> shuffled_order(const LayerSpec& spec) {
+std::vector<std::int32_t> shuffled_order(const LayerSpec& spec, std::uint64_t seed) {
   std::vector<std::int32_t> order(spec.order_length, -1);
   std::iota(order.begin(), order.begin() + spec.inputs, 0);
   for (std::int64_t last = spec.order_length - 1; last > 0; --last)
-    std::swap(order[last], order[random_bits(order_seed, last) % (last + 1)]);
+    std::swap(order[last], order[random_bits(seed, last) % (last + 1)]);
   return order;
 }
 
@@ -56,26 +64,43 @@ float input_scale_for(InputRounding rounding) {
   return rounding == InputRounding::nvfp4 ? largest_input / (E4m3::largest * E2m1::largest) : 1;
 }
 
+/// Each `variant` gives other weights.
+Weights sample_layer(const LayerSpec& spec, Device device, std::uint64_t variant) {
+  const auto own = [variant](Seed seed) { return variant * seeds + seed; };
+  Weights weights = sample_codes(spec, device, own(weight_seed));
+  const MatrixMaker make{weights.owners, device};
+  const auto random_row = [&](DType dtype, std::int64_t columns, Seed seed) {
+    return randomized(make.matrix(dtype, 1, columns), 1, own(seed));
+  };
+  if (spec.has_pre_scale) weights.pre_scale = random_row(spec.pre_scale_dtype, spec.inputs, pre_scale_seed);
+  if (spec.has_bias) weights.bias = random_row(spec.activation_dtype, spec.outputs, bias_seed);
+  if (spec.has_channel_scale && weights.channel_scale.data == nullptr)
+    weights.channel_scale = random_row(DType::f32, spec.outputs, channel_scale_seed);
+  if (spec.order_length != 0)
+    weights.input_order = make.row(DType::int32, shuffled_order(spec, own(order_seed)));
+  weights.input_scale =
+      input_scale_for(spec.scheme.input_rounding) * (1 + static_cast<float>(variant % 7) / 8);
+  weights.gate = spec.gate;
+  synchronize(device);
+  return weights;
+}
+
 }  // namespace
 }  // namespace detail
 
 Weights sample_weights(const LayerSpec& spec, Device device) {
   const detail::PackedLayout checked(spec);
-  Weights weights = detail::sample_codes(spec, device);
-  const detail::MatrixMaker make{weights.owners, device};
-  const auto random_row = [&](DType dtype, std::int64_t columns, detail::Seed seed) {
-    return detail::randomized(make.matrix(dtype, 1, columns), 1, seed);
-  };
-  if (spec.has_pre_scale)
-    weights.pre_scale = random_row(spec.pre_scale_dtype, spec.inputs, detail::pre_scale_seed);
-  if (spec.has_bias) weights.bias = random_row(spec.activation_dtype, spec.outputs, detail::bias_seed);
-  if (spec.has_channel_scale && weights.channel_scale.data == nullptr)
-    weights.channel_scale = random_row(DType::f32, spec.outputs, detail::channel_scale_seed);
-  if (spec.order_length != 0) weights.input_order = make.row(DType::int32, detail::shuffled_order(spec));
-  weights.input_scale = detail::input_scale_for(spec.scheme.input_rounding);
-  weights.gate = spec.gate;
-  synchronize(device);
-  return weights;
+  return detail::sample_layer(spec, device, 0);
+}
+
+ExpertWeights sample_weights(const ExpertsSpec& spec, Device device) {
+  const detail::ExpertsLayout checked(spec);
+  return {spec.mixture, [spec, device](std::int32_t index) {
+            detail::check_expert_index(spec.mixture, index);
+            const auto variant = 2 * static_cast<std::uint64_t>(spec.mixture.first_expert + index);
+            return Expert{detail::sample_layer(spec.up, device, variant),
+                          detail::sample_layer(spec.down, device, variant + 1)};
+          }};
 }
 
 }  // namespace garfish

@@ -1,7 +1,6 @@
 #include "garfish/tuning.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <map>
 #include <memory>
@@ -89,10 +88,6 @@ class LayerStopwatch {
   Buffer workspace_;
   std::map<std::string, double> errors_;  ///< By tactic. Any change in the sampled outputs changes it.
 };
-
-double steady_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 }  // namespace
 }  // namespace detail

@@ -3,7 +3,6 @@
 #include "core/errors.hpp"
 #include "devices/backends.hpp"
 #include "tuning/invariance.hpp"
-#include "tuning/store.hpp"
 
 namespace garfish::detail {
 namespace {
@@ -22,21 +21,6 @@ std::string describe_groups(const Scheme& scheme) {
 bool depends_on_workspace(const Scheme& scheme) {
   return scheme.is_dense() ||
          (scheme.weight_type == WeightType::fp8 && scheme.input_rounding != InputRounding::none);
-}
-
-/// Tuning for dependent launch is also a better guide to plain calls than the cost model is.
-Choices find_choices(const LayerSpec& spec, const Backend& backend, LinearOptions options) {
-  const auto find = [&] {
-    return TuningStore::of(options.cache).find(describe_problem(spec, options), [&] {
-      return backend.tactics().tuning_environment();
-    });
-  };
-  Choices choices = find();
-  if (!options.dependent_launch) {
-    options.dependent_launch = true;
-    choices.merge(find());
-  }
-  return choices;
 }
 
 }  // namespace
@@ -71,8 +55,7 @@ std::string describe_problem(const LayerSpec& spec, const LinearOptions& options
       spec.has_pre_scale ? concat(", pre-scale in ", name(spec.pre_scale_dtype)) : "",
       spec.order_length > 0 ? concat(", order of ", spec.order_length) : "",
       spec.has_channel_scale ? ", channel scale" : "", spec.has_bias ? ", bias" : "",
-      options.dependent_launch ? "" : ", plain", options.portable ? ", portable" : "",
-      options.batch_invariant ? ", batch-invariant" : "");
+      describe_options(options));
 }
 
 LayerPlan::LayerPlan(const LayerSpec& spec, Device location, const LinearOptions& options)
@@ -80,23 +63,11 @@ LayerPlan::LayerPlan(const LayerSpec& spec, Device location, const LinearOptions
       device(location),
       jobs(backend_of(device).jobs()),
       dependent_launch(options.dependent_launch),
-      table(untuned_table(layout, device, options)) {
-  std::string unusable;
-  for (const auto& [last, choice] : find_choices(spec, backend_of(device), options)) {
-    const Executor* executor = table.find(choice.tactic);
-    if (executor == nullptr)
-      executor = table.adopt(restore_tactic(layout, device, options, last, choice.tactic));
-    if (executor != nullptr) {
-      table.prefer(choice.first_tokens, last, *executor);
-      tuned_ranges.push_back(last);
-    } else {
-      unusable = choice.tactic;
-    }
-  }
-  if (!unusable.empty()) {
-    warn(concat("ignoring the cached tactic ", detail::quoted(unusable), ", which cannot run ",
-                describe_problem(spec, options)));
-  }
-}
+      table(
+          untuned_table(layout, device, options), backend_of(device).tactics(), options,
+          [&](const LinearOptions& variant) { return describe_problem(spec, variant); },
+          [&](std::int64_t tokens, const std::string& tactic) {
+            return restore_tactic(layout, device, options, tokens, tactic);
+          }) {}
 
 }  // namespace garfish::detail

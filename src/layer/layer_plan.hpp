@@ -2,11 +2,10 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "garfish/linear.hpp"
 #include "layer/pipeline.hpp"
-#include "tuning/tactic_table.hpp"
+#include "layer/tuned_table.hpp"
 #include "weights/layout.hpp"
 
 namespace garfish::detail {
@@ -32,8 +31,7 @@ struct LayerPlan {
   Device device;
   const Jobs& jobs;
   bool dependent_launch;
-  TacticTable table;
-  std::vector<std::int64_t> tuned_ranges;  ///< Their ends, ascending.
+  TunedTable table;
 };
 
 }  // namespace garfish::detail

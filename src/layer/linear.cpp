@@ -1,12 +1,9 @@
 #include "garfish/linear.hpp"
 
-#include <algorithm>
-
 #include "core/errors.hpp"
 #include "layer/layer_plan.hpp"
 #include "layer/operands.hpp"
 #include "layer/packing.hpp"
-#include "tuning/ranges.hpp"
 
 namespace garfish {
 
@@ -28,7 +25,7 @@ Linear::Linear(const Weights& weights, DType activation_dtype, Device device, co
 Linear::Linear(const LayerSpec& spec, std::span<const std::byte> packed, Device device,
                const LinearOptions& options)
     : plan_(std::make_shared<detail::LayerPlan>(spec, device, options)), packed_(packed.data()) {
-  detail::check_packed_buffer(plan_->layout, packed);
+  detail::check_packed_buffer(plan_->layout.size, packed);
 }
 
 Linear::Linear(const LayerSpec& spec, Device device, const LinearOptions& options)
@@ -79,7 +76,7 @@ Weights Linear::weights(Stream stream) const {
 }
 
 Linear Linear::with_buffer(std::span<const std::byte> packed) const {
-  detail::check_packed_buffer(plan_->layout, packed);
+  detail::check_packed_buffer(plan_->layout.size, packed);
   Linear layer = *this;
   layer.owner_.reset();
   layer.packed_ = packed.data();
@@ -100,8 +97,7 @@ Tactic Linear::tactic(std::int64_t tokens) const {
 
 bool Linear::is_tuned(std::int64_t tokens) const {
   check_token_count(tokens);
-  return forced_ == nullptr &&
-         std::ranges::binary_search(plan_->tuned_ranges, detail::tuned_range_end(tokens));
+  return forced_ == nullptr && plan_->table.is_tuned(tokens);
 }
 
 std::vector<Tactic> Linear::tactics(std::int64_t tokens) const {
@@ -113,8 +109,7 @@ std::vector<Tactic> Linear::tactics(std::int64_t tokens) const {
 
 Linear Linear::with_tactic(const Tactic& tactic) const {
   Linear layer = *this;
-  layer.forced_ = plan_->table.find(tactic.name());
-  require(layer.forced_ != nullptr, "this layer has no tactic '", tactic.name(), "'");
+  layer.forced_ = &plan_->table.at(tactic.name());
   return layer;
 }
 

@@ -1,5 +1,6 @@
 #include "layer/operands.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <memory>
@@ -95,6 +96,35 @@ std::array<Operand, 8> operands_of(const ConstMatrix& x, const ConstMatrix& y,
            {"normed", options.normed, true}}};
 }
 
+std::array<Operand, 7> operands_of(const ConstMatrix& x, const Routing& routing, const ConstMatrix& y,
+                                   const ExpertsForwardOptions& options) {
+  enum InPlace : std::uint8_t { y_in_x = 1, residual_in_y = 2 };
+  return {{{"x", x, false, y_in_x},
+           {"y", y, true, y_in_x | residual_in_y},
+           {"the ids", routing.ids},
+           {"the routes' weights", routing.weights},
+           {"residual", options.residual, false, residual_in_y},
+           {"the weight of next_norm", options.next_norm.weight},
+           {"normed", options.normed, true}}};
+}
+
+/// The part of a workspace that a call with so many rows uses.
+std::span<std::byte> used_part(std::span<std::byte> workspace, std::size_t needed, std::int64_t tokens,
+                               std::span<const Operand> operands) {
+  void* aligned = workspace.data();
+  std::size_t available = workspace.size();
+  require(aligned != nullptr && available >= with_alignment_slack(needed), "the workspace has ",
+          aligned != nullptr ? available : 0, " bytes but ", tokens, " rows need ",
+          with_alignment_slack(needed), "; ask workspace_size()");
+  const std::span used(static_cast<std::byte*>(std::align(workspace_alignment, needed, aligned, available)),
+                       needed);
+  for (const Operand& operand : operands) {
+    require(operand.matrix.data == nullptr || !overlap(used, extent_of(operand.matrix)),
+            "the workspace overlaps ", operand.role);
+  }
+  return used;
+}
+
 void check_norm(std::string_view role, const RmsNorm& norm, const ConstMatrix& rows, Device device) {
   check_float("the matrix to normalize", rows);
   require(rows.columns >= 1 && rows.columns <= max_norm_columns, "cannot normalize rows of ", rows.columns,
@@ -117,6 +147,10 @@ void check_rows_in(Device device, const ConstMatrix& x, const ForwardOptions& op
 
 void check_rows_out(const LayerSpec& spec, Device device, const ConstMatrix& y,
                     const ForwardOptions& options) {
+  require(y.dtype == spec.activation_dtype || y.dtype == DType::f32, "y is ", name(y.dtype), " but must be ",
+          name(spec.activation_dtype), spec.activation_dtype == DType::f32 ? "" : " or f32");
+  check_contiguous_rows("y", y);
+  check_distinct_elements("y", y);
   check_activation(options.activation);
   require(!spec.gate || options.activation == Activation::none,
           "activation is given but the layer has a gate");
@@ -135,6 +169,12 @@ void check_token_count(std::int64_t tokens) {
           max_token_count);
 }
 
+void check_route_count(std::int64_t tokens, int top_k) {
+  check_token_count(tokens);
+  require(tokens * top_k <= max_token_count, "a call has ", tokens, " rows with ", top_k,
+          " routes each, but may have at most ", max_token_count, " routes");
+}
+
 void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, const ConstMatrix& y,
                     const ForwardOptions& options) {
   check_token_count(x.rows);
@@ -147,10 +187,6 @@ void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, 
     require(options.input_scales.data == nullptr && !options.swizzled_scales,
             "input_scales is given but x is not rounded");
   }
-  require(y.dtype == spec.activation_dtype || y.dtype == DType::f32, "y is ", name(y.dtype), " but must be ",
-          name(spec.activation_dtype), spec.activation_dtype == DType::f32 ? "" : " or f32");
-  check_contiguous_rows("y", y);
-  check_distinct_elements("y", y);
   require(is_aligned(options.device_alpha, sizeof(float)), "device_alpha must be aligned to 4 bytes");
   check_rows_in(device, x, options);
   check_rows_out(spec, device, y, options);
@@ -162,6 +198,47 @@ void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, 
       require(!overlaps_options(extent_of(operand.matrix), options), operand.role,
               " overlaps input_scales or device_alpha");
   }
+}
+
+void check_operands(const ExpertsSpec& spec, Device device, const ConstMatrix& x, const Routing& routing,
+                    const ConstMatrix& y, const ExpertsForwardOptions& options) {
+  const int top_k = spec.mixture.top_k;
+  check_route_count(x.rows, top_k);
+  check_matrix("x", x, x.rows, spec.hidden_size(), device);
+  check_dtype("x", x, spec.up.activation_dtype);
+  check_matrix("Routing::ids", routing.ids, x.rows, top_k, device);
+  require(routing.ids.dtype == DType::int32 || routing.ids.dtype == DType::int64, "Routing::ids is ",
+          name(routing.ids.dtype), " but must be int32 or int64");
+  check_matrix("Routing::weights", routing.weights, x.rows, top_k, device);
+  check_float("Routing::weights", routing.weights);
+  check_matrix("y", y, x.rows, spec.hidden_size(), device);
+  check_rows_out(spec.down, device, y,
+                 {.residual = options.residual, .next_norm = options.next_norm, .normed = options.normed});
+  check_apart(operands_of(x, routing, y, options));
+}
+
+void check_router_operands(const ConstMatrix& logits, const ConstMatrix& ids, const ConstMatrix& weights,
+                           const ConstMatrix& choice_bias) {
+  const Device device = logits.device;
+  check_matrix("logits", logits, logits.rows, logits.columns, device);
+  check_float("logits", logits);
+  require(logits.columns >= 1 && logits.columns <= max_experts, "there are logits for ", logits.columns,
+          " experts, but a router may have from 1 to ", max_experts);
+  const std::int64_t most = std::min<std::int64_t>(logits.columns, max_top_k);
+  require(ids.columns >= 1 && ids.columns <= most, "ids has ", ids.columns,
+          " columns, but must have from 1 to ", most);
+  check_route_count(logits.rows, static_cast<int>(ids.columns));
+  check_matrix("ids", ids, logits.rows, ids.columns, device);
+  check_dtype("ids", ids, DType::int32);
+  check_distinct_elements("ids", ids);
+  check_float_output("weights", weights, ids.rows, ids.columns, device);
+  check_dtype("weights", weights, DType::f32);
+  if (choice_bias.data != nullptr) {
+    check_matrix("choice_bias", choice_bias, 1, logits.columns, device);
+    check_float("choice_bias", choice_bias);
+  }
+  check_apart(std::to_array<Operand>(
+      {{"logits", logits}, {"ids", ids, true}, {"weights", weights, true}, {"choice_bias", choice_bias}}));
 }
 
 void check_norm_operands(const ConstMatrix& x, const RmsNorm& norm, const ConstMatrix& y,
@@ -200,19 +277,16 @@ std::size_t with_alignment_slack(std::size_t size) {
 std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed, const ConstMatrix& x,
                              const ConstMatrix& y, const ForwardOptions& options) {
   if (needed == 0) return workspace.data();
-  void* aligned = workspace.data();
-  std::size_t available = workspace.size();
-  require(aligned != nullptr && available >= with_alignment_slack(needed), "the workspace has ",
-          aligned != nullptr ? available : 0, " bytes but ", x.rows, " rows need ",
-          with_alignment_slack(needed), "; ask workspace_size()");
-  const std::span used(static_cast<std::byte*>(std::align(workspace_alignment, needed, aligned, available)),
-                       needed);
-  for (const Operand& operand : operands_of(x, y, options)) {
-    require(operand.matrix.data == nullptr || !overlap(used, extent_of(operand.matrix)),
-            "the workspace overlaps ", operand.role);
-  }
+  const std::span used = used_part(workspace, needed, x.rows, operands_of(x, y, options));
   require(!overlaps_options(used, options), "the workspace overlaps input_scales or device_alpha");
   return used.data();
+}
+
+std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed, const ConstMatrix& x,
+                             const Routing& routing, const ConstMatrix& y,
+                             const ExpertsForwardOptions& options) {
+  if (needed == 0) return workspace.data();
+  return used_part(workspace, needed, x.rows, operands_of(x, routing, y, options)).data();
 }
 
 }  // namespace garfish::detail

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "garfish/experts.hpp"
 #include "garfish/linear.hpp"
 
 // Checks of the arguments of a call. Each throws, naming the argument.
@@ -11,9 +12,17 @@
 namespace garfish::detail {
 
 void check_token_count(std::int64_t tokens);
+void check_route_count(std::int64_t tokens, int top_k);
 
 void check_operands(const LayerSpec& spec, Device device, const ConstMatrix& x, const ConstMatrix& y,
                     const ForwardOptions& options);
+
+void check_operands(const ExpertsSpec& spec, Device device, const ConstMatrix& x, const Routing& routing,
+                    const ConstMatrix& y, const ExpertsForwardOptions& options);
+
+/// Those of `choose_experts`.
+void check_router_operands(const ConstMatrix& logits, const ConstMatrix& ids, const ConstMatrix& weights,
+                           const ConstMatrix& choice_bias);
 
 /// Those of `rms_norm`.
 void check_norm_operands(const ConstMatrix& x, const RmsNorm& norm, const ConstMatrix& y,
@@ -28,5 +37,8 @@ std::size_t with_alignment_slack(std::size_t size);
 /// The aligned start of a workspace, of which a call needs so many bytes.
 std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed, const ConstMatrix& x,
                              const ConstMatrix& y, const ForwardOptions& options);
+std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed, const ConstMatrix& x,
+                             const Routing& routing, const ConstMatrix& y,
+                             const ExpertsForwardOptions& options);
 
 }  // namespace garfish::detail

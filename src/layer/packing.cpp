@@ -109,10 +109,10 @@ std::string LayerSpec::description() const {
       has_channel_scale ? ", channel scale" : "", has_bias ? ", bias" : "", gate ? ", gated" : "");
 }
 
-void detail::check_packed_buffer(const PackedLayout& layout, std::span<const std::byte> packed) {
+void detail::check_packed_buffer(std::int64_t needed, std::span<const std::byte> packed) {
   require(packed.data() != nullptr, "the packed buffer is null");
-  require(packed.size() >= static_cast<std::size_t>(layout.size), "the packed buffer has ", packed.size(),
-          " bytes but the layer needs ", layout.size);
+  require(packed.size() >= static_cast<std::size_t>(needed), "the packed buffer has ", packed.size(),
+          " bytes but the layer needs ", needed);
   require(is_aligned(packed.data(), 16), "the packed buffer must be aligned to 16 bytes");
 }
 
@@ -127,7 +127,7 @@ void detail::check_device_group_values(const Weights& weights) {
 void pack(const Weights& weights, DType activation_dtype, std::span<std::byte> packed, Device device,
           Stream stream) {
   const PackedLayout layout(LayerSpec::of(weights, activation_dtype));
-  detail::check_packed_buffer(layout, packed);
+  detail::check_packed_buffer(layout.size, packed);
   detail::require(detail::WeightsView(weights).input_scale != 0,
                   "this scheme rounds activations with a static scale, ",
                   "but input_scale has not been set; take it from calibration data");

@@ -9,7 +9,7 @@
 namespace garfish::detail {
 
 /// Throws unless `packed` is large enough and aligned.
-void check_packed_buffer(const PackedLayout& layout, std::span<const std::byte> packed);
+void check_packed_buffer(std::int64_t needed, std::span<const std::byte> packed);
 
 /// `check_group_values` for weights on a GPU, which `pack` cannot wait to look at.
 void check_device_group_values(const Weights& weights);

@@ -41,27 +41,24 @@ std::size_t Pipeline::workspace_used(const Call& call) const {
 }
 
 void Pipeline::run(const Call& call) const {
-  const ForwardOptions& options = call.options;
   multiply(call);
-  if (options.normed.data != nullptr)
-    pass_over_rows({.x = call.y, .norm = options.next_norm, .to = options.normed}, call);
+  rows_out(call).normalize();
 }
 
 void Pipeline::run(const Call& call, Reducer& reducer, std::byte* spare) const {
-  const ForwardOptions& options = call.options;
-  const Matrix& y = call.y;
-  // y may be the residual, so it can take neither this rank's part nor the bare sum.
-  const bool has_residual = options.residual.data != nullptr;
-  const Matrix sum = has_residual ? Matrix(spare, y.dtype, {y.rows, y.columns}, y.device) : y;
-  reducer.sum(RankPart(*this, call), sum, call.dependent_launch, call.stream);
+  rows_out(call).sum(RankPart(*this, call), reducer, spare);
+}
 
-  const Finish finish{.residual = options.residual};
-  if (options.normed.data != nullptr) {
-    pass_over_rows({.x = sum, .finish = finish, .sum = y, .norm = options.next_norm, .to = options.normed},
-                   call);
-  } else if (has_residual) {
-    pass_over_rows({.x = sum, .finish = finish, .to = y}, call);
-  }
+RowsOut Pipeline::rows_out(const Call& call) const {
+  const ForwardOptions& options = call.options;
+  return {jobs_,
+          call.y,
+          options.residual,
+          options.next_norm,
+          options.normed,
+          call.dependent_launch,
+          traits_.overlaps,
+          call.stream};
 }
 
 void Pipeline::multiply(const Call& call, const gpu::Exchange* exchange) const {
@@ -100,7 +97,7 @@ void Pipeline::run_product(const Call& call, const Matrix& outputs, std::byte* r
   const bool follows_pass = rows_in.needs_pass(call);
   ProductInput x;
   if (follows_pass) {
-    const RowPass pass = rows_in.pass(call, room);
+    const RowPass pass = rows_in.pass(call, room, call.x.rows);
     pass_over_rows(pass, call);
     x = {.rows = pass.to, .token_scales = pass.token_scales, .group_scales = pass.group_scales};
   } else {

@@ -7,6 +7,7 @@
 #include "backend/jobs.hpp"
 #include "layer/call.hpp"
 #include "layer/reducer.hpp"
+#include "layer/rows_out.hpp"
 #include "weights/layout.hpp"
 
 namespace garfish::detail {
@@ -21,9 +22,13 @@ namespace garfish::detail {
 /// is made for each call, and only refers to its arguments.
 class Pipeline {
  public:
-  /// `jobs` are those of the executor's device, and have prepared their row passes.
+  /// The executor is one of this layout's. `jobs` are those of its device, and have prepared their row
+  /// passes.
   Pipeline(const PackedLayout& layout, const Jobs& jobs, const Executor& executor)
-      : layout_(layout), jobs_(jobs), executor_(executor), traits_(executor.traits()) {}
+      : layout_(layout),
+        jobs_(jobs),
+        executor_(static_cast<const ProductExecutor&>(executor)),
+        traits_(executor_.traits()) {}
 
   /// Enough for any call with so many tokens or fewer.
   [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const;
@@ -38,6 +43,7 @@ class Pipeline {
  private:
   class RankPart;
 
+  [[nodiscard]] RowsOut rows_out(const Call& call) const;
   /// Rows in, the product, and its finish.
   void multiply(const Call& call, const gpu::Exchange* exchange = nullptr) const;
   void multiply_and_finish(const Call& call, std::byte* room) const;
@@ -55,7 +61,7 @@ class Pipeline {
 
   const PackedLayout& layout_;
   const Jobs& jobs_;
-  const Executor& executor_;
+  const ProductExecutor& executor_;
   ProductTraits traits_;
 };
 

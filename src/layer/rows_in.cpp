@@ -27,17 +27,17 @@ std::size_t RowsIn::size(std::int64_t tokens) const {
   return rows_size(tokens) + aligned_matrix_size(DType::f32, scales, round_up(tokens, group_token_multiple));
 }
 
-RowPass RowsIn::pass(const Call& call, std::byte* room) const {
+RowPass RowsIn::pass(const Call& call, std::byte* room, std::int64_t rows) const {
   const ForwardOptions& options = call.options;
   RowPass pass{.x = call.x,
                .given_scales = GivenScales::of(options),
                .finish = {.residual = options.input_residual},
                .sum = options.input_sum,
                .norm = options.norm,
-               .to = aligned_matrix_at(room, dtype(), call.x.rows, columns(), call.x.device)};
+               .to = aligned_matrix_at(room, dtype(), rows, columns(), call.x.device)};
   if (keeps_form()) return pass;
 
-  auto* scales = reinterpret_cast<float*>(room + rows_size(call.x.rows));
+  auto* scales = reinterpret_cast<float*>(room + rows_size(rows));
   pass.pre_scale = form_.applies_pre_scale ? nullptr : layout_.pre_scale(call.packed);
   pass.order = layout_.order(call.packed);
   pass.rounding = layout_.spec.scheme.input_rounding;

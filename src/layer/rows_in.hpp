@@ -20,8 +20,8 @@ class RowsIn {
 
   /// Bytes that a pass writes: the rows, and then their scales.
   [[nodiscard]] std::size_t size(std::int64_t tokens) const;
-  /// `room` has that many.
-  [[nodiscard]] RowPass pass(const Call& call, std::byte* room) const;
+  /// It writes so many rows, which are x's unless the pass is routed. `room` has their `size`.
+  [[nodiscard]] RowPass pass(const Call& call, std::byte* room, std::int64_t rows) const;
 
  private:
   [[nodiscard]] bool keeps_form() const { return form_.encoding == Encoding::as_given; }

@@ -1,14 +1,23 @@
 #include "garfish/communicator.hpp"
 
 #include "core/errors.hpp"
+#include "layer/experts_pipeline.hpp"
 #include "layer/layer_plan.hpp"
 #include "layer/operands.hpp"
 #include "parallel/connection.hpp"
+#include "weights/mixture.hpp"
 
 namespace garfish {
 namespace {
 
 using detail::require;
+
+void check_device(Device layer, Device communicator) {
+  if (layer != communicator) {
+    detail::fail(ErrorCode::invalid_argument, "the layer is on ", layer.name(),
+                 " but the communicator is on ", communicator.name());
+  }
+}
 
 void check_result(const detail::Request& request, const Matrix& y) {
   require(y.dtype == DType::f16 || y.dtype == DType::bf16, "y is ", name(y.dtype),
@@ -29,10 +38,7 @@ void Communicator::forward(const Linear& layer, const ConstMatrix& x, const Matr
                            std::span<std::byte> workspace, Stream stream,
                            const ForwardOptions& options) const {
   check();
-  if (layer.device() != device()) {
-    detail::fail(ErrorCode::invalid_argument, "the layer is on ", layer.device().name(),
-                 " but the communicator is on ", device().name());
-  }
+  check_device(layer.device(), device());
   require(rank() == 0 || !layer.spec().has_bias, "the layer of rank ", rank(),
           " has a bias, but only that of rank 0 may: the sum would hold it more than once");
   require(!layer.spec().gate && options.activation == Activation::none,
@@ -54,6 +60,27 @@ void Communicator::forward(const Linear& layer, const ConstMatrix& x, const Matr
     pipeline.run(call, *connection_->reducer, connection_->spare.data());
   } else {
     pipeline.run(call);
+  }
+}
+
+void Communicator::forward(const Experts& layer, const ConstMatrix& x, const Routing& routing,
+                           const Matrix& y, std::span<std::byte> workspace, Stream stream,
+                           const ExpertsForwardOptions& options) const {
+  check();
+  check_device(layer.device(), device());
+  const ExpertsSpec& spec = layer.spec();
+  const bool holds_all = spec.mixture.experts == detail::count_all_experts(spec.mixture);
+  require(rank() == 0 || !holds_all || !spec.down.has_bias, "rank ", rank(),
+          " holds a part of every expert with ",
+          "the bias of its down projection, but only rank 0 may: the sum would hold it more than once");
+  const detail::ExpertsCall call = layer.call_of(x, routing, y, workspace, stream, options);
+  check_result(connection_->request, y);
+  if (x.rows == 0) {
+    all_reduce(y, y, stream);
+  } else if (connection_->reducer) {
+    layer.pipeline(x.rows).run(call, *connection_->reducer, connection_->spare.data());
+  } else {
+    layer.pipeline(x.rows).run(call);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "core/errors.hpp"
 #include "tuning/ranges.hpp"
 
 namespace garfish::detail {
@@ -68,6 +69,12 @@ std::vector<const Executor*> TacticTable::ranked(std::int64_t tokens) const {
 const Executor* TacticTable::find(std::string_view name) const {
   const auto found = std::ranges::find(executors_, name, &Executor::name);
   return found != executors_.end() ? found->get() : nullptr;
+}
+
+const Executor& TacticTable::at(std::string_view name) const {
+  const Executor* executor = find(name);
+  require(executor != nullptr, "this layer has no tactic '", name, "'");
+  return *executor;
 }
 
 std::size_t TacticTable::workspace_size(std::int64_t max_tokens, const WorkspaceSize& size_of) const {

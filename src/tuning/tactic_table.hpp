@@ -30,6 +30,8 @@ class TacticTable {
   [[nodiscard]] std::vector<const Executor*> ranked(std::int64_t tokens) const;
   /// Null if none has this name.
   [[nodiscard]] const Executor* find(std::string_view name) const;
+  /// Throws if none has this name.
+  [[nodiscard]] const Executor& at(std::string_view name) const;
   /// The most that the choice for any count up to `max_tokens` needs.
   [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens, const WorkspaceSize& size_of) const;
 

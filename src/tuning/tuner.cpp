@@ -1,6 +1,7 @@
 #include "tuning/tuner.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <numeric>
 
@@ -81,6 +82,10 @@ void hold_contests(const Operation& operation, const std::vector<TokenRange>& ra
 }
 
 }  // namespace
+
+double steady_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 TuningReport tune_operation(const Operation& operation, const TuningKey& key, TuningStore& store,
                             const TuneOptions& options) {

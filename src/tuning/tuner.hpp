@@ -7,6 +7,9 @@
 
 namespace garfish::detail {
 
+/// The `Operation::clock` of all but tests.
+double steady_seconds();
+
 /// Holds a contest for each range that the store lacks, and records the winners there.
 TuningReport tune_operation(const Operation& operation, const TuningKey& key, TuningStore& store,
                             const TuneOptions& options);

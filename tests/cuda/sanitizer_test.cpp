@@ -330,7 +330,7 @@ TEST_F(GpuSanitizer, SumsOverRanks) {
   pack(random_weights(spec), DType::bf16, packed.bytes(), gpu);
   const detail::Executors executors =
       detail::backend_of(gpu).tactics().executors(detail::PackedLayout(spec), {});
-  const detail::Executor& product = *executors.front();
+  const auto& product = static_cast<const detail::ProductExecutor&>(*executors.front());
   const Tensor x = Tensor::random(DType::bf16, 5, spec.inputs, gpu);
   const Tensor part(DType::bf16, 5, spec.outputs, gpu);
   detail::Product call{.packed = packed.data(),

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <gtest/gtest.h>
-
 #include <string>
 #include <utility>
 
@@ -24,10 +22,8 @@ class Modelled final : public Executor {
   [[nodiscard]] double estimated_us(std::int64_t tokens) const override {
     return fixed_us_ + token_us_ * static_cast<double>(tokens);
   }
-  [[nodiscard]] ProductTraits traits() const override { return {}; }
   [[nodiscard]] std::size_t scratch_size(std::int64_t tokens) const override { return token_bytes_ * tokens; }
   [[nodiscard]] std::string summation_order() const override { return order_; }
-  void run(const Product& /*product*/) const override { ADD_FAILURE() << "a model runs nothing"; }
 
  private:
   std::string name_;

@@ -12,7 +12,7 @@ namespace garfish::detail::gpu {
 
 /// Runs a dense or FP8 layer with cuBLASLt. It only takes aligned rows,
 /// so every algorithm sees the alignment that it was chosen for.
-class CublasExecutor final : public Executor {
+class CublasExecutor final : public ProductExecutor {
  public:
   /// Runs the heuristic's choices. `gpu` outlives the executor.
   CublasExecutor(const GpuProperties& gpu, const PackedLayout& layout, std::size_t cublas_workspace_size);

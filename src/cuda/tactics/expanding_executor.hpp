@@ -11,7 +11,7 @@ namespace garfish::detail::gpu {
 
 /// The portable way for many tokens. A chunk of channels at a time is dequantized into its scratch,
 /// cuBLASLt multiplies it into f32 sums, and a last kernel finishes those as every other tactic does.
-class ExpandingExecutor final : public Executor {
+class ExpandingExecutor final : public ProductExecutor {
  public:
   static constexpr std::string_view tactic = "dequantize + cuBLASLt";
 

@@ -9,7 +9,7 @@
 namespace garfish::detail::gpu {
 
 /// Runs a product with one launch of `product_kernel`.
-class KernelExecutor final : public Executor {
+class KernelExecutor final : public ProductExecutor {
  public:
   /// `gpu` outlives the executor.
   KernelExecutor(const GpuProperties& gpu, const PackedLayout& layout, const KernelTactic& tactic,

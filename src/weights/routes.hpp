@@ -1,0 +1,91 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/elements.hpp"
+#include "core/host_device.hpp"
+#include "core/sizes.hpp"
+#include "garfish/experts.hpp"
+
+// A route takes one token to one expert. With k for each token, route r is slot r % k of token r / k. Between
+// x and y, each route has a row of its own in the workspace, and those of one expert are neighbours.
+
+namespace garfish::detail {
+
+/// Where a route's expert or row would be, if this layer does not hold the expert.
+inline constexpr int nowhere = -1;
+
+/// Reads past a GPU's first-level cache, which may be stale in a kernel that has not waited yet.
+template <class Integer>
+GARFISH_HOST_DEVICE Integer load_uncached(const void* base, std::int64_t index = 0) {
+#ifdef __CUDA_ARCH__
+  return static_cast<const volatile Integer*>(base)[index];
+#else
+  return load<Integer>(base, index);
+#endif
+}
+
+/// A call's routing, as one layer sees it.
+struct Routes {
+  Routing given;
+  int first_expert;
+  int experts;
+
+  [[nodiscard]] constexpr int top_k() const { return static_cast<int>(given.ids.columns); }
+  [[nodiscard]] constexpr int count() const { return static_cast<int>(given.ids.rows) * top_k(); }
+  [[nodiscard]] constexpr int token_of(int route) const { return route / top_k(); }
+
+  /// Its index in the layer, or `nowhere`.
+  [[nodiscard]] GARFISH_HOST_DEVICE int expert_of(int route) const {
+    const ConstMatrix& ids = given.ids;
+    const bool is_contiguous = ids.column_stride == 1 && ids.row_stride == ids.columns;
+    const std::int64_t index = is_contiguous ? route : element_index(ids, token_of(route), route % top_k());
+    const std::int64_t id = ids.dtype == DType::int32 ? load_uncached<std::int32_t>(ids.data, index)
+                                                      : load_uncached<std::int64_t>(ids.data, index);
+    return id >= first_expert && id < first_expert + experts ? static_cast<int>(id - first_expert) : nowhere;
+  }
+
+  [[nodiscard]] GARFISH_HOST_DEVICE float weight_of(int route) const {
+    return load_float(given.weights, token_of(route), route % top_k());
+  }
+};
+
+/// How an expert's rows are cut into token blocks: into the fewest, with about as many steps in each.
+struct BlockCut {
+  int most_rows;
+  int step;  ///< A block takes as long as one with the next multiple of this, which divides `most_rows`.
+
+  [[nodiscard]] constexpr int blocks(int rows) const { return ceil_div(rows, most_rows); }
+
+  /// Of the expert's rows. The block after the last begins at their end.
+  [[nodiscard]] constexpr int first_row(int rows, int block) const {
+    const int steps = ceil_div(rows, step);
+    const int count = blocks(rows);
+    return std::min((steps / count * block + std::min(block, steps % count)) * step, rows);
+  }
+};
+
+/// One of an expert's token blocks.
+struct alignas(16) TokenBlock {
+  int expert;
+  int first_row;  ///< Of the expert, not of the block.
+  int rows;       ///< Likewise.
+  int index;      ///< Among the expert's blocks, which are neighbours in a table.
+};
+
+/// The routes that have an expert, sorted by that. The order within an expert may change from run to run,
+/// since no row's result depends on its place.
+struct RouteTable {
+  struct Counts {
+    int blocks;
+    int rows;
+  };
+
+  Counts* counts;
+  TokenBlock* blocks;
+  int* route_of_row;
+  int* row_of_route;  ///< Or `nowhere`.
+};
+
+}  // namespace garfish::detail
