@@ -33,10 +33,10 @@ struct CheckpointChoice {
   std::string path;
   CheckpointOptions options;
 
-  /// Refuses a dense model.
+  /// Refuses a dense model, unless it has experts.
   [[nodiscard]] Checkpoint open() const {
     Checkpoint checkpoint = Checkpoint::open(path, options);
-    if (checkpoint.layers().empty())
+    if (checkpoint.layers().empty() && checkpoint.expert_layers().empty())
       throw Error(ErrorCode::unsupported, "'" + path + "' is not quantized; quantize it first");
     return checkpoint;
   }

@@ -44,6 +44,16 @@ std::string counted(std::size_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
+std::string count_layers(std::size_t quantized, std::size_t dense, std::size_t of_experts) {
+  const std::string linear = fmt::format("{}{} {}", counted(quantized, "quantized layer"),
+                                         of_experts > 0 ? "," : " and", counted(dense, "dense layer"));
+  return of_experts > 0 ? fmt::format("{} and {} of experts", linear, counted(of_experts, "layer")) : linear;
+}
+
+std::string describe_schemes(const Scheme& up, const Scheme& down) {
+  return up == down ? up.description() : fmt::format("{}, down {}", up.description(), down.description());
+}
+
 void Table::print() const {
   std::vector<std::size_t> widths(alignments_.size());
   for (const auto& row : rows_) {

@@ -41,6 +41,10 @@ void announce(Device device);
 std::string describe_bytes(std::int64_t bytes);
 /// "1 layer" or "2 layers".
 std::string counted(std::size_t count, std::string_view noun);
+/// "2 quantized layers and 1 dense layer", and then the layers of experts if there are any.
+std::string count_layers(std::size_t quantized, std::size_t dense, std::size_t of_experts);
+/// That of both projections of an expert, or of each if they differ.
+std::string describe_schemes(const Scheme& up, const Scheme& down);
 
 /// Rows of text in aligned columns.
 class Table {

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "garfish/expert_weights.hpp"
 #include "garfish/export.h"
 #include "garfish/tensor_file.hpp"
 #include "garfish/weights.hpp"
@@ -53,11 +54,18 @@ class GARFISH_API Checkpoint {
   /// The quantized linear layers, such as "model.layers.0.mlp.down_proj", ordered as `TensorFile::names`.
   /// A dense model has none.
   [[nodiscard]] const std::vector<std::string>& layers() const;
-  /// The linear layers that are stored unquantized.
+  /// The linear layers that are stored unquantized. Routers are usually among them.
   [[nodiscard]] const std::vector<std::string>& dense_layers() const;
   /// A layer of either list, on the host. The result keeps its part of the files mapped, and may outlive this
   /// object. Dense weights whose bias has another type come as f32.
   [[nodiscard]] Weights weights(std::string_view layer) const;
+
+  /// The modules of experts, quantized or dense, such as "model.layers.0.mlp.experts", in the same order.
+  /// Their matrices are in neither list above. Shared experts are ordinary layers.
+  [[nodiscard]] const std::vector<std::string>& expert_layers() const;
+  /// One of them, with the formula of the model's type. Each expert is read to the host when it is asked for.
+  /// The result may outlive this object.
+  [[nodiscard]] ExpertWeights experts(std::string_view layer) const;
 
   [[nodiscard]] ModelConfig config() const;
   [[nodiscard]] TensorFile tensors() const;
@@ -70,6 +78,8 @@ class GARFISH_API Checkpoint {
   std::shared_ptr<const detail::CheckpointState> state_;
 };
 
+/// A linear layer, or a module of experts. For that, the scheme and the sizes are those of one `Expert::up`,
+/// the bytes are those of all experts, and a part counts if any projection has it.
 struct InspectedLayer {
   std::string name;
   /// Why `Checkpoint::open` refuses it, or empty. If there is a scheme all the same, it can run weight-only.
@@ -82,13 +92,19 @@ struct InspectedLayer {
   bool has_bias = false;
   bool has_pre_scale = false;
   bool has_input_order = false;
+  std::optional<Mixture> mixture = {};     ///< Only a module of experts has this, and what follows.
+  std::optional<Gate> gate = {};           ///< Of `Expert::up`.
+  std::optional<Scheme> down_scheme = {};  ///< Of `Expert::down`.
+  /// What the file calls an expert's gate, if it has one, and its up and down projections: "w1", "w3" and
+  /// "w2", or else "gate_proj", "up_proj" and "down_proj".
+  std::vector<std::string> projections = {};
 };
 
 struct Inspection {
   std::string producer;  ///< The `quant_method`, such as "gptq". Empty for a dense model.
   /// Why no layer can be read, or empty. If it is set, none is listed.
   std::string unsupported = {};
-  std::vector<InspectedLayer> layers = {};  ///< The quantized ones, and then the dense ones.
+  std::vector<InspectedLayer> layers = {};  ///< The quantized ones, the dense ones, and the experts.
 };
 
 /// Describes a model, quantized or not. It reports what `Checkpoint::open` refuses as unsupported, and throws

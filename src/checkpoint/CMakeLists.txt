@@ -8,14 +8,20 @@ garfish_objects(checkpoint
   compressed_tensors_export_tensors.cpp
   compressed_tensors_import.cpp
   compressed_tensors_targets.cpp
+  expert_family.cpp
+  expert_names.cpp
+  expert_stacks.cpp
+  expert_tensors.cpp
   fp8.cpp
   gptq.cpp
+  imported_experts.cpp
   imported_layer.cpp
   importing.cpp
   joined_layers.cpp
   layer_tensors.cpp
   model_folder.cpp
   modelopt.cpp
+  mxfp4.cpp
   names.cpp
   parts.cpp
   patterns.cpp
@@ -26,6 +32,7 @@ garfish_objects(checkpoint
   safetensors.cpp
   safetensors_writer.cpp
   settings.cpp
-  stored_model.cpp)
+  stored_model.cpp
+  tensor_views.cpp)
 target_link_libraries(garfish_checkpoint PRIVATE garfish_nlohmann_json garfish_pcre2)
 garfish_link(garfish_pcre2)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "checkpoint/expert_family.hpp"
 #include "checkpoint/names.hpp"
 
 namespace garfish::detail {
@@ -68,30 +69,15 @@ bool uses_conv1d(const Json& config) {
                   list("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"));
 }
 
-bool has_experts(const Json& config) {
-  return std::ranges::any_of(
-      list("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
-      [&](std::string_view key) { return config[key].is_integer() && config[key].integer() > 1; });
-}
-
-bool has_experts(const TensorMap& tensors) {
-  return std::ranges::any_of(tensors.entries(), [](const auto& entry) {
-    return entry.first.find(".experts.") != std::string::npos;
-  });
-}
-
 }  // namespace
 
-void check_supported_architecture(const Json& config, const TensorMap& tensors) {
+void check_supported_architecture(const Json& config) {
   const std::string model_type = detail::quoted(config["model_type"].choice_or(""));
   if (uses_conv1d(config) || uses_conv1d(config["text_config"])) {
     fail(ErrorCode::unsupported, "the model type ", model_type,
          " is built on Conv1D layers, which store their weights transposed and are not supported");
   }
-  if (has_experts(config) || has_experts(config["text_config"]) || has_experts(tensors)) {
-    fail(ErrorCode::unsupported, "this ", model_type,
-         " model is a mixture-of-experts model, and those are not supported");
-  }
+  check_known_if_mixture(config);
 }
 
 void check_keeps_its_name(const Json& config, const std::string& layer) {

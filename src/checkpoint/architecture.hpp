@@ -14,8 +14,8 @@ namespace garfish::detail {
 /// The usual name of a language model's head. A head that is tied to the embedding has no tensor.
 inline constexpr const char* usual_head_name = "lm_head";
 
-/// Refuses models built on Conv1D, and mixtures of experts.
-void check_supported_architecture(const Json& config, const TensorMap& tensors);
+/// Refuses models built on Conv1D, and mixtures of experts of unknown types.
+void check_supported_architecture(const Json& config);
 
 /// Refuses to quantize a layer that transformers gives another name within its block. No pattern in a config
 /// would find it there, so it would load with random weights.

@@ -41,14 +41,14 @@ class AutoRoundImporter final : public Importer {
 
   [[nodiscard]] Activations activations(LayerTensors& tensors) const override {
     expect_unrounded(setting(tensors, "act_bits"));
-    for (const std::size_t place : with_narrow_activations_.matching(tensors.name()))
+    for (const std::size_t place : with_narrow_activations_.matching_first(tensors.names()))
       expect_unrounded(narrow_activation_bits_[place]);
     return {};
   }
 
  private:
   [[nodiscard]] Json own(const LayerTensors& tensors) const {
-    return settings_["extra_config"][tensors.name()];
+    return entry_for(settings_["extra_config"], tensors.names());
   }
   [[nodiscard]] Json setting(const LayerTensors& tensors, std::string_view key) const {
     return own(tensors).backed_by(settings_)[key];

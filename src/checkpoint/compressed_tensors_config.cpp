@@ -129,6 +129,8 @@ bool Group::has_act_order() const {
 Config::Config(const Json& settings)
     : targets_(target_lists(settings)), ignored_({{settings["ignore"], {{}, {}}}}) {
   expect_choice(settings["sparsity_config"]["format"], "dense");
+  if (const Json pruning = settings["moe_sparsity_config"]; pruning.is_present())
+    refuse(pruning, "pruned experts");
 }
 
 std::vector<std::pair<Json, Group>> Config::target_lists(const Json& settings) {
@@ -138,8 +140,8 @@ std::vector<std::pair<Json, Group>> Config::target_lists(const Json& settings) {
   return lists;
 }
 
-const Group* Config::group_of(const std::string& layer) const {
-  return ignored_.find(layer) != nullptr ? nullptr : targets_.find(layer);
+const Group* Config::group_of(const std::vector<std::string>& names) const {
+  return ignored_.find({names.front()}) != nullptr ? nullptr : targets_.find(names);
 }
 
 Config::Targets::Targets(const std::vector<std::pair<Json, Group>>& lists) {
@@ -163,11 +165,13 @@ Config::Targets::Targets(const std::vector<std::pair<Json, Group>>& lists) {
   patterns_ = PatternList(patterns);
 }
 
-const Group* Config::Targets::find(const std::string& layer) const {
-  if (names_.contains(layer)) return &names_.at(layer);
-  if (const std::vector<std::size_t> places = patterns_.matching(layer); !places.empty())
-    return &groups_of_patterns_[places.front()];
-  if (is_embedding(layer) && names_.contains("Embedding")) return &names_.at("Embedding");
+const Group* Config::Targets::find(const std::vector<std::string>& names) const {
+  for (const std::string& name : names) {
+    if (names_.contains(name)) return &names_.at(name);
+    if (const std::vector<std::size_t> places = patterns_.matching(name); !places.empty())
+      return &groups_of_patterns_[places.front()];
+  }
+  if (is_embedding(names.front()) && names_.contains("Embedding")) return &names_.at("Embedding");
   return names_.contains("Linear") ? &names_.at("Linear") : nullptr;
 }
 

@@ -34,11 +34,11 @@ class Group {
 /// Which group of a `quantization_config` each layer belongs to.
 class Config {
  public:
-  /// Refuses sparse storage.
+  /// Refuses sparse storage, and pruned experts.
   explicit Config(const Json& settings);
 
-  /// Null if the layer is ignored or is nobody's target.
-  [[nodiscard]] const Group* group_of(const std::string& layer) const;
+  /// Null if the layer is ignored or is nobody's target. `names` are those of `LayerTensors`.
+  [[nodiscard]] const Group* group_of(const std::vector<std::string>& names) const;
 
  private:
   /// The entries of `targets` or `ignore` lists, each with its group.
@@ -46,7 +46,7 @@ class Config {
    public:
     explicit Targets(const std::vector<std::pair<Json, Group>>& lists);
     /// Exact names come first, then regular expressions in alphabetical order, then the class.
-    [[nodiscard]] const Group* find(const std::string& layer) const;
+    [[nodiscard]] const Group* find(const std::vector<std::string>& names) const;
 
    private:
     std::map<std::string, Group> names_;

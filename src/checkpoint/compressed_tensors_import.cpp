@@ -67,7 +67,7 @@ void take_group_indices(LayerTensors& tensors, ImportedLayer& layer) {
 ImportedLayer import_codes(LayerTensors& tensors, const Scheme& scheme, bool is_packed) {
   if (!is_packed) return import_bytes(tensors, scheme);
   if (scheme.dtype() != DType::e2m1) return import_words(tensors, scheme);
-  ImportedLayer layer = import_fp4(tensors, scheme.weight_type, "weight_packed");
+  ImportedLayer layer = import_fp4(tensors, scheme.weight_type, tensors.take_matrix("weight_packed", "U8"));
   if (scheme.weight_type == WeightType::nvfp4)
     layer.channel_scale = constant_row(1 / tensors.take_scalar("weight_global_scale"), layer.outputs);
   return layer;
@@ -103,7 +103,7 @@ class CompressedTensorsImporter final : public Importer {
 
  private:
   [[nodiscard]] const Group& group_of(const LayerTensors& tensors) const {
-    const Group* group = config_.group_of(tensors.name());
+    const Group* group = config_.group_of(tensors.names());
     if (group == nullptr) tensors.reject_as_unquantized();
     return *group;
   }

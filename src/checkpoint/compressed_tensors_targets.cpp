@@ -25,10 +25,6 @@ bool is_wrapper(std::string_view part) {
   return std::ranges::count(wrappers, part) > 0;
 }
 
-bool is_number(std::string_view part) {
-  return !part.empty() && part.find_first_not_of("0123456789") == std::string_view::npos;
-}
-
 std::string regex_escaped(std::string_view text) {
   std::string result;
   for (const char character : text) {

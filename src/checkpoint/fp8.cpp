@@ -25,6 +25,7 @@ class Fp8Importer final : public Importer {
   [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
     const std::string_view usual = blocks_.is_present() ? "weight_scale_inv" : "weight_scale";
     const std::string_view other = blocks_.is_present() ? "weight_scale" : "weight_scale_inv";
+    if (tensors.has("scale")) return import_bytes(tensors, scheme_, "scale");  // As in DeepSeek's own files.
     return import_bytes(tensors, scheme_, tensors.has(other) ? other : usual);
   }
 

@@ -54,7 +54,7 @@ class GptqImporter final : public Importer {
 
   [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
     std::vector<qweight::LayerSettings> candidates;
-    for (const std::size_t place : patterns_.matching(tensors.name())) {
+    for (const std::size_t place : patterns_.matching_first(tensors.names())) {
       const Rule& rule = rules_[place];
       if (rule.excludes) tensors.reject_as_unquantized();
       expect_plain_weights(rule.own);

@@ -1,6 +1,7 @@
 #include "checkpoint/imported_layer.hpp"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "core/elements.hpp"
@@ -11,20 +12,36 @@ namespace {
 
 constexpr std::int64_t largest_group = 256;
 
-/// A stable sort of the inputs by group, in which each group starts at a multiple of `group_size`.
-Part sort_inputs(const StoredTensor& indices, std::int64_t groups, std::int64_t group_size,
-                 std::int64_t length) {
+/// A stable sort of the inputs by group, in which each group starts at a multiple of the group size.
+Part sort_inputs(const ImportedLayer& layer) {
+  const std::int64_t length = layer.order_length;
   const Buffer order(length * sizeof(std::int32_t), Device::cpu());
   std::ranges::fill(order.bytes(), std::byte{0xFF});
-  std::vector<std::int64_t> filled(groups);
-  const std::string stored = indices.read();
-  for (std::int32_t input = 0; input < indices.shape[0]; ++input) {
+  if (layer.group_indices == nullptr) {
+    for (std::int32_t input = 0; input < layer.inputs; ++input) store(order.data(), input, input);
+    return part_in(order, DType::int32, 1, length);
+  }
+  std::vector<std::int64_t> filled(layer.groups);
+  const std::string stored = layer.group_indices->read();
+  for (std::int32_t input = 0; input < layer.inputs; ++input) {
     const auto group = load<std::int32_t>(stored.data(), input);
-    const std::int64_t place = group >= 0 && group < groups ? group * group_size + filled[group]++ : length;
-    if (place >= length) indices.reject(ErrorCode::io, "was changed while in use");
+    const std::int64_t place = group >= 0 && group < layer.groups
+                                   ? group * std::int64_t{layer.scheme.group_size} + filled[group]++
+                                   : length;
+    if (place >= length) layer.group_indices->reject(ErrorCode::io, "was changed while in use");
     store(order.data(), place, input);
   }
   return part_in(order, DType::int32, 1, length);
+}
+
+/// The middle code for every group of a layer whose codes have been read.
+ConstMatrix middle_zero_points(const Weights& weights) {
+  static constexpr std::array<std::uint8_t, 3> middles{0, 8, 128};
+  const bool is_signed = is_signed_integer(weights.codes.dtype);
+  ConstMatrix zeros(&middles[is_signed ? 0 : weights.scheme.weight_bits() / 4],
+                    is_signed ? DType::int8 : DType::uint8, {weights.outputs(), weights.scales.columns});
+  zeros.row_stride = zeros.column_stride = 0;
+  return zeros;
 }
 
 /// Gives each of `rows` the values of a matrix that has only one.
@@ -76,10 +93,8 @@ void ImportedLayer::assign_groups(const StoredTensor& indices) {
                    concat("puts ", fullest, " inputs in one group, past the limit of ", largest_group));
   }
   while (scheme.group_size < fullest) scheme.group_size *= 2;
-  const std::int64_t length = (groups - 1) * scheme.group_size + std::max<std::int64_t>(counts.back(), 1);
-  input_order = [&indices, count = groups, size = scheme.group_size, length] {
-    return sort_inputs(indices, count, size, length);
-  };
+  group_indices = &indices;
+  order_length = (groups - 1) * scheme.group_size + std::max<std::int64_t>(counts.back(), 1);
 }
 
 Weights ImportedLayer::read() const {
@@ -93,11 +108,11 @@ Weights ImportedLayer::read() const {
   weights.scheme = scheme;
   weights.codes = keep(codes);
   weights.scales = keep(scales);
-  weights.zeros = keep(zeros);
+  weights.zeros = scheme.zero_kind == ZeroKind::point && !zeros ? middle_zero_points(weights) : keep(zeros);
   weights.pre_scale = keep(pre_scale);
   weights.bias = keep(bias);
   weights.channel_scale = keep(channel_scale);
-  weights.input_order = keep(input_order);
+  if (order_length > 0) weights.input_order = keep([this] { return sort_inputs(*this); });
   weights.input_scale = input_scale;
   spread(weights.scales, scheme.scale_rows(outputs));
   spread(weights.zeros, outputs);

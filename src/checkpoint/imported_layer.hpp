@@ -1,12 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "checkpoint/layer_tensors.hpp"
 #include "checkpoint/parts.hpp"
 #include "garfish/weights.hpp"
 
 namespace garfish::detail {
+
+/// Ends the refusal of a way to round activations.
+inline constexpr std::string_view weight_only_remedy =
+    "; to keep activations in 16 bits, open it weight-only (--weight-only)";
 
 /// A layer whose tensors have been checked, and not yet read. Its members are those of `Weights`.
 struct ImportedLayer {
@@ -20,11 +25,12 @@ struct ImportedLayer {
   std::int64_t groups = 1;
   PartReader codes;
   PartReader scales;
-  PartReader zeros;
+  PartReader zeros;  ///< Without it, any zero points that the scheme has are the middle code.
   PartReader pre_scale;
   PartReader bias;
   PartReader channel_scale;
-  PartReader input_order;
+  const StoredTensor* group_indices = nullptr;  ///< Null if the inputs form groups in their own order.
+  std::int64_t order_length = 0;                ///< Of `Weights::input_order`, which can be padded.
   float input_scale = 1;
 
   /// Refuses the scheme, as it is now, if the library lacks it.

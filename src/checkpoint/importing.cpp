@@ -48,23 +48,29 @@ Part narrow_codes(const StoredTensor& stored) {
 Part mend_nvfp4_scales(const Part& scales, const PartReader& read_codes) {
   const auto is_nan = [](std::byte scale) { return (scale & std::byte{0x7F}) == std::byte{0x7F}; };
   const auto is_zero = [](std::byte pair) { return (pair & std::byte{0x77}) == std::byte{0}; };
+  const auto row_of = [](const Part& part, std::int64_t row) {
+    const ConstMatrix& matrix = part.matrix;
+    const int bits = bit_width(matrix.dtype);
+    return std::span(static_cast<const std::byte*>(matrix.data) + row * matrix.row_stride * bits / 8,
+                     matrix.columns * bits / 8);
+  };
+  const std::int64_t rows = scales.matrix.rows;
   const std::int64_t groups = scales.matrix.columns;
-  const std::span stored(static_cast<const std::byte*>(scales.matrix.data), scales.matrix.rows * groups);
-  if (std::ranges::none_of(stored, is_nan)) return scales;
+  bool has_nan = false;
+  for (std::int64_t row = 0; row < rows && !has_nan; ++row)
+    has_nan = std::ranges::count_if(row_of(scales, row), is_nan) > 0;
+  if (!has_nan) return scales;
 
   constexpr std::int64_t block_bytes = 8;
   const Part codes = read_codes();
-  const std::int64_t row_bytes = codes.matrix.columns / 2;
-  const Buffer mended(stored.size(), Device::cpu());
-  for (std::int64_t index = 0; index < std::ssize(stored); ++index) {
-    const std::int64_t first = index % groups * block_bytes;
-    const std::span block(
-        static_cast<const std::byte*>(codes.matrix.data) + index / groups * row_bytes + first,
-        std::min(block_bytes, row_bytes - first));
-    mended.data()[index] =
-        is_nan(stored[index]) && std::ranges::all_of(block, is_zero) ? std::byte{0} : stored[index];
+  const Buffer mended(rows * groups, Device::cpu());
+  for (std::int64_t index = 0; index < rows * groups; ++index) {
+    const std::byte scale = row_of(scales, index / groups)[index % groups];
+    const std::span rest = row_of(codes, index / groups).subspan(index % groups * block_bytes);
+    const std::span block = rest.first(std::min<std::size_t>(block_bytes, rest.size()));
+    mended.data()[index] = is_nan(scale) && std::ranges::all_of(block, is_zero) ? std::byte{0} : scale;
   }
-  return part_in(mended, DType::e4m3, scales.matrix.rows, groups);
+  return part_in(mended, DType::e4m3, rows, groups);
 }
 
 }  // namespace
@@ -87,16 +93,16 @@ ImportedLayer import_bytes(LayerTensors& tensors, const Scheme& scheme, std::str
   return layer;
 }
 
-ImportedLayer import_fp4(LayerTensors& tensors, WeightType type, std::string_view codes_part) {
-  const StoredTensor& codes = tensors.take_matrix(codes_part, "U8");
+ImportedLayer import_fp4(LayerTensors& tensors, WeightType type, const StoredTensor& codes,
+                         std::string_view scales_part) {
   ImportedLayer layer(tensors, {type, type == WeightType::nvfp4 ? 16 : 32}, codes.shape[0],
                       2 * codes.shape[1]);
   layer.codes = mapped(codes, DType::e2m1, layer.outputs, layer.inputs);
   if (type == WeightType::mxfp4) {
-    layer.scales = take_exponents(tensors, "weight_scale", layer);
+    layer.scales = take_exponents(tensors, scales_part, layer);
     return layer;
   }
-  const StoredTensor& scales = tensors.take("weight_scale", "F8_E4M3", {layer.outputs, layer.groups});
+  const StoredTensor& scales = tensors.take(scales_part, "F8_E4M3", {layer.outputs, layer.groups});
   layer.scales = [read_scales = mapped(scales, DType::e4m3, layer.outputs, layer.groups),
                   read_codes = layer.codes] { return mend_nvfp4_scales(read_scales(), read_codes); };
   return layer;

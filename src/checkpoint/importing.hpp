@@ -12,7 +12,8 @@ namespace garfish::detail {
 ImportedLayer import_bytes(LayerTensors& tensors, const Scheme& scheme,
                            std::string_view scales_part = "weight_scale");
 
-/// A layer of NVFP4 or MXFP4, without its global scale: `codes_part` has two inputs in each byte.
-ImportedLayer import_fp4(LayerTensors& tensors, WeightType type, std::string_view codes_part);
+/// A layer of NVFP4 or MXFP4, without its global scale: `codes` has two inputs in each byte.
+ImportedLayer import_fp4(LayerTensors& tensors, WeightType type, const StoredTensor& codes,
+                         std::string_view scales_part = "weight_scale");
 
 }  // namespace garfish::detail

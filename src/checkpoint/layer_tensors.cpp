@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/elements.hpp"
 #include "core/sizes.hpp"
@@ -16,6 +17,11 @@ Shape without_trailing_ones(Shape shape) {
 }
 
 }  // namespace
+
+LayerTensors::LayerTensors(std::string name, const TensorMap& tensors, std::vector<std::string> other_names)
+    : names_(std::move(other_names)), tensors_(&tensors) {
+  names_.insert(names_.begin(), std::move(name));
+}
 
 const StoredTensor& LayerTensors::take(std::string_view part) {
   disregard(part);
@@ -54,11 +60,11 @@ float LayerTensors::take_scalar(std::string_view part) {
 }
 
 void LayerTensors::disregard(std::string_view part) {
-  taken_.insert(name_of(part));
+  taken_.insert(find(part));
 }
 
 void LayerTensors::disregard_if_zero(std::string_view part) {
-  const StoredTensor* tensor = tensors_->find(name_of(part));
+  const StoredTensor* tensor = find(part);
   // In packed words, 0 is the lowest code and not the middle one.
   if (tensor != nullptr && tensor->type != "I32" &&
       tensor->read().find_first_not_of('\0') == std::string::npos)
@@ -66,14 +72,15 @@ void LayerTensors::disregard_if_zero(std::string_view part) {
 }
 
 void LayerTensors::check_all_taken() const {
-  for (const StoredTensor* tensor : tensors_->under(name_)) {
-    if (!taken_.contains(tensor->name))
-      tensor->reject(ErrorCode::invalid_file, "has no place in the layer that the config describes");
+  for (const auto& [key, tensor] : tensors_->under(name())) {
+    if (!taken_.contains(&tensor))
+      tensor.reject(ErrorCode::invalid_file, "has no place in the layer that the config describes");
   }
 }
 
 std::string LayerTensors::subject() const {
-  return concat(shown(tensors_->under(name_).front()->file->path()), ": layer ", detail::quoted(name_));
+  return concat(shown(tensors_->under(name()).front().second.file->path()), ": layer ",
+                detail::quoted(name()));
 }
 
 void LayerTensors::reject_as_unquantized() const {

@@ -4,7 +4,7 @@
 #include <set>
 #include <string>
 #include <string_view>
-#include <utility>
+#include <vector>
 
 #include "checkpoint/safetensors.hpp"
 
@@ -14,11 +14,17 @@ namespace garfish::detail {
 /// one that is not understood would usually change the result.
 class LayerTensors {
  public:
-  /// The layer must have at least one tensor.
-  LayerTensors(std::string name, const TensorMap& tensors) : name_(std::move(name)), tensors_(&tensors) {}
+  /// The layer must have at least one tensor. A config may know it by one of `other_names`.
+  LayerTensors(std::string name, const TensorMap& tensors, std::vector<std::string> other_names = {});
 
-  [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] bool has(std::string_view part) const { return tensors_->find(name_of(part)) != nullptr; }
+  [[nodiscard]] const std::string& name() const { return names_.front(); }
+  /// Its own, and then the others.
+  [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
+  /// Null if absent. The tensor does not count as taken.
+  [[nodiscard]] const StoredTensor* find(std::string_view part) const {
+    return tensors_->find(name_of(part));
+  }
+  [[nodiscard]] bool has(std::string_view part) const { return find(part) != nullptr; }
 
   // Each of these takes a tensor, and throws if it is missing or is not as described.
   const StoredTensor& take(std::string_view part);
@@ -41,11 +47,11 @@ class LayerTensors {
   [[noreturn]] void reject_as_unquantized() const;
 
  private:
-  [[nodiscard]] std::string name_of(std::string_view part) const { return concat(name_, ".", part); }
+  [[nodiscard]] std::string name_of(std::string_view part) const { return concat(name(), ".", part); }
 
-  std::string name_;
+  std::vector<std::string> names_;
   const TensorMap* tensors_;
-  std::set<std::string> taken_;
+  std::set<const StoredTensor*> taken_;
 };
 
 }  // namespace garfish::detail

@@ -53,9 +53,7 @@ ImportedLayer import_int4(LayerTensors& tensors, const Json& group_size) {
   const std::int64_t inputs = codes.shape[1];
   ImportedLayer layer(tensors, {WeightType::int4, int4_group_size(tensors, group_size, inputs)}, outputs,
                       inputs);
-  layer.codes = [=, &codes] {
-    return part_in(transposed_copy(codes), DType::int4, inputs, outputs).transposed();
-  };
+  layer.codes = [=, &codes] { return transposed_copy(codes, DType::int4, inputs, outputs).transposed(); };
   layer.scales =
       mapped_floats(tensors.take_floats("weight_scale", {outputs, layer.groups}), outputs, layer.groups);
   return layer;
@@ -64,7 +62,7 @@ ImportedLayer import_int4(LayerTensors& tensors, const Json& group_size) {
 ImportedLayer import_nvfp4(LayerTensors& tensors, const Json& group_size) {
   if (group_size.is_present() && group_size.integer() != nvfp4.group_size)
     refuse(group_size, concat("NVFP4 in groups of ", group_size.integer()));
-  ImportedLayer layer = import_fp4(tensors, WeightType::nvfp4, "weight");
+  ImportedLayer layer = import_fp4(tensors, WeightType::nvfp4, tensors.take_matrix("weight", "U8"));
   layer.channel_scale = constant_row(tensors.take_scalar("weight_scale_2"), layer.outputs);
   return layer;
 }
@@ -100,7 +98,7 @@ class ModelOptImporter final : public Importer {
  private:
   [[nodiscard]] Json settings_of(const LayerTensors& tensors) const {
     const bool is_mixed = settings_["quant_algo"].choice() == "mixed_precision";
-    Json settings = is_mixed ? settings_["quantized_layers"][tensors.name()] : settings_;
+    Json settings = is_mixed ? entry_for(settings_["quantized_layers"], tensors.names()) : settings_;
     if (!settings.is_present() || exclusions_.any_matches(tensors.name())) tensors.reject_as_unquantized();
     return settings;
   }

@@ -40,6 +40,10 @@ std::vector<std::string_view> parts_of(std::string_view name) {
   return parts;
 }
 
+bool is_number(std::string_view part) {
+  return !part.empty() && part.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
 void sort_naturally(std::vector<std::string>& names) {
   std::vector<std::pair<std::string, std::string>> keyed;
   keyed.reserve(names.size());

@@ -14,6 +14,8 @@ std::string_view last_part(std::string_view name);
 std::string_view parent_of(std::string_view name);
 
 std::vector<std::string_view> parts_of(std::string_view name);
+/// Whether a part has digits, and nothing else.
+bool is_number(std::string_view part);
 
 /// Sorts alphabetically, except that "layers.2" comes before "layers.10".
 void sort_naturally(std::vector<std::string>& names);

@@ -29,8 +29,8 @@ Part part_in(const Buffer& memory, DType dtype, std::int64_t rows, std::int64_t 
 PartReader mapped(const StoredTensor& tensor, DType dtype, std::int64_t rows, std::int64_t columns);
 PartReader mapped_floats(const StoredTensor& tensor, std::int64_t rows, std::int64_t columns);
 
-/// A transposed copy of a matrix of bytes or of 32-bit words, for codes that no strides can describe.
-Buffer transposed_copy(const StoredTensor& tensor);
+/// A transposed copy of a matrix, for codes that no strides can describe.
+Part transposed_copy(const StoredTensor& tensor, DType dtype, std::int64_t rows, std::int64_t columns);
 
 /// The same values as f32.
 PartReader widened(PartReader floats);

@@ -177,4 +177,11 @@ std::vector<std::size_t> PatternList::matching(const std::string& name) const {
   return places;
 }
 
+std::vector<std::size_t> PatternList::matching_first(const std::vector<std::string>& names) const {
+  for (const std::string& name : names) {
+    if (std::vector<std::size_t> places = matching(name); !places.empty()) return places;
+  }
+  return {};
+}
+
 }  // namespace garfish::detail

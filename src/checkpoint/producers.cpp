@@ -22,6 +22,7 @@ constexpr auto producers = std::to_array<Producer>({
     {"compressed-tensors", compressed_tensors_importer},
     {"modelopt", modelopt_importer, "hf_quant_config.json"},
     {"fp8", fp8_importer},
+    {"mxfp4", mxfp4_importer},
 });
 
 std::string producer_in(const Json& settings, std::string_view usual) {

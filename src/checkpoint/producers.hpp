@@ -37,6 +37,9 @@ std::unique_ptr<Importer> compressed_tensors_importer(const Json& settings);
 std::unique_ptr<Importer> fp8_importer(const Json& settings);
 std::unique_ptr<Importer> gptq_importer(const Json& settings);
 std::unique_ptr<Importer> modelopt_importer(const Json& settings);
+std::unique_ptr<Importer> mxfp4_importer(const Json& settings);
+/// For the experts of a model whose other layers are of the method "fp8", as DeepSeek-V4 has them.
+std::unique_ptr<Importer> fp4_experts_importer();
 
 /// What AutoGPTQ calls the file of weights, without its extension. Empty if the settings do not tell.
 std::string gptq_file_stem(const Json& settings);

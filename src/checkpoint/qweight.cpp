@@ -79,7 +79,7 @@ PartReader take_codes(LayerTensors& tensors, Packing packing, const ImportedLaye
   }
   const StoredTensor& stored = tensors.take("qweight", "I32", {layer.inputs / count, layer.outputs});
   return [&stored, dtype = layer.scheme.dtype(), outputs = layer.outputs, inputs = layer.inputs] {
-    return part_in(transposed_copy(stored), dtype, outputs, inputs);
+    return transposed_copy(stored, dtype, outputs, inputs);
   };
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "checkpoint/names.hpp"
+#include "checkpoint/tensor_views.hpp"
 #include "core/elements.hpp"
 #include "core/sizes.hpp"
 #include "files/json.hpp"
@@ -123,6 +124,15 @@ std::int64_t TensorHeader::byte_count() const {
   return bits / 8;
 }
 
+std::shared_ptr<const std::byte> StoredTensor::map() const {
+  return strides ? gather(*this) : file->map(offset, byte_count());
+}
+
+std::string StoredTensor::read() const {
+  if (!strides) return file->read(offset, byte_count());
+  return {reinterpret_cast<const char*>(map().get()), static_cast<std::size_t>(byte_count())};
+}
+
 DType StoredTensor::float_dtype() const {
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
     if (type == stored_type(dtype)) return dtype;
@@ -176,14 +186,9 @@ const StoredTensor& TensorMap::at(std::string_view name) const {
   return *tensor;
 }
 
-std::vector<const StoredTensor*> TensorMap::under(std::string_view layer) const {
-  const std::string prefix = concat(layer, ".");
-  std::vector<const StoredTensor*> result;
-  for (auto entry = entries_.lower_bound(prefix); entry != entries_.end() && entry->first.starts_with(prefix);
-       ++entry) {
-    result.push_back(&entry->second);
-  }
-  return result;
+std::ranges::subrange<TensorMap::Entries::const_iterator> TensorMap::under(std::string_view layer) const {
+  static_assert('.' + 1 == '/');
+  return {entries_.lower_bound(concat(layer, ".")), entries_.lower_bound(concat(layer, "/"))};
 }
 
 }  // namespace garfish::detail

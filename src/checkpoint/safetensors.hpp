@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
+#include <ranges>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -40,14 +42,23 @@ struct TensorHeader {
   [[nodiscard]] std::int64_t byte_count() const;
 };
 
+/// Distances in elements. A vector counts as one column.
+struct Strides {
+  std::int64_t row;
+  std::int64_t column;
+};
+
 struct StoredTensor : TensorHeader {
   std::shared_ptr<const File> file;
   std::int64_t offset = 0;  ///< From the start of the file.
+  /// Only a view has them, and only if its elements are not in order there. See tensor_views.hpp.
+  std::optional<Strides> strides = {};
 
   /// Each call maps the tensor anew, so that memory is given back as soon as a user has finished with it.
-  [[nodiscard]] std::shared_ptr<const std::byte> map() const { return file->map(offset, byte_count()); }
+  /// A view with strides is copied, so the result is always contiguous.
+  [[nodiscard]] std::shared_ptr<const std::byte> map() const;
   /// A copy of its bytes, which for a small tensor is cheaper.
-  [[nodiscard]] std::string read() const { return file->read(offset, byte_count()); }
+  [[nodiscard]] std::string read() const;
   /// These two throw unless it holds F32, F16 or BF16.
   [[nodiscard]] DType float_dtype() const;
   [[nodiscard]] Tensor map_floats() const;
@@ -67,6 +78,7 @@ class TensorMap {
   /// Reads a file's header, and checks that its tensors cover the rest of the file exactly.
   static TensorMap read(const Path& path);
 
+  [[nodiscard]] const Path& source() const { return source_; }
   [[nodiscard]] const Entries& entries() const { return entries_; }
   /// In natural order.
   [[nodiscard]] std::vector<std::string> names() const;
@@ -75,8 +87,8 @@ class TensorMap {
   /// Null if absent.
   [[nodiscard]] const StoredTensor* find(std::string_view name) const;
   [[nodiscard]] const StoredTensor& at(std::string_view name) const;
-  /// The tensors whose names start with `layer` and a dot.
-  [[nodiscard]] std::vector<const StoredTensor*> under(std::string_view layer) const;
+  /// The entries whose names start with `layer` and a dot.
+  [[nodiscard]] std::ranges::subrange<Entries::const_iterator> under(std::string_view layer) const;
 
  private:
   Path source_;

@@ -59,6 +59,10 @@ void SafetensorsWriter::write(std::string_view name, const ConstMatrix& values) 
 }
 
 void SafetensorsWriter::copy(const StoredTensor& tensor) {
+  if (tensor.strides) {
+    write(tensor.name, std::span(tensor.map().get(), tensor.byte_count()));
+    return;
+  }
   Slot& target = slot(tensor.name, tensor.byte_count());
   file_->copy(data_start_ + target.offset, *tensor.file, tensor.offset, target.size);
   target.written = true;

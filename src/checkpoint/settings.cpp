@@ -46,6 +46,12 @@ void expect_plain_weights(const Json& settings) {
   if (is_set("adapter")) refuse(settings["adapter"], "a low-rank correction of the weights");
 }
 
+Json entry_for(const Json& entries, const std::vector<std::string>& names) {
+  const auto named =
+      std::ranges::find_if(names, [&](const std::string& name) { return entries[name].is_present(); });
+  return entries[named == names.end() ? names.front() : *named];
+}
+
 WeightType integer_type(const Json& bits) {
   if (bits.integer() != 4 && bits.integer() != 8)
     refuse(bits, concat("a width of ", bits.integer(), " bits"));

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "files/json.hpp"
 #include "garfish/scheme.hpp"
@@ -17,6 +19,8 @@ void expect_choice(const Json& setting, std::string_view usual);
 void expect_unrounded(const Json& activation_bits);
 /// Refuses the settings under which weights look like any others, but need more than a product.
 void expect_plain_weights(const Json& settings);
+/// The member of an object of settings for single layers that has the first of these names.
+Json entry_for(const Json& entries, const std::vector<std::string>& names);
 /// Refuses widths other than 4 and 8.
 WeightType integer_type(const Json& bits);
 /// A number of inputs, or -1 for a whole row.

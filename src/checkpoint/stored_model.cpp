@@ -5,8 +5,11 @@
 #include <set>
 
 #include "checkpoint/architecture.hpp"
+#include "checkpoint/expert_names.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/names.hpp"
+#include "checkpoint/settings.hpp"
+#include "weights/view.hpp"
 
 namespace garfish::detail {
 namespace {
@@ -27,6 +30,13 @@ constexpr auto activation_parts =
 bool announces_quantized_layer(const StoredTensor& tensor) {
   return std::ranges::count(quantized_parts, last_part(tensor.name)) > 0 ||
          (is_weight_matrix(tensor) && tensor.element_bits() <= 8);
+}
+
+/// For an expert's matrix, which may be dense in a quantized model.
+bool is_quantized(const LayerTensors& tensors) {
+  const StoredTensor* values = tensors.find("weight");
+  return (values != nullptr && values->element_bits() <= 8) || tensors.has("blocks") ||
+         std::ranges::any_of(quantized_parts, [&](std::string_view part) { return tensors.has(part); });
 }
 
 Json read_config_if_present(const Path& folder) {
@@ -55,47 +65,11 @@ void take_activations(LayerTensors& tensors, const Importer& importer, ImportedL
     layer.input_scale = activations.scale;
     layer.check_scheme(tensors);
   } catch (const Error& error) {
-    fail(error.code(), error.what(), "; to keep activations in 16 bits, open it weight-only (--weight-only)");
+    fail(error.code(), error.what(), weight_only_remedy);
   }
 }
 
-}  // namespace
-
-StoredModel::StoredModel(const Path& path)
-    : folder_(folder_of_model(path)),
-      config_(read_config_if_present(folder_)),
-      quantization_(find_quantization(folder_, config_)),
-      tensors_(read_tensors(path, quantization_)) {
-  std::set<std::string, std::less<>> quantized;
-  for (const auto& [name, tensor] : tensors_.entries()) {
-    if (announces_quantized_layer(tensor) && !parent_of(name).empty()) quantized.emplace(parent_of(name));
-  }
-  quantized_layers_.assign(quantized.begin(), quantized.end());
-  for (const auto& [name, tensor] : tensors_.entries()) {
-    const std::string_view layer = parent_of(name);
-    if (is_weight_matrix(tensor) && !is_embedding(layer) && !quantized.contains(layer))
-      dense_layers_.emplace_back(layer);
-  }
-  sort_naturally(quantized_layers_);
-  sort_naturally(dense_layers_);
-}
-
-std::unique_ptr<Importer> StoredModel::importer() const {
-  std::unique_ptr<Importer> importer = producer().empty() ? nullptr : importer_for(folder_, quantization_);
-  check_supported_architecture(config_, tensors_);
-  if (importer && quantized_layers_.empty())
-    fail(ErrorCode::invalid_file, shown(folder_), " has a quantization config but no quantized layer");
-  if (!importer && !quantized_layers_.empty()) {
-    fail(ErrorCode::invalid_file, shown(folder_ / config_file_name),
-         config_.is_present() ? " has no quantization config" : " is missing", ", but the layer ",
-         detail::quoted(quantized_layers_.front()), " is quantized");
-  }
-  return importer;
-}
-
-ImportedLayer StoredModel::import_quantized(const std::string& name, const Importer& importer,
-                                            bool weight_only) const {
-  LayerTensors tensors(name, tensors_);
+ImportedLayer take_quantized(LayerTensors& tensors, const Importer& importer, bool weight_only) {
   ImportedLayer layer = importer.weights(tensors);
   take_vectors(tensors, layer);
   if (weight_only) {
@@ -108,8 +82,7 @@ ImportedLayer StoredModel::import_quantized(const std::string& name, const Impor
   return layer;
 }
 
-ImportedLayer StoredModel::import_dense(const std::string& name) const {
-  LayerTensors tensors(name, tensors_);
+ImportedLayer take_dense(LayerTensors& tensors) {
   const StoredTensor& values = tensors.take_matrix("weight");
   // Dense weights and their bias must have one type, and f32 holds both exactly.
   const bool is_mixed = tensors.has("bias") && tensors.take("bias").type != values.type;
@@ -122,6 +95,96 @@ ImportedLayer StoredModel::import_dense(const std::string& name) const {
     layer.bias = widened(layer.bias);
   }
   return layer;
+}
+
+/// Null unless the experts have another format than the producer's other layers.
+std::unique_ptr<Importer> importer_for_experts(const Json& config, const QuantizationConfig& quantization) {
+  const Json type = quantization.settings.backed_by(config)["expert_dtype"];
+  if (quantization.producer != "fp8") return nullptr;
+  if (type.choice_or("") == "fp4") return fp4_experts_importer();
+  expect_choice(type, "fp8");
+  return nullptr;
+}
+
+}  // namespace
+
+StoredModel::StoredModel(const Path& path)
+    : folder_(folder_of_model(path)),
+      config_(read_config_if_present(folder_)),
+      quantization_(find_quantization(folder_, config_)),
+      tensors_(read_tensors(path, quantization_)),
+      expert_layers_(find_expert_modules(tensors_)) {
+  std::set<std::string, std::less<>> quantized;
+  for (const auto& [name, tensor] : tensors_.entries()) {
+    if (announces_quantized_layer(tensor) && !parent_of(name).empty() && experts_module_of(name).empty())
+      quantized.emplace(parent_of(name));
+  }
+  quantized_layers_.assign(quantized.begin(), quantized.end());
+  for (const auto& [name, tensor] : tensors_.entries()) {
+    const std::string_view layer = parent_of(name);
+    if (is_weight_matrix(tensor) && !is_embedding(layer) && !quantized.contains(layer) &&
+        experts_module_of(name).empty())
+      dense_layers_.emplace_back(layer);
+  }
+  sort_naturally(quantized_layers_);
+  sort_naturally(dense_layers_);
+}
+
+std::unique_ptr<Importer> StoredModel::importer() const {
+  std::unique_ptr<Importer> importer = producer().empty() ? nullptr : importer_for(folder_, quantization_);
+  check_supported_architecture(config_);
+  if (!expert_layers_.empty()) ExpertFamily::of(config_);
+  if (importer && quantized_layers_.empty() && expert_layers_.empty())
+    fail(ErrorCode::invalid_file, shown(folder_), " has a quantization config but no quantized layer");
+  if (!importer && !quantized_layers_.empty()) fail_without_producer(quantized_layers_.front());
+  return importer;
+}
+
+ImportedLayer StoredModel::import_quantized(const std::string& name, const Importer& importer,
+                                            bool weight_only) const {
+  LayerTensors tensors(name, tensors_);
+  return take_quantized(tensors, importer, weight_only);
+}
+
+ImportedLayer StoredModel::import_dense(const std::string& name) const {
+  LayerTensors tensors(name, tensors_);
+  return take_dense(tensors);
+}
+
+ImportedExperts StoredModel::import_experts(const std::string& name, const Importer* importer,
+                                            bool weight_only) const {
+  const ExpertFamily family = ExpertFamily::of(config_);
+  // compressed-tensors quantizes gate and up apart, and then stacks whatever tensors each has.
+  const ExpertTensors stored(name, tensors_, family,
+                             producer() == "compressed-tensors" ? FusedMatrices::split : FusedMatrices::kept);
+  const std::unique_ptr<Importer> own_importer = importer_for_experts(config_, quantization_);
+  return {stored, family, [&](LayerTensors& tensors) {
+            if (!is_quantized(tensors)) {
+              ImportedLayer layer = take_dense(tensors);
+              tensors.check_all_taken();
+              return layer;
+            }
+            if (importer == nullptr) fail_without_producer(tensors.name());
+            ImportedLayer layer =
+                take_quantized(tensors, own_importer ? *own_importer : *importer, weight_only);
+            if (stored.views() != nullptr) check_stackable(tensors, layer.scheme, family);
+            return layer;
+          }};
+}
+
+void StoredModel::check_stackable(const LayerTensors& tensors, const Scheme& scheme,
+                                  const ExpertFamily& family) const {
+  const bool blocks_mix_halves = family.stack_order == StackOrder::alternating && scheme.group_outputs > 1;
+  if (blocks_mix_halves || (has_integer_codes(scheme) && producer() != "compressed-tensors")) {
+    fail(ErrorCode::unsupported, tensors.subject(), " is of stacked experts in ", scheme.description(),
+         ", which are not supported for this producer and type of model");
+  }
+}
+
+void StoredModel::fail_without_producer(const std::string& layer) const {
+  fail(ErrorCode::invalid_file, shown(folder_ / config_file_name),
+       config_.is_present() ? " has no quantization config" : " is missing", ", but the layer ",
+       detail::quoted(layer), " is quantized");
 }
 
 }  // namespace garfish::detail

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/imported_experts.hpp"
 #include "checkpoint/producers.hpp"
 
 namespace garfish::detail {
@@ -20,9 +21,10 @@ class StoredModel {
   /// Empty for a dense model.
   [[nodiscard]] const std::string& producer() const { return quantization_.producer; }
   [[nodiscard]] const TensorMap& tensors() const { return tensors_; }
-  /// The tensors alone decide these two. They are in natural order.
+  /// The tensors alone decide these three. They are in natural order.
   [[nodiscard]] const std::vector<std::string>& quantized_layers() const { return quantized_layers_; }
   [[nodiscard]] const std::vector<std::string>& dense_layers() const { return dense_layers_; }
+  [[nodiscard]] const std::vector<std::string>& expert_layers() const { return expert_layers_; }
 
   /// Refuses what would stand in the way of every layer. Null for a dense model.
   [[nodiscard]] std::unique_ptr<Importer> importer() const;
@@ -30,14 +32,22 @@ class StoredModel {
   [[nodiscard]] ImportedLayer import_quantized(const std::string& name, const Importer& importer,
                                                bool weight_only) const;
   [[nodiscard]] ImportedLayer import_dense(const std::string& name) const;
+  /// `importer` is null for a dense model.
+  [[nodiscard]] ImportedExperts import_experts(const std::string& name, const Importer* importer,
+                                               bool weight_only) const;
 
  private:
+  /// Refuses a matrix of stacked experts in a scheme whose arrangement there is not known.
+  void check_stackable(const LayerTensors& tensors, const Scheme& scheme, const ExpertFamily& family) const;
+  [[noreturn]] void fail_without_producer(const std::string& layer) const;
+
   Path folder_;
   Json config_;
   QuantizationConfig quantization_;
   TensorMap tensors_;
   std::vector<std::string> quantized_layers_;
   std::vector<std::string> dense_layers_;
+  std::vector<std::string> expert_layers_;
 };
 
 }  // namespace garfish::detail

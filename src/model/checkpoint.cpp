@@ -3,13 +3,17 @@
 #include <algorithm>
 #include <map>
 
+#include "checkpoint/expert_names.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/names.hpp"
 #include "checkpoint/stored_model.hpp"
+#include "garfish/shard.hpp"
+#include "weights/mixture.hpp"
 #include "weights/view.hpp"
 
 namespace garfish {
 
+using detail::ImportedExperts;
 using detail::ImportedLayer;
 using detail::StoredModel;
 
@@ -18,6 +22,7 @@ struct detail::CheckpointState {
 
   StoredModel model;
   std::map<std::string, ImportedLayer, std::less<>> layers;
+  std::map<std::string, ImportedExperts, std::less<>> experts;
 };
 
 namespace {
@@ -34,17 +39,75 @@ std::string refusal_of(const Attempt& attempt) {
   }
 }
 
+void note_parts(InspectedLayer& entry, const ImportedLayer& layer) {
+  entry.has_bias = entry.has_bias || layer.bias;
+  entry.has_pre_scale = entry.has_pre_scale || layer.pre_scale;
+  entry.has_input_order = entry.has_input_order || layer.order_length > 0;
+}
+
 void describe(InspectedLayer& entry, const ImportedLayer& layer, const detail::TensorMap& tensors) {
   entry.scheme = layer.scheme;
   entry.outputs = layer.outputs;
   entry.inputs = layer.inputs;
-  entry.has_bias = layer.bias != nullptr;
-  entry.has_pre_scale = layer.pre_scale != nullptr;
-  entry.has_input_order = layer.input_order != nullptr;
-  for (const detail::StoredTensor* tensor : tensors.under(entry.name)) {
-    if (detail::parent_of(tensor->name) == entry.name && detail::last_part(tensor->name) != "bias")
-      entry.stored_bytes += tensor->byte_count();
+  note_parts(entry, layer);
+  for (const auto& [name, tensor] : tensors.under(entry.name)) {
+    if (detail::parent_of(name) == entry.name && detail::last_part(name) != "bias")
+      entry.stored_bytes += tensor.byte_count();
   }
+}
+
+void describe(InspectedLayer& entry, const ImportedExperts& experts) {
+  const std::vector<ImportedLayer>& matrices = experts.matrices.front();
+  entry.mixture = experts.family.mixture;
+  entry.gate = experts.family.gate;
+  entry.scheme = matrices.front().scheme;
+  entry.down_scheme = matrices.back().scheme;
+  entry.outputs = (entry.gate ? 2 : 1) * matrices.back().inputs;
+  entry.inputs = matrices.front().inputs;
+  for (const ImportedLayer& matrix : matrices) note_parts(entry, matrix);
+  entry.stored_bytes = experts.tensors.stored_bytes();
+  entry.projections = experts.tensors.projections();
+  if (entry.projections.front() != detail::fused_projection) return;
+  entry.projections.front() = detail::up_projection;
+  entry.projections.emplace(entry.projections.begin(), detail::gate_projection);
+}
+
+/// `describe(weight_only)` is tried again weight-only if it is refused, which may still tell the scheme.
+template <class Describe>
+void inspect_layer(InspectedLayer& entry, bool weight_only, const Describe& describe) {
+  entry.unsupported = refusal_of([&] { describe(weight_only); });
+  if (!entry.unsupported.empty()) refusal_of([&] { describe(true); });
+}
+
+/// Reads a layer, and blames its file for scales or zero points that mean nothing.
+Weights read_checked(const ImportedLayer& layer, const detail::LayerTensors& tensors) {
+  Weights weights = layer.read();
+  try {
+    detail::check_group_values(detail::WeightsView(weights));
+  } catch (const Error& error) {
+    detail::fail(error.code() == ErrorCode::unsupported ? error.code() : ErrorCode::invalid_file,
+                 tensors.subject(), ": ", error.what());
+  }
+  return weights;
+}
+
+Expert read_expert(const ImportedExperts& experts, std::int32_t index) {
+  detail::check_expert_index(experts.family.mixture, index);
+  std::vector<Weights> matrices;
+  for (const std::string& projection : experts.tensors.projections()) {
+    matrices.push_back(
+        read_checked(experts.matrices[index][matrices.size()], experts.tensors.matrix(index, projection)));
+  }
+  const std::optional<Gate>& gate = experts.family.gate;
+  if (gate && matrices.size() == 3) return {gated(matrices[0], matrices[1], *gate), matrices[2]};
+  matrices.front().gate = gate;
+  return {matrices.front(), matrices.back()};
+}
+
+[[noreturn]] void fail_without(const StoredModel& model, std::string_view kind, std::string_view layer,
+                               const std::vector<std::string>& names) {
+  detail::fail(ErrorCode::invalid_argument, detail::shown(model.folder()), " has no ", kind, " ",
+               detail::quoted(layer), names.empty() ? "" : "; its first is " + detail::quoted(names.front()));
 }
 
 }  // namespace
@@ -56,6 +119,8 @@ Checkpoint Checkpoint::open(const std::filesystem::path& path, const CheckpointO
   for (const std::string& name : model.quantized_layers())
     state->layers.emplace(name, model.import_quantized(name, *importer, options.weight_only));
   for (const std::string& name : model.dense_layers()) state->layers.emplace(name, model.import_dense(name));
+  for (const std::string& name : model.expert_layers())
+    state->experts.emplace(name, model.import_experts(name, importer.get(), options.weight_only));
   return Checkpoint(std::move(state));
 }
 
@@ -69,20 +134,21 @@ const std::vector<std::string>& Checkpoint::dense_layers() const {
 
 Weights Checkpoint::weights(std::string_view layer) const {
   const auto entry = state_->layers.find(layer);
-  if (entry == state_->layers.end()) {
-    const std::vector<std::string>& names = layers().empty() ? dense_layers() : layers();
-    detail::fail(ErrorCode::invalid_argument, detail::shown(state_->model.folder()), " has no linear layer ",
-                 detail::quoted(layer),
-                 names.empty() ? "" : "; its first is " + detail::quoted(names.front()));
-  }
-  Weights weights = entry->second.read();
-  try {
-    detail::check_group_values(detail::WeightsView(weights));
-  } catch (const Error& error) {
-    detail::fail(error.code() == ErrorCode::unsupported ? error.code() : ErrorCode::invalid_file,
-                 detail::LayerTensors(entry->first, state_->model.tensors()).subject(), ": ", error.what());
-  }
-  return weights;
+  if (entry == state_->layers.end())
+    fail_without(state_->model, "linear layer", layer, layers().empty() ? dense_layers() : layers());
+  return read_checked(entry->second, {entry->first, state_->model.tensors()});
+}
+
+const std::vector<std::string>& Checkpoint::expert_layers() const {
+  return state_->model.expert_layers();
+}
+
+ExpertWeights Checkpoint::experts(std::string_view layer) const {
+  const auto entry = state_->experts.find(layer);
+  if (entry == state_->experts.end())
+    fail_without(state_->model, "module of experts", layer, expert_layers());
+  const std::shared_ptr<const ImportedExperts> experts(state_, &entry->second);
+  return {experts->family.mixture, [experts](std::int32_t index) { return read_expert(*experts, index); }};
 }
 
 ModelConfig Checkpoint::config() const {
@@ -113,16 +179,19 @@ Inspection inspect(const std::filesystem::path& path, const CheckpointOptions& o
 
   for (const std::string& name : model.quantized_layers()) {
     InspectedLayer& entry = result.layers.emplace_back(InspectedLayer{name});
-    const auto attempt = [&](bool weight_only) {
-      return refusal_of(
-          [&] { describe(entry, model.import_quantized(name, *importer, weight_only), model.tensors()); });
-    };
-    entry.unsupported = attempt(options.weight_only);
-    if (!entry.unsupported.empty()) attempt(true);
+    inspect_layer(entry, options.weight_only, [&](bool weight_only) {
+      describe(entry, model.import_quantized(name, *importer, weight_only), model.tensors());
+    });
   }
   for (const std::string& name : model.dense_layers()) {
     InspectedLayer& entry = result.layers.emplace_back(InspectedLayer{name});
     entry.unsupported = refusal_of([&] { describe(entry, model.import_dense(name), model.tensors()); });
+  }
+  for (const std::string& name : model.expert_layers()) {
+    InspectedLayer& entry = result.layers.emplace_back(InspectedLayer{name});
+    inspect_layer(entry, options.weight_only, [&](bool weight_only) {
+      describe(entry, model.import_experts(name, importer.get(), weight_only));
+    });
   }
   return result;
 }

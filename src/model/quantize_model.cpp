@@ -4,6 +4,7 @@
 
 #include "checkpoint/companion_files.hpp"
 #include "checkpoint/compressed_tensors_export.hpp"
+#include "checkpoint/expert_tensors.hpp"
 #include "checkpoint/joined_layers.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/producers.hpp"
@@ -149,7 +150,9 @@ ModelReport quantize_model(const std::filesystem::path& model_folder,
   const detail::Json config = detail::read_model_config(model_folder);
   detail::check_request(model_folder, config, options.scheme);
   const detail::TensorMap tensors = detail::read_model_tensors(model_folder);
-  detail::check_supported_architecture(config, tensors);
+  detail::check_supported_architecture(config);
+  if (!detail::find_expert_modules(tensors).empty())
+    detail::fail(ErrorCode::unsupported, "a mixture-of-experts model cannot be quantized");
   const detail::Architecture architecture(config);
   const detail::OtherFiles other_files =
       detail::list_other_files(model_folder, config, tensors, output_folder);

@@ -175,7 +175,7 @@ def test_include_never_takes_embeddings_or_the_head(garfish, tmp_path, output):
     ("config", "tensors", "cause"),
     [
         ({"model_type": "gpt2"}, {}, "Conv1D"),
-        ({"model_type": "mixtral", "num_local_experts": 8}, {}, "'mixtral' model is a mixture-of-experts"),
+        ({"model_type": "jetmoe", "num_local_experts": 8}, {}, "'jetmoe' model is a mixture-of-experts"),
         ({"text_config": {"num_experts": 4}}, {}, "mixture-of-experts"),
         ({}, {"model.layers.0.mlp.experts.down_proj": gaussian(2, 8, 128)}, "mixture-of-experts"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "already quantized, with 'awq'"),
