@@ -18,6 +18,8 @@ nanobind_add_module(garfish_extension STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN 
   src/calls.cpp
   src/checkpoint.cpp
   src/communicator.cpp
+  src/expert_weights.cpp
+  src/experts.cpp
   src/gate.cpp
   src/interpreter.cpp
   src/linear.cpp
@@ -25,6 +27,7 @@ nanobind_add_module(garfish_extension STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN 
   src/packing.cpp
   src/scheme.cpp
   src/tuning.cpp
+  src/verification.cpp
   src/weights.cpp)
 garfish_compile_options(garfish_extension)
 set_target_properties(garfish_extension PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})

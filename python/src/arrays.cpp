@@ -27,6 +27,7 @@ constexpr auto element_types = std::to_array<ElementType>({{DType::f32, Code::Fl
                                                            {DType::uint8, Code::UInt},
                                                            {DType::int8, Code::Int},
                                                            {DType::int32, Code::Int},
+                                                           {DType::int64, Code::Int},
                                                            {DType::e4m3, Code::Float8_E4M3FN},
                                                            {DType::e8m0, Code::Float8_E8M0FNU}});
 
@@ -131,6 +132,12 @@ Borrowed::Borrowed(const char* argument, nb::handle object, Access access, Strea
   take_strides(argument, array_, matrix_);
 }
 
+Shape Borrowed::shape_with(std::int64_t columns) const {
+  Shape sizes(shape().begin(), shape().end());
+  sizes.back() = columns;
+  return sizes;
+}
+
 void Borrowed::check_rank(std::size_t rank) const {
   if (array_.ndim() == rank) return;
   refuse(std::string(argument_) + " is " + describe(shape(), matrix_.dtype, matrix_.device) +
@@ -166,17 +173,18 @@ Array Array::allocate(DType dtype, const Shape& shape, Device device) {
   return {buffer.data(), dtype, device, shape, {}, Access::write, {buffer.owner()}};
 }
 
-Output::Output(const OptionalArray& out, DType dtype, const Shape& shape, Device device, Stream stream) {
+Output::Output(const char* argument, const OptionalArray& out, DType dtype, const Shape& shape, Device device,
+               Stream stream) {
   if (!out) {
     const nb::gil_scoped_release unlocked;
     allocated_ = Array::allocate(dtype, shape, device);
     return;
   }
   out_ = *out;
-  const Borrowed& given = given_.emplace("out", out_, Access::write, stream);
+  const Borrowed& given = given_.emplace(argument, out_, Access::write, stream);
   const Matrix& y = given.matrix();
   if (!std::ranges::equal(given.shape(), shape) || y.dtype != dtype || y.device != device) {
-    refuse("out is " + describe(given.shape(), y.dtype, y.device) + " but must be " +
+    refuse(std::string(argument) + " is " + describe(given.shape(), y.dtype, y.device) + " but must be " +
            describe(shape, dtype, device));
   }
 }

@@ -38,6 +38,8 @@ class Borrowed {
 
   [[nodiscard]] const Matrix& matrix() const { return matrix_; }
   [[nodiscard]] std::span<const std::int64_t> shape() const { return {array_.shape_ptr(), array_.ndim()}; }
+  /// The same with another last dimension.
+  [[nodiscard]] Shape shape_with(std::int64_t columns) const;
   /// Throws unless the array has so many dimensions.
   void check_rank(std::size_t rank) const;
   /// The memory of a contiguous array of integers on `device`.
@@ -68,11 +70,13 @@ struct Array {
   [[nodiscard]] Matrix matrix() const { return {const_cast<void*>(data), dtype, shape, device}; }
 };
 
-/// Where a call puts its result: the argument `out`, which must have this form, or else a new Array.
+/// Where a call puts its result: an argument such as `out`, which must have this form, or else a new Array.
 class Output {
  public:
-  Output(const OptionalArray& out, DType dtype, const Shape& shape, Device device, Stream stream);
+  Output(const char* argument, const OptionalArray& out, DType dtype, const Shape& shape, Device device,
+         Stream stream);
 
+  [[nodiscard]] bool is_given() const { return given_.has_value(); }
   [[nodiscard]] Matrix matrix() const { return given_ ? given_->matrix() : allocated_.matrix(); }
   [[nodiscard]] nb::object to_python() const { return given_ ? nb::borrow(out_) : nb::cast(allocated_); }
 

@@ -25,8 +25,12 @@ void bind_scheme(nb::module_& module);
 void bind_gate(nb::module_& module);
 void bind_norm(nb::module_& module);
 void bind_weights(nb::module_& module);
+void bind_expert_weights(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_linear(nb::module_& module);
+void bind_experts(nb::module_& module);
+void bind_router(nb::module_& module);
+void bind_verification(nb::module_& module);
 void bind_tuning(nb::module_& module);
 void bind_packing(nb::module_& module);
 void bind_communicator(nb::module_& module);
@@ -45,6 +49,7 @@ std::size_t choose(std::string_view argument, const std::string& name,
 DType float_dtype(const std::string& name);
 
 Activation activation_of(const std::string& name);
+std::string_view name_of(Activation activation);
 
 using SchemeLike = std::variant<Scheme, std::string>;
 Scheme scheme_of(const SchemeLike& scheme);

@@ -1,10 +1,11 @@
-// The calls that enqueue work on a caller's arrays: products and norms.
+#include "calls.hpp"
 
+#include <array>
 #include <bit>
 #include <forward_list>
 
 #include "garfish/norm.hpp"
-#include "layer.hpp"
+#include "garfish/router.hpp"
 
 namespace garfish::python {
 namespace {
@@ -80,7 +81,7 @@ nb::object normalize(const ArrayLike& x, const Norm& norm, const OptionalArray& 
   const RmsNorm borrowed_norm = operands.norm(&norm);
   const ConstMatrix terms = operands.residual(residual, rows.rows);
   const Matrix sums = operands.matrix("sum", sum, Access::write);
-  const Output output(out, rows.dtype, {input.shape().begin(), input.shape().end()}, rows.device, stream);
+  const Output output("out", out, rows.dtype, input.shape_with(rows.columns), rows.device, stream);
   {
     const nb::gil_scoped_release unlocked;
     rms_norm(rows, borrowed_norm, output.matrix(), stream, terms, sums);
@@ -89,18 +90,68 @@ nb::object normalize(const ArrayLike& x, const Norm& norm, const OptionalArray& 
   return output.to_python();
 }
 
+nb::object route(const ArrayLike& logits, std::int32_t top_k, const std::string& scoring, bool renormalize,
+                 float scale, const OptionalArray& choice_bias, const OptionalArray& ids,
+                 const OptionalArray& weights, std::uintptr_t stream_handle) {
+  static constexpr auto scorings = std::to_array<std::string_view>({"softmax", "sigmoid"});
+  if (top_k < 1 || top_k > max_top_k)
+    refuse("top_k is " + std::to_string(top_k) + " but must be from 1 to " + std::to_string(max_top_k));
+  auto* const stream = std::bit_cast<Stream>(stream_handle);
+  Operands operands(stream);
+  const Borrowed& input = operands.borrow("logits", logits);
+  const Device device = input.matrix().device;
+  const RouterOptions options{.scoring = static_cast<Scoring>(choose("scoring", scoring, scorings)),
+                              .renormalize = renormalize,
+                              .scale = scale,
+                              .choice_bias = operands.matrix("choice_bias", choice_bias)};
+  if (choice_bias && options.choice_bias.data == nullptr) refuse("choice_bias is empty");
+  const Shape shape = input.shape_with(top_k);
+  const Output chosen("ids", ids, DType::int32, shape, device, stream);
+  const Output scores("weights", weights, DType::f32, shape, device, stream);
+  {
+    const nb::gil_scoped_release unlocked;
+    choose_experts(input.matrix(), chosen.matrix(), scores.matrix(), options, stream);
+    if (!ids || !weights) synchronize(device, stream);
+  }
+  return nb::make_tuple(chosen.to_python(), scores.to_python());
+}
+
+/// Calls `forward` without the GIL, and waits for it if the result or the workspace is not the caller's.
+/// `inputs` are those before y: x, and any routing.
+template <class Layer, class Options, class... Inputs>
+nb::object run(const Communicator* communicator, const Layer& layer, const Output& output,
+               const OptionalArray& workspace, Stream stream, const Options& options,
+               const Inputs&... inputs) {
+  const Device device = layer.device();
+  std::optional<Borrowed> given;
+  if (workspace) given.emplace("workspace", *workspace, Access::write, stream);
+  {
+    const nb::gil_scoped_release unlocked;
+    const Matrix y = output.matrix();
+    const Buffer own = given ? Buffer() : Buffer(layer.workspace_size(y.rows), device);
+    const std::span<std::byte> scratch = given ? given->bytes_on(device) : own.bytes();
+    const bool waits = !output.is_given() || !given;
+    if (communicator != nullptr) {
+      communicator->forward(layer, inputs..., y, scratch, stream, options);
+      if (waits) communicator->wait(stream);
+    } else {
+      layer.forward(inputs..., y, scratch, stream, options);
+      if (waits) synchronize(device, stream);
+    }
+  }
+  return output.to_python();
+}
+
 }  // namespace
 
-nb::object multiply(const Communicator* communicator, const Layer& layer, const ArrayLike& x,
+nb::object multiply(const Communicator* communicator, const Held<Linear>& held, const ArrayLike& x,
                     const OptionalArray& out, const OptionalArray& workspace, std::uintptr_t stream_handle,
                     const Alpha& alpha, const OptionalArray& input_scales, bool swizzled_scales,
                     const Norm* norm, const OptionalArray& input_residual, const OptionalArray& input_sum,
                     const std::string& activation, bool ungated, const OptionalArray& residual,
                     const Norm* next_norm, const OptionalArray& normed,
                     const std::optional<std::string>& out_dtype) {
-  const Linear& linear = layer.linear;
-  const LayerSpec& spec = linear.spec();
-  const Device device = linear.device();
+  const LayerSpec& spec = held.layer.spec();
   auto* const stream = std::bit_cast<Stream>(stream_handle);
   const Borrowed borrowed("x", x, Access::read, stream);
   const ConstMatrix input = input_of(borrowed, spec);
@@ -115,29 +166,32 @@ nb::object multiply(const Communicator* communicator, const Layer& layer, const 
                          .residual = operands.residual(residual, input.rows),
                          .next_norm = operands.norm(next_norm),
                          .normed = operands.matrix("normed", normed, Access::write)};
-  operands.set_alpha(options, alpha, device);
+  operands.set_alpha(options, alpha, held.layer.device());
   if (options.input_scales.dtype == DType::uint8) options.input_scales.dtype = DType::e4m3;
 
-  Shape shape(borrowed.shape().begin(), borrowed.shape().end());
-  shape.back() = ungated ? spec.outputs : spec.y_columns();
-  const Output output(out, out_dtype ? float_dtype(*out_dtype) : spec.activation_dtype, shape, input.device,
-                      stream);
-  std::optional<Borrowed> given;
-  if (workspace) given.emplace("workspace", *workspace, Access::write, stream);
-  {
-    const nb::gil_scoped_release unlocked;
-    const Buffer own = given ? Buffer() : Buffer(linear.workspace_size(input.rows), device);
-    const std::span<std::byte> scratch = given ? given->bytes_on(device) : own.bytes();
-    const bool waits = !out || !workspace;
-    if (communicator != nullptr) {
-      communicator->forward(linear, input, output.matrix(), scratch, stream, options);
-      if (waits) communicator->wait(stream);
-    } else {
-      linear.forward(input, output.matrix(), scratch, stream, options);
-      if (waits) synchronize(device, stream);
-    }
-  }
-  return output.to_python();
+  const Output output("out", out, out_dtype ? float_dtype(*out_dtype) : spec.activation_dtype,
+                      borrowed.shape_with(ungated ? spec.outputs : spec.y_columns()), input.device, stream);
+  return run(communicator, held.layer, output, workspace, stream, options, input);
+}
+
+nb::object mix(const Communicator* communicator, const Held<Experts>& held, const ArrayLike& x,
+               const ArrayLike& ids, const ArrayLike& weights, const OptionalArray& out,
+               const OptionalArray& workspace, std::uintptr_t stream_handle, const OptionalArray& residual,
+               const Norm* next_norm, const OptionalArray& normed,
+               const std::optional<std::string>& out_dtype) {
+  const ExpertsSpec& spec = held.layer.spec();
+  auto* const stream = std::bit_cast<Stream>(stream_handle);
+  const Borrowed input("x", x, Access::read, stream);
+  const Borrowed chosen("ids", ids, Access::read, stream);
+  const Borrowed scores("weights", weights, Access::read, stream);
+  Operands operands(stream);
+  const ExpertsForwardOptions options{.residual = operands.residual(residual, input.matrix().rows),
+                                      .next_norm = operands.norm(next_norm),
+                                      .normed = operands.matrix("normed", normed, Access::write)};
+  const Output output("out", out, out_dtype ? float_dtype(*out_dtype) : spec.up.activation_dtype,
+                      input.shape_with(spec.hidden_size()), input.matrix().device, stream);
+  return run(communicator, held.layer, output, workspace, stream, options, input.matrix(),
+             Routing{chosen.matrix(), scores.matrix()});
 }
 
 void bind_norm(nb::module_& module) {
@@ -158,6 +212,24 @@ void bind_norm(nb::module_& module) {
                   GARFISH_OPTIONAL_ARRAY("sum") "stream: int = 0) -> typing.Any"),
       "The norm of x, as a layer's `norm` makes it. With a `residual`, `sum` gets x + residual and that is\n"
       "normalized. Given `out`, a call to a GPU only enqueues work; otherwise it allocates and waits.");
+}
+
+void bind_router(nb::module_& module) {
+  module.def(
+      "choose_experts", &route, "logits"_a, "top_k"_a, nb::kw_only(), "scoring"_a = "softmax",
+      "renormalize"_a = false, "scale"_a = 1.0F, "choice_bias"_a = nb::none(), "ids"_a = nb::none(),
+      "weights"_a = nb::none(), "stream"_a = 0,
+      // clang-format off
+      nb::sig("def choose_experts(logits: garfish._protocols.SupportsDLPack, top_k: int, *, "
+              "scoring: str = 'softmax', renormalize: bool = False, scale: float = 1.0, "
+              GARFISH_OPTIONAL_ARRAY("choice_bias") GARFISH_OPTIONAL_ARRAY("ids")
+              GARFISH_OPTIONAL_ARRAY("weights") "stream: int = 0) -> tuple[typing.Any, typing.Any]"),
+      // clang-format on
+      "For `logits` [...,E], the ids of the `top_k` highest scores as int32, the highest first, and those\n"
+      "scores as weights of f32. `scoring` is softmax or sigmoid. `choice_bias` [E] is added for the choice\n"
+      "alone. `renormalize` divides a token's weights by their sum, and `scale` multiplies them last. Given\n"
+      "both `ids` and `weights` to fill, a call to a GPU only enqueues work; otherwise it allocates and "
+      "waits.");
 }
 
 }  // namespace garfish::python

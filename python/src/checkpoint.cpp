@@ -47,6 +47,14 @@ void bind_checkpoint(nb::module_& module) {
           [](const Checkpoint& checkpoint, const std::string& layer) { return checkpoint.weights(layer); },
           "layer"_a, WithoutGil(), "A layer of either list, on the CPU. It may outlive this object.")
       .def_prop_ro(
+          "expert_layers", &Checkpoint::expert_layers,
+          "The names of the modules of experts, quantized or dense. Their matrices are in no other list.")
+      .def(
+          "experts",
+          [](const Checkpoint& checkpoint, const std::string& layer) { return checkpoint.experts(layer); },
+          "layer"_a, WithoutGil(),
+          "One of them, with the formula of the model's type. Each expert is read when it is asked for.")
+      .def_prop_ro(
           "tensor_names", [](const Checkpoint& checkpoint) { return checkpoint.tensors().names(); },
           "The names of all tensors in the files.")
       .def("tensor", &read_tensor, "name"_a, WithoutGil(), "A tensor of f32, f16 or bf16, mapped read-only.");

@@ -8,8 +8,8 @@
 #include <bit>
 #include <cstring>
 
+#include "calls.hpp"
 #include "interpreter.hpp"
-#include "layer.hpp"
 
 namespace garfish::python {
 namespace {
@@ -20,18 +20,10 @@ using PythonGather = nb::typed<nb::callable, std::vector<nb::bytes>(nb::bytes ow
   throw Error(ErrorCode::communication, "the group's all_gather " + reason);
 }
 
-/// Has no destructors to run, and is noexcept, so that an interpreter that ends meanwhile unwinds nothing
-/// without the GIL; see interpreter.cpp.
-PyObject* call_to_the_end(PyObject* callable, PyObject* arguments) noexcept {
-  return PyObject_CallObject(callable, arguments);
-}
-
-std::vector<nb::bytes> gather_in_python(nb::handle gather, std::span<const std::byte> own,
+std::vector<nb::bytes> gather_in_python(const SharedCallable& gather, std::span<const std::byte> own,
                                         double timeout_seconds) {
   try {
-    const nb::tuple arguments = nb::make_tuple(nb::bytes(own.data(), own.size()), timeout_seconds);
-    const nb::object messages = nb::steal(call_to_the_end(gather.ptr(), arguments.ptr()));
-    if (!messages.is_valid()) throw nb::python_error();
+    const nb::object messages = gather(nb::make_tuple(nb::bytes(own.data(), own.size()), timeout_seconds));
     return nb::cast<std::vector<nb::bytes>>(messages);
   } catch (const nb::python_error& error) {
     if (error.matches(PyExc_Exception))
@@ -44,15 +36,10 @@ std::vector<nb::bytes> gather_in_python(nb::handle gather, std::span<const std::
 }
 
 void construct_group(Group* self, int rank, int ranks, const PythonGather& callable) {
-  // The library copies and destroys a group without the GIL.
-  const std::shared_ptr<PyObject> gather(nb::object(callable).release().ptr(), [](PyObject* object) {
-    if (!nb::is_alive()) return;
+  const auto all_gather = [gather = SharedCallable(callable)](std::span<const std::byte> own,
+                                                              std::span<std::byte> all, double timeout) {
     const nb::gil_scoped_acquire locked;
-    Py_DECREF(object);
-  });
-  const auto all_gather = [gather](std::span<const std::byte> own, std::span<std::byte> all, double timeout) {
-    const nb::gil_scoped_acquire locked;
-    const std::vector<nb::bytes> messages = gather_in_python(gather.get(), own, timeout);
+    const std::vector<nb::bytes> messages = gather_in_python(gather, own, timeout);
     if (messages.size() * own.size() != all.size()) fail_to_gather("must return one message for each rank");
     for (std::size_t index = 0; index < messages.size(); ++index) {
       if (messages[index].size() != own.size()) fail_to_gather("returned messages of different sizes");
@@ -77,7 +64,7 @@ nb::object all_reduce(const Communicator& communicator, const ArrayLike& x, cons
                       std::uintptr_t stream_handle) {
   auto* const stream = std::bit_cast<Stream>(stream_handle);
   const Borrowed input("x", x, Access::read, stream);
-  const Output output(out, input.matrix().dtype, {input.shape().begin(), input.shape().end()},
+  const Output output("out", out, input.matrix().dtype, input.shape_with(input.matrix().columns),
                       communicator.device(), stream);
   {
     const nb::gil_scoped_release unlocked;
@@ -130,6 +117,8 @@ void bind_communicator(nb::module_& module) {
       .def("forward", &multiply, "layer"_a, GARFISH_MULTIPLY_ARGUMENTS("def forward(self, layer: Linear, "),
            "The sum of every rank's `layer(x, ...)`. The layers are shards along the inputs, so only that\n"
            "of rank 0 may have a bias. Each rank passes its copy of a `residual`, which is added once.")
+      .def("forward", &mix, "layer"_a, GARFISH_MIX_ARGUMENTS("def forward(self, layer: Experts, "),
+           "The same for shards of experts, along either axis. Every rank passes the same x and routing.")
       .def("all_reduce", &all_reduce, "x"_a, nb::kw_only(), "out"_a = nb::none(), "stream"_a = 0,
            nb::sig("def all_reduce(self, x: garfish._protocols.SupportsDLPack, *, "
                    "out: garfish._protocols.SupportsDLPack | None = None, stream: int = 0) -> typing.Any"),

@@ -11,7 +11,7 @@ namespace {
 using GateState = std::tuple<std::string, float, float, float>;
 
 std::string_view activation_name(const Gate& gate) {
-  return activation_names.at(static_cast<std::size_t>(gate.activation));
+  return name_of(gate.activation);
 }
 
 GateState state_of(const Gate& gate) {
@@ -26,6 +26,10 @@ void construct(Gate* self, const std::string& activation, float limit, float slo
 
 Activation activation_of(const std::string& name) {
   return static_cast<Activation>(choose("activation", name, activation_names));
+}
+
+std::string_view name_of(Activation activation) {
+  return activation_names.at(static_cast<std::size_t>(activation));
 }
 
 void bind_gate(nb::module_& module) {

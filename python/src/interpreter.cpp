@@ -5,8 +5,6 @@
 #include <thread>
 #include <utility>
 
-#include "bindings.hpp"
-
 namespace garfish::python {
 namespace {
 
@@ -31,6 +29,18 @@ void park_unwinding_threads() {
   });
 }
 
+/// Has no destructors to run, and is noexcept, so that an interpreter that ends meanwhile unwinds nothing
+/// without the GIL.
+PyObject* call_to_the_end(PyObject* callable, PyObject* arguments) noexcept {
+  return PyObject_CallObject(callable, arguments);
+}
+
+void let_go(PyObject* object) {
+  if (!nb::is_alive()) return;
+  const nb::gil_scoped_acquire locked;
+  Py_DECREF(object);
+}
+
 }  // namespace
 
 void watch_interpreter() {
@@ -44,6 +54,14 @@ void keep_interrupt(std::exception_ptr exception) {
 
 std::exception_ptr take_interrupt() {
   return std::exchange(interrupt, nullptr);
+}
+
+SharedCallable::SharedCallable(nb::object function) : function_(function.release().ptr(), &let_go) {}
+
+nb::object SharedCallable::operator()(const nb::tuple& arguments) const {
+  nb::object result = nb::steal(call_to_the_end(function_.get(), arguments.ptr()));
+  if (!result.is_valid()) throw nb::python_error();
+  return result;
 }
 
 }  // namespace garfish::python

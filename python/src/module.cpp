@@ -65,9 +65,13 @@ void bind(nb::module_& module) {
   bind_gate(module);
   bind_norm(module);
   bind_weights(module);
+  bind_expert_weights(module);
   bind_checkpoint(module);
   bind_packing(module);
   bind_linear(module);
+  bind_experts(module);
+  bind_router(module);
+  bind_verification(module);
   bind_tuning(module);
   bind_communicator(module);
 }

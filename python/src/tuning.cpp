@@ -7,16 +7,26 @@
 namespace garfish::python {
 namespace {
 
-TuningReport tune_layer(const Layer& layer, std::int64_t max_tokens, double budget_seconds, bool retune) {
+template <class Layer>
+TuningReport tune_layer(const Held<Layer>& held, std::int64_t max_tokens, double budget_seconds,
+                        bool retune) {
   const auto heed_interrupts = [](std::int64_t, std::size_t, std::size_t) {
     const nb::gil_scoped_acquire locked;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
-  return tune(layer.linear.spec(), layer.linear.device(), layer.options,
+  return tune(held.layer.spec(), held.layer.device(), held.options,
               {.max_tokens = max_tokens,
                .budget_seconds = budget_seconds,
                .retune = retune,
                .progress = heed_interrupts});
+}
+
+template <class Layer>
+void bind_tune(nb::module_& module) {
+  const TuneOptions defaults;
+  module.def("tune", &tune_layer<Layer>, "layer"_a, nb::kw_only(), "max_tokens"_a = defaults.max_tokens,
+             "budget_seconds"_a = defaults.budget_seconds, "retune"_a = defaults.retune, WithoutGil(),
+             "Times the layer's tactics and adds the fastest to its cache, for such layers made afterwards.");
 }
 
 }  // namespace
@@ -33,10 +43,8 @@ void bind_tuning(nb::module_& module) {
       .def_ro("ranges", &TuningReport::ranges, "In ascending order.")
       .def_ro("complete", &TuningReport::complete, "Whether the budget reached every range.")
       .def_ro("saved", &TuningReport::saved, "False if the cache's file could not be written.");
-  const TuneOptions defaults;
-  module.def("tune", &tune_layer, "layer"_a, nb::kw_only(), "max_tokens"_a = defaults.max_tokens,
-             "budget_seconds"_a = defaults.budget_seconds, "retune"_a = defaults.retune, WithoutGil(),
-             "Times the layer's tactics and adds the fastest to its cache, for such layers made afterwards.");
+  bind_tune<Linear>(module);
+  bind_tune<Experts>(module);
 }
 
 }  // namespace garfish::python

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite("samples", "small_models")
+pytest.register_assert_rewrite("samples", "sample_experts", "small_models")
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,8 @@
 """Garfish layers for PyTorch, and for models of transformers."""
 
 from garfish.torch._conversion import quantize_, tune_
+from garfish.torch._experts import Experts
+from garfish.torch._experts_operator import ExpertsOperator, choose_experts
 from garfish.torch._formulas import find_gate
 from garfish.torch._linear import Linear
 from garfish.torch._operator import Operator, RmsNorm
@@ -9,10 +11,13 @@ from garfish.torch._pretrained import from_pretrained
 
 __all__ = [
     "Communicator",
+    "Experts",
+    "ExpertsOperator",
     "Linear",
     "Operator",
     "RmsNorm",
     "RowParallelLinear",
+    "choose_experts",
     "find_gate",
     "from_pretrained",
     "quantize_",

@@ -13,6 +13,7 @@ from garfish._core import Scheme, TuningReport, Weights
 from garfish.torch._blocks import find_mlps, fuse_blocks, fuse_mlp
 from garfish.torch._fusion import families, install_fused
 from garfish.torch._linear import DEFAULT_SCHEME, Linear, is_customized, weights_of
+from garfish.torch._packed import PackedModule
 
 
 def quantize_(
@@ -60,7 +61,7 @@ def quantize_(
 
 def tune_(model: torch.nn.Module, *, max_tokens: int = 8192, budget_seconds: float = 5) -> list[TuningReport]:
     """Runs `garfish.tune` once for each kind of Garfish layer in the model, which then uses the results."""
-    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    layers = [module for module in model.modules() if isinstance(module, PackedModule)]
     kinds = {(layer._operator.description, layer.packed.device): layer for layer in layers}
     reports = [
         _core.tune(layer._operator.layer(layer.packed), max_tokens=max_tokens, budget_seconds=budget_seconds)

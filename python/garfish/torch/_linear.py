@@ -1,14 +1,15 @@
 """The module that takes the place of `torch.nn.Linear`."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from garfish import _core
 from garfish._core import Gate, LayerSpec, Scheme, Weights
-from garfish.torch._operator import Operator, RmsNorm, WithoutBackward
-from garfish.torch._saving import refuse_to_save
+from garfish.torch._dispatch import WithoutBackward
+from garfish.torch._operator import Operator, RmsNorm
+from garfish.torch._packed import PackedModule
 from garfish.torch._tensors import dtype_name, finished, from_tensors, tensor_names, to_tensors
 
 DEFAULT_SCHEME = "w4a16"
@@ -45,7 +46,7 @@ class PendingNorm:
         """Where the parts of a fused layer keep the product that they share."""
 
 
-class Linear(torch.nn.Module):
+class Linear(PackedModule[Weights, Operator]):
     """`torch.nn.Linear` for inference, with packed weights in PyTorch's memory.
 
     `state_dict`, pickling and `deepcopy` unpack them, so what is saved does not depend on Garfish's version.
@@ -60,9 +61,6 @@ class Linear(torch.nn.Module):
     ungated = False
     """Whether a plain call leaves the gate out, for a model whose own code applies it."""
 
-    packed: torch.Tensor
-    _operator: Operator
-
     def __init__(
         self,
         weights: Weights,
@@ -75,12 +73,10 @@ class Linear(torch.nn.Module):
 
         `batch_invariant` gives a row the same bits in any batch.
         """
-        super().__init__()
+        super().__init__(batch_invariant)
         self.in_features = weights.inputs
         self.out_features = weights.outputs // (2 if weights.gate else 1)
         self.scheme, self.gate = weights.scheme, weights.gate
-        self._batch_invariant = batch_invariant
-        self.register_buffer("packed", None, persistent=False)
         self._pack(weights, dtype, torch.device(weights.device if device is None else device))
 
     @classmethod
@@ -105,9 +101,7 @@ class Linear(torch.nn.Module):
         if isinstance(x, PendingNorm):
             return self._multiply(x.x, norm=x.norm, **options)
         if x.dtype != self.dtype:
-            if not torch.is_autocast_enabled(x.device.type):
-                raise ValueError(f"x is {x.dtype} but must be {self.dtype}")
-            x = x.to(self.dtype)
+            x = self._converted(x)
         if x.requires_grad and torch.is_grad_enabled():
             return WithoutBackward.apply(x, self._multiply(x.detach(), **options))
         return self._multiply(x, **options)
@@ -142,71 +136,18 @@ class Linear(torch.nn.Module):
     def _multiply(self, x: torch.Tensor, **options: Any) -> torch.Tensor:  # noqa: ANN401
         return self._operator(x, self.packed, **options)
 
-    def _pack(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> None:
+    def _operator_for(self, weights: Weights, dtype: torch.dtype) -> Operator:
         spec = LayerSpec.of(weights, dtype_name(dtype))
-        operator = Operator(spec, batch_invariant=self._batch_invariant, settled=True)
-        # Like a parameter, a layer is loaded in place, where CUDA graphs expect it.
-        in_place = self.packed is not None and (spec, device) == (self._operator.spec, self.packed.device)
-        packed = self.packed if in_place else torch.empty(spec.packed_size, dtype=torch.uint8, device=device)
-        finished(packed)  # Other streams may be reading it.
+        return Operator(spec, batch_invariant=self._batch_invariant, settled=True)
+
+    def _fill(self, packed: torch.Tensor, operator: Operator, weights: Weights) -> tuple[str, ...]:
         operator.pack(weights, packed)
         finished(packed)  # The caller may now drop the weights, and call on any stream.
-        self.packed, self.dtype, self._operator = packed, dtype, operator
-        self._tensor_names = tensor_names(weights)
-        refuse_to_save(Linear)
+        return tensor_names(weights)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Linear":
-        dtype = fn(self.packed.new_empty(0, dtype=self.dtype)).dtype
-        if dtype != self.dtype:
-            self._pack(self.weights(), dtype, self.packed.device)
-        super()._apply(fn, recurse)  # The packed bytes are the same on every device.
-        if not self.packed.is_meta:
-            self._operator.prepare(self.packed.device)
-        return self
+    def _to_tensors(self) -> dict[str, torch.Tensor]:
+        return to_tensors(self.weights())
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in to_tensors(self.weights()).items()})
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        tensors = {
-            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
-        }
-        unexpected_keys += [prefix + name for name in tensors if name not in self._tensor_names]
-        if missing := [prefix + name for name in self._tensor_names if name not in tensors]:
-            missing_keys += missing
-            return
-        try:
-            weights = from_tensors(
-                {name: tensors[name] for name in self._tensor_names}, self.scheme, self.in_features
-            )
-            if weights.outputs != (outputs := self._operator.spec.outputs):
-                raise ValueError(f"codes has {weights.outputs} rows but must have {outputs}")
-            weights = weights.with_gate(self.gate)
-            spec = LayerSpec.of(weights, dtype_name(self.dtype))
-            if spec != self._operator.spec and not local_metadata.get("assign_to_params_buffers"):
-                raise ValueError(
-                    "its scales have another type, or its input order another length, so it needs new memory,"
-                    " which a CUDA graph would not see; pass assign=True"
-                )
-            self._pack(weights, self.dtype, self.packed.device)
-        except ValueError as error:
-            error_msgs.append(f"cannot load {prefix}codes: {error}")
-
-    def __getstate__(self) -> dict[str, Any]:
-        unpacked = {"_buffers": self._buffers | {"packed": None}, "_operator": None}
-        return {**super().__getstate__(), **unpacked, "tensors": to_tensors(self.weights())}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        tensors = state.pop("tensors")
-        super().__setstate__(state)
-        weights = from_tensors(tensors, self.scheme, self.in_features).with_gate(self.gate)
-        self._pack(weights, self.dtype, tensors["codes"].device)
+    def _from_tensors(self, tensors: Mapping[str, torch.Tensor]) -> Weights:
+        outputs = self.out_features * (2 if self.gate and not self.ungated else 1)
+        return from_tensors(tensors, self.scheme, outputs, self.in_features).with_gate(self.gate)

@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 from garfish import _core
 from garfish._core import Scheme, Weights
+from garfish.torch._dispatch import define
 from garfish.torch._linear import DEFAULT_SCHEME, Linear, weights_of
-from garfish.torch._operator import define, fake, run
+from garfish.torch._operator import fake, run
 
 # An operator cannot take an object, so it takes a name.
 _communicators: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakValueDictionary()

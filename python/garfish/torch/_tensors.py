@@ -53,10 +53,13 @@ def to_tensors(weights: Weights) -> dict[str, torch.Tensor]:
     }
 
 
-def from_tensors(tensors: Mapping[str, torch.Tensor], scheme: Scheme, inputs: int) -> Weights:
+def from_tensors(tensors: Mapping[str, torch.Tensor], scheme: Scheme, outputs: int, inputs: int) -> Weights:
     saved_scheme = bytes(tensors["scheme"].tolist()).decode(errors="replace")
     if saved_scheme != repr(scheme):
         raise ValueError(f"the saved scheme is {saved_scheme!r} but must be {repr(scheme)!r}")
     parts = {name: finished(tensors[name].contiguous()) for name in PARTS if name in tensors}
     input_scale = tensors["input_scale"].item()
-    return Weights(scheme, **parts, input_scale=input_scale, inputs=inputs, gate=None, stream=None)
+    weights = Weights(scheme, **parts, input_scale=input_scale, inputs=inputs, gate=None, stream=None)
+    if weights.outputs != outputs:
+        raise ValueError(f"codes has {weights.outputs} rows but must have {outputs}")
+    return weights
