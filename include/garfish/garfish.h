@@ -93,6 +93,7 @@ enum {
   GARFISH_DTYPE_E2M1 = 8,
   GARFISH_DTYPE_E8M0 = 9,
   GARFISH_DTYPE_INT32 = 10,
+  GARFISH_DTYPE_INT64 = 11,  ///< Only for the ids of experts.
 };
 
 /// A view of a matrix in someone else's memory. Strides count elements and are never negative.
@@ -229,6 +230,59 @@ GARFISH_API garfish_status garfish_quantize(const garfish_matrix* dense, const g
 GARFISH_API garfish_status garfish_dequantize(const garfish_weights* weights, const garfish_matrix* dense,
                                               garfish_stream stream);
 
+// The weights of experts
+
+/// An MLP that takes H inputs to I and back. Where a function fills one, the caller destroys both handles.
+typedef struct garfish_expert {
+  garfish_weights* up;    ///< [2I,H] with a gate, or else [I,H].
+  garfish_weights* down;  ///< [H,I]
+} garfish_expert;
+
+enum { GARFISH_MAX_EXPERTS = 1024, GARFISH_MAX_TOP_K = 16 };
+
+/// Which experts a layer holds, and how it mixes them.
+typedef struct garfish_mixture {
+  int32_t experts;                ///< That this layer holds.
+  int32_t top_k;                  ///< Routes of each token.
+  garfish_activation activation;  ///< Follows the up projection of experts that have no gate.
+  bool weights_on_input;          ///< A route's weight multiplies the expert's input, as in Llama 4.
+  int32_t first_expert;           ///< The id of this layer's first expert, where other ranks hold the rest.
+  int32_t all_experts;            ///< Of all ranks together, or 0 if this layer has them all.
+} garfish_mixture;
+
+/// Gives `expert` two new handles, which Garfish destroys even if it returns false, as it does if it fails.
+typedef bool (*garfish_expert_reader)(int32_t index, garfish_expert* expert, void* context);
+
+/// The experts of one layer. All have the schemes, shapes and parts of the first.
+typedef struct garfish_expert_weights garfish_expert_weights;
+/// Holds as many `experts` as the mixture has. It may outlive their handles, but not memory that they view.
+GARFISH_API garfish_status garfish_expert_weights_create(const garfish_mixture* mixture,
+                                                         const garfish_expert* experts,
+                                                         garfish_expert_weights** weights);
+/// Calls `reader` whenever an expert is needed, so that no more than that need be in memory. `context` must
+/// outlive the handle and its shards.
+GARFISH_API garfish_status garfish_expert_weights_create_from_reader(const garfish_mixture* mixture,
+                                                                     garfish_expert_reader reader,
+                                                                     void* context,
+                                                                     garfish_expert_weights** weights);
+GARFISH_API garfish_status garfish_expert_weights_get_mixture(const garfish_expert_weights* weights,
+                                                              garfish_mixture* mixture);
+/// Indices start at 0 on every rank.
+GARFISH_API garfish_status garfish_expert_weights_read(const garfish_expert_weights* weights, int32_t index,
+                                                       garfish_expert* expert);
+GARFISH_API void garfish_expert_weights_destroy(garfish_expert_weights* weights);
+
+typedef int32_t garfish_expert_axis;
+enum {
+  GARFISH_EXPERT_AXIS_EXPERTS = 0,       ///< Each rank holds some experts whole.
+  GARFISH_EXPERT_AXIS_INTERMEDIATE = 1,  ///< Each holds its part of every expert's I.
+};
+
+/// One rank's share. The ranks take the same x and routing, and their outputs add up.
+GARFISH_API garfish_status garfish_expert_weights_shard(const garfish_expert_weights* weights,
+                                                        garfish_expert_axis axis, int32_t rank, int32_t ranks,
+                                                        garfish_expert_weights** shard);
+
 // Checkpoints
 
 typedef struct garfish_checkpoint_options {
@@ -251,6 +305,14 @@ GARFISH_API garfish_status garfish_checkpoint_layer_name(const garfish_checkpoin
 /// One layer, on the host. The weights may outlive the checkpoint's handle.
 GARFISH_API garfish_status garfish_checkpoint_weights(const garfish_checkpoint* checkpoint, const char* name,
                                                       garfish_weights** weights);
+/// The same three for its modules of experts, quantized or dense, such as "model.layers.0.mlp.experts". Each
+/// expert is read when it is needed.
+GARFISH_API garfish_status garfish_checkpoint_expert_layer_count(const garfish_checkpoint* checkpoint,
+                                                                 size_t* count);
+GARFISH_API garfish_status garfish_checkpoint_expert_layer_name(const garfish_checkpoint* checkpoint,
+                                                                size_t index, const char** name);
+GARFISH_API garfish_status garfish_checkpoint_experts(const garfish_checkpoint* checkpoint, const char* name,
+                                                      garfish_expert_weights** weights);
 GARFISH_API void garfish_checkpoint_destroy(garfish_checkpoint* checkpoint);
 
 // Packing
@@ -380,6 +442,92 @@ GARFISH_API garfish_status garfish_linear_get_spec(const garfish_linear* layer, 
 GARFISH_API garfish_status garfish_linear_weights(const garfish_linear* layer, garfish_stream stream,
                                                   garfish_weights** weights);
 
+// Layers of experts. A function with no comment is as its namesake for a linear layer.
+
+typedef struct garfish_experts_spec {
+  garfish_mixture mixture;
+  garfish_layer_spec up;
+  garfish_layer_spec down;
+} garfish_experts_spec;
+
+/// Reads the first expert.
+GARFISH_API garfish_status garfish_experts_spec_of(const garfish_expert_weights* weights,
+                                                   garfish_dtype activation_dtype,
+                                                   garfish_experts_spec* spec);
+/// Of all experts. They have one size, and lie in the buffer in order, with no gaps.
+GARFISH_API garfish_status garfish_experts_packed_size(const garfish_experts_spec* spec, size_t* size);
+/// Packs the expert with this index into its place in `packed`, the buffer of the whole layer, as
+/// garfish_pack does. An expert that is not as the spec says is refused.
+GARFISH_API garfish_status garfish_pack_expert(const garfish_expert* expert, const garfish_experts_spec* spec,
+                                               int32_t index, void* packed, size_t packed_size,
+                                               garfish_device device, garfish_stream stream);
+
+/// What a router has chosen for each of M tokens. Both are [M,top_k] on the layer's device.
+typedef struct garfish_routing {
+  garfish_matrix ids;      ///< Of int32 or int64. One that is not among the layer's experts adds nothing.
+  garfish_matrix weights;  ///< Of f32, f16 or bf16.
+} garfish_routing;
+
+/// Each is as in garfish_forward_options, and may be null.
+typedef struct garfish_experts_forward_options {
+  const garfish_matrix* residual;
+  const garfish_norm* next_norm;
+  const garfish_matrix* normed;
+} garfish_experts_forward_options;
+
+/// A mixture of experts packed for one device. Any number of threads may use a handle at once where it is
+/// const.
+typedef struct garfish_experts garfish_experts;
+
+GARFISH_API garfish_status garfish_experts_create(const garfish_expert_weights* weights,
+                                                  garfish_dtype activation_dtype, garfish_device device,
+                                                  const garfish_linear_options* options,
+                                                  garfish_experts** layer);
+GARFISH_API garfish_status garfish_experts_create_over(const garfish_experts_spec* spec, const void* packed,
+                                                       size_t packed_size, garfish_device device,
+                                                       const garfish_linear_options* options,
+                                                       garfish_experts** layer);
+GARFISH_API garfish_status garfish_experts_clone(const garfish_experts* layer, garfish_experts** clone);
+GARFISH_API void garfish_experts_destroy(garfish_experts* layer);
+GARFISH_API garfish_status garfish_experts_rebind(garfish_experts* layer, const void* packed,
+                                                  size_t packed_size);
+
+GARFISH_API garfish_status garfish_experts_workspace_size(const garfish_experts* layer, int64_t max_tokens,
+                                                          size_t* size);
+/// Gives each row of y [M,H] the weighted sum of its token's experts, applied to its row of x [M,H], in
+/// stream order. y has the activation type or is f32, and may be x. The host never reads the routing, so a
+/// captured call serves any. `options` may be null.
+GARFISH_API garfish_status garfish_experts_forward(const garfish_experts* layer, const garfish_matrix* x,
+                                                   const garfish_routing* routing, const garfish_matrix* y,
+                                                   void* workspace, size_t workspace_size,
+                                                   garfish_stream stream,
+                                                   const garfish_experts_forward_options* options);
+
+GARFISH_API garfish_status garfish_experts_get_spec(const garfish_experts* layer, garfish_experts_spec* spec);
+/// Unpacks one expert on the layer's device, without loss, and waits.
+GARFISH_API garfish_status garfish_experts_expert(const garfish_experts* layer, int32_t index,
+                                                  garfish_stream stream, garfish_expert* expert);
+
+// Routers
+
+typedef int32_t garfish_scoring;
+enum { GARFISH_SCORING_SOFTMAX = 0, GARFISH_SCORING_SIGMOID = 1 };
+
+typedef struct garfish_router_options {
+  garfish_scoring scoring;
+  bool renormalize;  ///< Divides a token's chosen scores by their sum.
+  float scale;       ///< Multiplies the weights last. 0 is the default, 1.
+  /// [1,E] of floats, or null. It is added to the scores for the choice, but not for the weights.
+  const garfish_matrix* choice_bias;
+} garfish_router_options;
+
+/// Gives each token the k experts with the highest scores of its `logits` [M,E], the highest first, and those
+/// scores as their weights, in stream order. It writes `routing`'s [M,k] of int32 and of f32. `options` may
+/// be null.
+GARFISH_API garfish_status garfish_choose_experts(const garfish_matrix* logits,
+                                                  const garfish_routing* routing, garfish_stream stream,
+                                                  const garfish_router_options* options);
+
 // Tuning
 
 /// Called before each range of token counts is timed. Returning false stops the tuning, and keeps what is
@@ -405,6 +553,13 @@ GARFISH_API garfish_status garfish_tune(const garfish_layer_spec* spec, garfish_
 /// Whether the tuning cache had a result for the range that holds this many rows.
 GARFISH_API garfish_status garfish_linear_is_tuned(const garfish_linear* layer, int64_t tokens,
                                                    bool* is_tuned);
+
+/// The same two for experts.
+GARFISH_API garfish_status garfish_tune_experts(const garfish_experts_spec* spec, garfish_device device,
+                                                const garfish_linear_options* layer_options,
+                                                const garfish_tune_options* options, bool* complete);
+GARFISH_API garfish_status garfish_experts_is_tuned(const garfish_experts* layer, int64_t tokens,
+                                                    bool* is_tuned);
 
 // Tensor parallelism
 
@@ -467,6 +622,11 @@ GARFISH_API garfish_status garfish_communicator_forward(const garfish_communicat
                                                         const garfish_matrix* y, void* workspace,
                                                         size_t workspace_size, garfish_stream stream,
                                                         const garfish_forward_options* options);
+/// The same for shards of experts, along either axis. Every rank passes the same x and routing.
+GARFISH_API garfish_status garfish_communicator_forward_experts(
+    const garfish_communicator* communicator, const garfish_experts* layer, const garfish_matrix* x,
+    const garfish_routing* routing, const garfish_matrix* y, void* workspace, size_t workspace_size,
+    garfish_stream stream, const garfish_experts_forward_options* options);
 /// Gives y the sum of all ranks' x, in stream order. They hold f16 or bf16, and may be the same view.
 GARFISH_API garfish_status garfish_communicator_all_reduce(const garfish_communicator* communicator,
                                                            const garfish_matrix* x, const garfish_matrix* y,

@@ -1,1 +1,1 @@
-garfish_objects(c communicator.cpp layers.cpp weights.cpp)
+garfish_objects(c communicator.cpp experts.cpp layers.cpp weights.cpp)

@@ -5,7 +5,9 @@
 #include <exception>
 #include <new>
 
+#include "c/values.hpp"
 #include "core/errors.hpp"
+#include "garfish/experts.hpp"
 #include "garfish/garfish.h"
 #include "garfish/linear.hpp"
 #include "garfish/weights.hpp"
@@ -16,6 +18,14 @@ struct garfish_weights {
 
 struct garfish_linear {
   garfish::Linear value;
+};
+
+struct garfish_expert_weights {
+  garfish::ExpertWeights value;
+};
+
+struct garfish_experts {
+  garfish::Experts value;
 };
 
 namespace garfish::detail {
@@ -55,6 +65,23 @@ garfish_status create(Handle** handle, const Make& make) {
     require(handle != nullptr, "the place for the new handle is null");
     *handle = nullptr;
     *handle = new Handle{make()};
+  });
+}
+
+/// Tunes either kind of layer. A callback that stops it is no failure.
+template <class Spec>
+garfish_status tune_spec(const Spec* spec, garfish_device device, const garfish_linear_options* layer_options,
+                         const garfish_tune_options* options, bool* complete) {
+  return guarded([&] {
+    bool reached_all = false;
+    try {
+      reached_all =
+          tune(from_c(GARFISH_ARGUMENT(spec)), from_c(device), from_c(layer_options), from_c(options))
+              .complete;
+    } catch (const TuningStopped&) {
+      reached_all = false;
+    }
+    if (complete != nullptr) *complete = reached_all;
   });
 }
 

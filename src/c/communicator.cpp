@@ -11,6 +11,7 @@ struct garfish_group {
 
 namespace {
 
+using garfish::detail::bytes;
 using garfish::detail::create;
 using garfish::detail::from_c;
 using garfish::detail::guarded;
@@ -72,8 +73,22 @@ garfish_status garfish_communicator_forward(const garfish_communicator* communic
   return guarded([&] {
     GARFISH_ARGUMENT(communicator)
         .value.forward(GARFISH_ARGUMENT(layer).value, from_c(GARFISH_ARGUMENT(x)),
-                       from_c(GARFISH_ARGUMENT(y)), {static_cast<std::byte*>(workspace), workspace_size},
-                       stream, from_c(options));
+                       from_c(GARFISH_ARGUMENT(y)), bytes(workspace, workspace_size), stream,
+                       from_c(options));
+  });
+}
+
+garfish_status garfish_communicator_forward_experts(const garfish_communicator* communicator,
+                                                    const garfish_experts* layer, const garfish_matrix* x,
+                                                    const garfish_routing* routing, const garfish_matrix* y,
+                                                    void* workspace, size_t workspace_size,
+                                                    garfish_stream stream,
+                                                    const garfish_experts_forward_options* options) {
+  return guarded([&] {
+    GARFISH_ARGUMENT(communicator)
+        .value.forward(GARFISH_ARGUMENT(layer).value, from_c(GARFISH_ARGUMENT(x)),
+                       from_c(GARFISH_ARGUMENT(routing)), from_c(GARFISH_ARGUMENT(y)),
+                       bytes(workspace, workspace_size), stream, from_c(options));
   });
 }
 

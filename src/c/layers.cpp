@@ -14,6 +14,7 @@ struct garfish_buffer {
 namespace {
 
 using garfish::DType;
+using garfish::detail::bytes;
 using garfish::detail::create;
 using garfish::detail::from_c;
 using garfish::detail::guarded;
@@ -21,14 +22,6 @@ using garfish::detail::to_c;
 
 /// An array rather than a string, so that recording a failure cannot itself fail.
 thread_local std::array<char, 4096> last_error{};
-
-std::span<std::byte> bytes(void* data, size_t size) {
-  return {static_cast<std::byte*>(data), size};
-}
-
-std::span<const std::byte> bytes(const void* data, size_t size) {
-  return {static_cast<const std::byte*>(data), size};
-}
 
 }  // namespace
 
@@ -216,17 +209,7 @@ garfish_status garfish_linear_weights(const garfish_linear* layer, garfish_strea
 garfish_status garfish_tune(const garfish_layer_spec* spec, garfish_device device,
                             const garfish_linear_options* layer_options, const garfish_tune_options* options,
                             bool* complete) {
-  return guarded([&] {
-    bool reached_all = false;
-    try {
-      reached_all = garfish::tune(from_c(GARFISH_ARGUMENT(spec)), from_c(device), from_c(layer_options),
-                                  from_c(options))
-                        .complete;
-    } catch (const garfish::detail::TuningStopped&) {
-      reached_all = false;
-    }
-    if (complete != nullptr) *complete = reached_all;
-  });
+  return garfish::detail::tune_spec(spec, device, layer_options, options, complete);
 }
 
 garfish_status garfish_linear_is_tuned(const garfish_linear* layer, int64_t tokens, bool* is_tuned) {

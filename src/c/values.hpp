@@ -7,8 +7,10 @@
 
 #include "core/errors.hpp"
 #include "garfish/checkpoint.hpp"
+#include "garfish/experts.hpp"
 #include "garfish/garfish.h"
 #include "garfish/linear.hpp"
+#include "garfish/router.hpp"
 #include "garfish/tuning.hpp"
 
 struct garfish_cache {
@@ -16,6 +18,14 @@ struct garfish_cache {
 };
 
 namespace garfish::detail {
+
+inline std::span<std::byte> bytes(void* data, size_t size) {
+  return {static_cast<std::byte*>(data), size};
+}
+
+inline std::span<const std::byte> bytes(const void* data, size_t size) {
+  return {static_cast<const std::byte*>(data), size};
+}
 
 inline Device from_c(garfish_device device) {
   if (device.type == GARFISH_DEVICE_CUDA) return Device::cuda(device.index);
@@ -206,6 +216,46 @@ inline ForwardOptions from_c(const garfish_forward_options* options) {
           .residual = from_c(options->residual),
           .next_norm = from_c(options->next_norm),
           .normed = from_c(options->normed)};
+}
+
+inline Mixture from_c(const garfish_mixture& mixture) {
+  return {.experts = mixture.experts,
+          .top_k = mixture.top_k,
+          .activation = Activation{mixture.activation},
+          .weights_on_input = mixture.weights_on_input,
+          .first_expert = mixture.first_expert,
+          .all_experts = mixture.all_experts};
+}
+
+inline garfish_mixture to_c(const Mixture& mixture) {
+  const auto& [experts, top_k, activation, weights_on_input, first_expert, all_experts] = mixture;
+  return {experts,          top_k,        static_cast<garfish_activation>(activation),
+          weights_on_input, first_expert, all_experts};
+}
+
+inline ExpertsSpec from_c(const garfish_experts_spec& spec) {
+  return {from_c(spec.mixture), from_c(spec.up), from_c(spec.down)};
+}
+
+inline garfish_experts_spec to_c(const ExpertsSpec& spec) {
+  return {to_c(spec.mixture), to_c(spec.up), to_c(spec.down)};
+}
+
+inline Routing from_c(const garfish_routing& routing) {
+  return {from_c(routing.ids), from_c(routing.weights)};
+}
+
+inline ExpertsForwardOptions from_c(const garfish_experts_forward_options* options) {
+  if (options == nullptr) return {};
+  return {from_c(options->residual), from_c(options->next_norm), from_c(options->normed)};
+}
+
+inline RouterOptions from_c(const garfish_router_options* options) {
+  if (options == nullptr) return {};
+  return {.scoring = Scoring{options->scoring},
+          .renormalize = options->renormalize,
+          .scale = options->scale == 0 ? 1 : options->scale,
+          .choice_bias = from_c(options->choice_bias)};
 }
 
 }  // namespace garfish::detail

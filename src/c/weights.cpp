@@ -25,6 +25,12 @@ std::vector<garfish::Weights> values_of(const garfish_weights* const* layers, si
   return values;
 }
 
+const char* name_at(const std::vector<std::string>& layers, size_t index) {
+  garfish::detail::require(index < layers.size(), "there is no layer ", index, " in a checkpoint with ",
+                           layers.size());
+  return layers[index].c_str();
+}
+
 }  // namespace
 
 garfish_status garfish_weights_create(const garfish_weights_parts* parts, garfish_weights** weights) {
@@ -100,17 +106,29 @@ garfish_status garfish_checkpoint_layer_count(const garfish_checkpoint* checkpoi
 
 garfish_status garfish_checkpoint_layer_name(const garfish_checkpoint* checkpoint, size_t index,
                                              const char** name) {
-  return guarded([&] {
-    const std::vector<std::string>& layers = GARFISH_ARGUMENT(checkpoint).value.layers();
-    garfish::detail::require(index < layers.size(), "there is no layer ", index, " in a checkpoint with ",
-                             layers.size());
-    GARFISH_ARGUMENT(name) = layers[index].c_str();
-  });
+  return guarded(
+      [&] { GARFISH_ARGUMENT(name) = name_at(GARFISH_ARGUMENT(checkpoint).value.layers(), index); });
 }
 
 garfish_status garfish_checkpoint_weights(const garfish_checkpoint* checkpoint, const char* name,
                                           garfish_weights** weights) {
   return create(weights, [&] { return GARFISH_ARGUMENT(checkpoint).value.weights(&GARFISH_ARGUMENT(name)); });
+}
+
+garfish_status garfish_checkpoint_expert_layer_count(const garfish_checkpoint* checkpoint, size_t* count) {
+  return guarded(
+      [&] { GARFISH_ARGUMENT(count) = GARFISH_ARGUMENT(checkpoint).value.expert_layers().size(); });
+}
+
+garfish_status garfish_checkpoint_expert_layer_name(const garfish_checkpoint* checkpoint, size_t index,
+                                                    const char** name) {
+  return guarded(
+      [&] { GARFISH_ARGUMENT(name) = name_at(GARFISH_ARGUMENT(checkpoint).value.expert_layers(), index); });
+}
+
+garfish_status garfish_checkpoint_experts(const garfish_checkpoint* checkpoint, const char* name,
+                                          garfish_expert_weights** weights) {
+  return create(weights, [&] { return GARFISH_ARGUMENT(checkpoint).value.experts(&GARFISH_ARGUMENT(name)); });
 }
 
 void garfish_checkpoint_destroy(garfish_checkpoint* checkpoint) {

@@ -5,6 +5,7 @@
 #include <thread>
 #include <vector>
 
+#include "api/c_calls.hpp"
 #include "c/values.hpp"
 #include "garfish/garfish.h"
 #include "garfish/model.hpp"
@@ -19,11 +20,6 @@ namespace {
 using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-
-template <class Enum>
-constexpr bool same(Enum value, std::int32_t number) {
-  return static_cast<std::int32_t>(value) == number;
-}
 
 static_assert(same(ErrorCode::invalid_argument, GARFISH_ERROR_INVALID_ARGUMENT) &&
               same(ErrorCode::unsupported, GARFISH_ERROR_UNSUPPORTED) &&
@@ -40,7 +36,7 @@ static_assert(same(DType::f32, GARFISH_DTYPE_F32) && same(DType::f16, GARFISH_DT
               same(DType::int8, GARFISH_DTYPE_INT8) && same(DType::uint4, GARFISH_DTYPE_UINT4) &&
               same(DType::int4, GARFISH_DTYPE_INT4) && same(DType::e4m3, GARFISH_DTYPE_E4M3) &&
               same(DType::e2m1, GARFISH_DTYPE_E2M1) && same(DType::e8m0, GARFISH_DTYPE_E8M0) &&
-              same(DType::int32, GARFISH_DTYPE_INT32));
+              same(DType::int32, GARFISH_DTYPE_INT32) && same(DType::int64, GARFISH_DTYPE_INT64));
 static_assert(same(WeightType::int4, GARFISH_WEIGHT_INT4) && same(WeightType::int8, GARFISH_WEIGHT_INT8) &&
               same(WeightType::f32, GARFISH_WEIGHT_F32) && same(WeightType::f16, GARFISH_WEIGHT_F16) &&
               same(WeightType::bf16, GARFISH_WEIGHT_BF16) && same(WeightType::tf32, GARFISH_WEIGHT_TF32) &&
@@ -66,65 +62,16 @@ static_assert(same(QuantizeMethod::absmax, GARFISH_METHOD_ABSMAX) &&
               same(QuantizeMethod::minmax, GARFISH_METHOD_MINMAX) &&
               same(QuantizeMethod::search, GARFISH_METHOD_SEARCH));
 
-constexpr garfish_device host{};
 constexpr std::int64_t outputs = 3;
 constexpr std::int64_t inputs = 32;
 
-void succeeds(garfish_status status) {
-  if (status != GARFISH_OK) throw std::runtime_error(garfish_last_error());
-}
-
-/// Calls a function whose last parameter takes a new handle, and owns that.
-template <class Handle, class Create, class... Arguments>
-std::shared_ptr<Handle> own(void (*destroy)(Handle*), Create create, Arguments... arguments) {
-  Handle* handle = nullptr;
-  succeeds(create(arguments..., &handle));
-  return {handle, destroy};
-}
-
 /// Works on small integers, so that every result is exact.
-class CApi : public DeviceTest {
+class CApi : public CDeviceTest {
  protected:
-  static garfish_device here() { return detail::to_c(device()); }
-
-  /// Memory on the device that lasts as long as the test.
-  void* allocate(std::size_t size) {
-    buffers_.push_back(own(garfish_buffer_destroy, garfish_buffer_create, size, here()));
-    return garfish_buffer_data(buffers_.back().get());
-  }
-
-  garfish_matrix blank(garfish_dtype dtype, std::int64_t rows, std::int64_t columns) {
-    return garfish_matrix_of(allocate(sizeof(float) * rows * columns), dtype, rows, columns, here());
-  }
-
-  garfish_matrix upload(const std::vector<float>& values, garfish_dtype dtype, std::int64_t rows) {
-    const garfish_matrix wide = blank(GARFISH_DTYPE_F32, rows, std::ssize(values) / rows);
-    const garfish_matrix result = blank(dtype, rows, wide.columns);
-    succeeds(garfish_copy(wide.data, here(), values.data(), host, values.size() * sizeof(float), nullptr));
-    succeeds(garfish_convert(&wide, &result, nullptr));
-    return result;
-  }
-
-  std::vector<float> download(const garfish_matrix& matrix) {
-    const garfish_matrix wide = blank(GARFISH_DTYPE_F32, matrix.rows, matrix.columns);
-    std::vector<float> values(matrix.rows * matrix.columns);
-    succeeds(garfish_convert(&matrix, &wide, nullptr));
-    succeeds(garfish_copy(values.data(), host, wide.data, here(), values.size() * sizeof(float), nullptr));
-    return values;
-  }
-
   std::vector<float> values_of(const garfish_weights* weights) {
     const garfish_matrix dense = blank(GARFISH_DTYPE_F32, outputs, inputs);
     succeeds(garfish_dequantize(weights, &dense, nullptr));
     return download(dense);
-  }
-
-  template <class Value>
-  garfish_matrix copy_of(const std::vector<Value>& values, garfish_dtype dtype, std::int64_t rows) {
-    const std::size_t size = std::span(values).size_bytes();
-    void* data = allocate(size);
-    succeeds(garfish_copy(data, here(), values.data(), host, size, nullptr));
-    return garfish_matrix_of(data, dtype, rows, std::ssize(values) / rows, here());
   }
 
   /// Every weight is (5 - 3) * scale, every pre-scale is 0.5, and the bias is 1, 2, 3.
@@ -166,9 +113,6 @@ class CApi : public DeviceTest {
     succeeds(garfish_synchronize(here(), nullptr));
     return download(y);
   }
-
- private:
-  std::vector<std::shared_ptr<garfish_buffer>> buffers_;
 };
 
 GARFISH_ON_EACH_DEVICE(CApi);
@@ -320,11 +264,6 @@ TEST_P(CApi, QuantizesATransposedMatrix) {
   const auto weights =
       own(garfish_weights_destroy, garfish_quantize, &dense, &scheme, GARFISH_METHOD_MINMAX, nullptr);
   EXPECT_EQ(values_of(weights.get()), by_output);
-}
-
-void expect_failure(garfish_status status, garfish_status expected, const char* words) {
-  EXPECT_EQ(status, expected);
-  EXPECT_THAT(garfish_last_error(), HasSubstr(words));
 }
 
 using CApiCheckpoint = ScratchTest;
