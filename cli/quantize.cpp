@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <map>
 
 #include "commands.hpp"
 #include "terminal.hpp"
@@ -16,10 +17,40 @@ Scheme scheme_of(const QuantizeCommand& command) {
   return command.scheme.applied_to(model_scheme(command.scheme.name.value_or("w4a16"), command.method));
 }
 
+/// The name of an expert's matrix with "*" for the expert's number. Any other name stays.
+std::string for_all_experts(std::string_view layer) {
+  constexpr std::string_view list = ".experts.";
+  const std::size_t start = layer.find(list);
+  const std::size_t end = layer.rfind('.');
+  if (start == std::string_view::npos || end < start + list.size()) return std::string(layer);
+  return fmt::format("{}*{}", layer.substr(0, start + list.size()), layer.substr(end));
+}
+
+/// One row for each projection of all a module's experts, with their bytes together and their largest error.
+std::vector<LayerReport> with_experts_folded(const std::vector<LayerReport>& layers) {
+  std::vector<LayerReport> rows;
+  std::map<std::string, std::size_t> places;
+  for (const LayerReport& layer : layers) {
+    const auto [entry, is_new] = places.try_emplace(for_all_experts(layer.name), rows.size());
+    if (is_new || entry->first == layer.name) {
+      rows.emplace_back(layer).name = entry->first;
+      continue;
+    }
+    LayerReport& row = rows[entry->second];
+    row.bytes_before += layer.bytes_before;
+    row.bytes_after += layer.bytes_after;
+    row.relative_error = std::max(row.relative_error, layer.relative_error);
+  }
+  return rows;
+}
+
 ModelReport quantize_with_progress(const QuantizeCommand& command, Device device) {
   Progress progress;
   const auto show = [&](std::string_view layer, std::size_t done, std::size_t total) {
-    progress.show(layer, done, total);
+    // A line for each matrix would make tens of thousands, so the first expert stands for its module.
+    const std::string step = for_all_experts(layer);
+    if (step == layer || layer.find(".experts.0.") != std::string_view::npos)
+      progress.show(step, done, total);
   };
   const QuantizeModelOptions options{.scheme = scheme_of(command),
                                      .method = command.method,
@@ -65,7 +96,7 @@ void print_summary(const ModelReport& report) {
 
 void execute(const QuantizeCommand& command, Device device) {
   const ModelReport report = quantize_with_progress(command, device);
-  print_layers(report.layers);
+  print_layers(with_experts_folded(report.layers));
   print_line("");
   print_summary(report);
   say("Wrote {}", command.output.path);

@@ -36,9 +36,9 @@ struct QuantizeModelOptions {
   std::function<void(std::string_view layer, std::size_t done, std::size_t total)> progress;
 };
 
-/// What became of one 2-D tensor.
+/// What became of one 2-D tensor, or of one expert's matrix in a stack.
 struct LayerReport {
-  std::string name;  ///< The tensor's, without ".weight".
+  std::string name;  ///< The tensor's, without ".weight", or one like "P.3.gate_proj".
   std::int64_t outputs = 0;
   std::int64_t inputs = 0;
   std::optional<Scheme> scheme;  ///< Absent if it stayed dense.
@@ -57,7 +57,7 @@ struct ModelReport {
 };
 
 /// Writes the safetensors model in `model_folder` as a compressed-tensors checkpoint, with its other tensors
-/// and files. One layer is in memory at a time.
+/// and files. One layer is in memory at a time. gpt-oss in mxfp4a16 gets the format of its own files.
 GARFISH_API ModelReport quantize_model(const std::filesystem::path& model_folder,
                                        const std::filesystem::path& output_folder,
                                        const QuantizeModelOptions& options = {});

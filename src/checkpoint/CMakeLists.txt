@@ -6,6 +6,7 @@ garfish_objects(checkpoint
   compressed_tensors_config.cpp
   compressed_tensors_export.cpp
   compressed_tensors_export_tensors.cpp
+  compressed_tensors_exporter.cpp
   compressed_tensors_import.cpp
   compressed_tensors_targets.cpp
   expert_family.cpp
@@ -22,6 +23,7 @@ garfish_objects(checkpoint
   model_folder.cpp
   modelopt.cpp
   mxfp4.cpp
+  mxfp4_exporter.cpp
   names.cpp
   parts.cpp
   patterns.cpp
@@ -33,6 +35,7 @@ garfish_objects(checkpoint
   safetensors_writer.cpp
   settings.cpp
   stored_model.cpp
-  tensor_views.cpp)
+  tensor_views.cpp
+  unstacking.cpp)
 target_link_libraries(garfish_checkpoint PRIVATE garfish_nlohmann_json garfish_pcre2)
 garfish_link(garfish_pcre2)

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "checkpoint/expert_family.hpp"
+#include "checkpoint/expert_names.hpp"
 #include "checkpoint/names.hpp"
 
 namespace garfish::detail {
@@ -16,6 +17,16 @@ constexpr auto list(Texts... texts) {
 
 constexpr auto llama_layers = list("layers.*.self_attn.[qkvo]_proj", "layers.*.mlp.gate_proj",
                                    "layers.*.mlp.up_proj", "layers.*.mlp.down_proj");
+/// Besides the routed experts, which every known type of mixture has quantized.
+constexpr auto mixture_layers =
+    list("layers.*.self_attn.[qkvo]_proj", "layers.*.self_attn.q_[ab]_proj", "layers.*.self_attn.kv_b_proj",
+         "layers.*.self_attn.kv_a_proj_with_mqa", "layers.*.mlp.*gate_proj", "layers.*.mlp.*up_proj",
+         "layers.*.mlp.*down_proj", "layers.*.shared_mlp.*put_linear");
+/// vLLM reorders the outputs of Llama 4's q and k, but not their zero points, so its attention stays dense.
+constexpr auto llama4_layers = list("layers.*.feed_forward.*gate_proj", "layers.*.feed_forward.*up_proj",
+                                    "layers.*.feed_forward.*down_proj");
+constexpr auto nemotron_layers =
+    list("layers.*.mixer.[qkvo]_proj", "layers.*.mixer.*up_proj", "layers.*.mixer.*down_proj");
 constexpr auto phi_layers =
     list("layers.*.self_attn.[qkv]_proj", "layers.*.self_attn.dense", "layers.*.mlp.fc[12]");
 constexpr auto phi3_layers = list("layers.*.self_attn.qkv_proj", "layers.*.self_attn.o_proj",
@@ -24,6 +35,8 @@ constexpr auto bert_layers = list("encoder.layer.*attention.self.query", "encode
                                   "encoder.layer.*attention.self.value", "encoder.layer.*.dense");
 constexpr auto t5_layers = list("*coder.block.*Attention.[qkvo]", "*coder.block.*.DenseReluDense.w[io]",
                                 "*coder.block.*.DenseReluDense.wi_[01]");
+
+constexpr std::string_view language_wrapper = "language_model";
 
 struct KnownType {
   std::string_view model_type;
@@ -46,6 +59,25 @@ constexpr auto known_types = std::to_array<KnownType>({
     {"xlm-roberta", "roberta", bert_layers},
     {"t5", "transformer", t5_layers},
     {"mt5", "transformer", t5_layers},
+    {"deepseek_v2", "model", mixture_layers},
+    {"deepseek_v3", "model", mixture_layers},
+    {"glm4_moe", "model", mixture_layers},
+    {"granitemoe", "model", mixture_layers},
+    {"granitemoehybrid", "model", mixture_layers},
+    {"granitemoeshared", "model", mixture_layers},
+    {"kimi_k2", "model", mixture_layers},
+    {"minimax_m2", "model", mixture_layers},
+    {"mixtral", "model", mixture_layers},
+    {"olmoe", "model", mixture_layers},
+    {"qwen2_moe", "model", mixture_layers},
+    {"qwen3_5_moe", "model", mixture_layers},
+    {"qwen3_5_moe_text", "model", mixture_layers},
+    {"qwen3_moe", "model", mixture_layers},
+    {"qwen3_next", "model", mixture_layers},
+    {"qwen3_vl_moe", "model", mixture_layers},
+    {"llama4", "model", llama4_layers},
+    {"llama4_text", "model", llama4_layers},
+    {"nemotron_h", "backbone", nemotron_layers},
 });
 
 /// From the table of conversions in transformers 5.27.
@@ -62,6 +94,11 @@ constexpr auto types_with_renamed_vision_layers =
 
 bool is_among(std::string_view text, std::span<const std::string_view> texts) {
   return std::ranges::find(texts, text) != texts.end();
+}
+
+/// The layers that predict further tokens, which only speculative decoding loads.
+bool is_in_draft_model(std::string_view layer) {
+  return is_among("mtp", parts_of(layer));
 }
 
 bool uses_conv1d(const Json& config) {
@@ -102,8 +139,12 @@ Architecture::Architecture(const Json& config) : model_type_(config["model_type"
 }
 
 bool Architecture::is_block_layer(const std::string& layer) const {
-  const bool has_base = !base_name_.empty() && layer.starts_with(concat(base_name_, "."));
-  const std::string name = has_base ? layer.substr(base_name_.size() + 1) : layer;
+  if (ExpertMatrixName::of(layer)) return !is_in_draft_model(layer);
+  std::string name = layer;
+  // Multimodal models have the wrapper before or after the base.
+  for (const std::string_view parent : {language_wrapper, base_name_, language_wrapper}) {
+    if (!parent.empty() && name.starts_with(concat(parent, "."))) name.erase(0, parent.size() + 1);
+  }
   return std::ranges::any_of(block_layers_,
                              [&](std::string_view glob) { return matches_glob(std::string(glob), name); });
 }
@@ -116,6 +157,11 @@ bool is_embedding(std::string_view layer) {
   const std::string_view part = last_part(layer);
   return !is_head(layer) && (part.find("embed") != std::string_view::npos || part.ends_with("emb") ||
                              is_among(part, list("wte", "wpe", "shared", "relative_attention_bias")));
+}
+
+bool is_router(std::string_view layer) {
+  constexpr auto names = list("gate", "router", "shared_expert_gate");
+  return is_among(last_part(layer), names) || is_among(last_part(parent_of(layer)), names);
 }
 
 bool is_head(std::string_view layer) {

@@ -39,6 +39,8 @@ class Architecture {
 /// Whether this is a 2-D tensor named "LAYER.weight".
 bool is_weight_matrix(const TensorHeader& tensor);
 bool is_embedding(std::string_view layer);
+/// Whether a layer of a mixture of experts chooses among them, or weights the shared one.
+bool is_router(std::string_view layer);
 bool is_head(std::string_view layer);
 
 }  // namespace garfish::detail

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "checkpoint/architecture.hpp"
+#include "checkpoint/expert_names.hpp"
 #include "checkpoint/joined_layers.hpp"
 #include "checkpoint/names.hpp"
 #include "checkpoint/number_alternatives.hpp"
@@ -49,8 +50,10 @@ using Landmarks = std::set<std::string_view>;
 struct Place {
   explicit Place(std::string_view name) {
     const std::vector<std::string_view> parts = parts_of(name);
-    const auto at_number = std::ranges::find_if(parts, is_number);
-    if (at_number == parts.end()) {
+    // An expert's number is no block's.
+    const auto end = ExpertMatrixName::of(name) ? parts.end() - 2 : parts.end();
+    const auto at_number = std::find_if(parts.begin(), end, is_number);
+    if (at_number == end) {
       const auto own = std::ranges::find_if_not(parts.begin(), parts.end() - 1, is_wrapper);
       rest = name.substr(own->data() - name.data());
       return;
@@ -95,16 +98,34 @@ struct Module {
   std::size_t list;  ///< The place of its scheme, or the number of schemes if it is dense.
 };
 
+/// A module's experts are alike, so the first stands for all.
+bool is_of_later_expert(std::string_view layer) {
+  const std::optional<ExpertMatrixName> matrix = ExpertMatrixName::of(layer);
+  return matrix && matrix->number != "0";
+}
+
+/// For the end of a layer's name. Where that is an expert's matrix, it takes any expert.
+std::string regex_for_end(std::string_view end) {
+  const std::optional<ExpertMatrixName> matrix = ExpertMatrixName::of(end);
+  if (!matrix) return regex_escaped(end) + "$";
+  return concat(regex_escaped(matrix->list), R"(\.[0-9]+\.)", regex_escaped(matrix->projection), "$");
+}
+
 std::vector<Module> modules_of(const std::vector<LayerReport>& layers, const std::vector<Scheme>& schemes) {
   const auto list_of = [&](const LayerReport& layer) -> std::size_t {
     return layer.scheme ? std::ranges::find(schemes, *layer.scheme) - schemes.begin() : schemes.size();
   };
   std::vector<Module> modules;
   for (const LayerReport& layer : layers) {
-    if (!is_embedding(layer.name)) modules.push_back({layer.name, list_of(layer)});
+    if (is_embedding(layer.name) || is_of_later_expert(layer.name)) continue;
+    modules.push_back({layer.name, list_of(layer)});
+    if (const std::optional<ExpertMatrixName> matrix = ExpertMatrixName::of(layer.name)) {
+      for (const std::string& name : other_spellings(*matrix)) modules.push_back({name, list_of(layer)});
+    }
   }
   // One whose members differ stays out of every list, so that a server refuses it rather than misreads it.
   for (const JoinedLayer& joined : joined_layers(layers)) {
+    if (is_of_later_expert(joined.names.front())) continue;
     const std::size_t list = list_of(layers[joined.members.front()]);
     if (std::ranges::all_of(joined.members,
                             [&](std::size_t member) { return list_of(layers[member]) == list; })) {
@@ -136,7 +157,7 @@ std::vector<std::set<std::string>> regexes_for(const std::vector<Module>& module
       regexes[module.list].insert(concat(any_parents, regex_escaped(top), R"((\.|$))"));
     } else if (place.number.empty()) {
       regexes[module.list].insert(
-          concat("((", join_escaped(wrappers, "|"), R"()\.)*)", regex_escaped(place.rest), "$"));
+          concat("((", join_escaped(wrappers, "|"), R"()\.)*)", regex_for_end(place.rest)));
     } else {
       blocks[{module.list, place.landmarks, place.list, place.rest}].add(std::string(place.number));
     }
@@ -146,7 +167,7 @@ std::vector<std::set<std::string>> regexes_for(const std::vector<Module>& module
     const std::string start = concat(telling_apart(landmarks, lists_by_name[list]),
                                      list.empty() ? "" : concat(any_parents, regex_escaped(list), R"(\.)"));
     for (const std::string& numbers : alternatives.lists())
-      regexes[index].insert(concat(start, "(", numbers, ")", regex_escaped(rest), "$"));
+      regexes[index].insert(concat(start, "(", numbers, ")", regex_for_end(rest)));
   }
   return regexes;
 }

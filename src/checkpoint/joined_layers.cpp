@@ -32,8 +32,8 @@ constexpr auto families = std::to_array<Family>({
 
 /// These take what their siblings have computed, so nothing joins them.
 bool is_output_projection(std::string_view layer) {
-  constexpr auto names =
-      std::to_array<std::string_view>({"o", "o_proj", "out_proj", "dense", "down_proj", "fc2", "w2", "wo"});
+  constexpr auto names = std::to_array<std::string_view>(
+      {"o", "o_proj", "out_proj", "dense", "down_proj", "fc2", "w2", "wo", "output_linear"});
   return std::ranges::count(names, last_part(layer)) > 0;
 }
 

@@ -1,9 +1,11 @@
 #include "checkpoint/quantization_plan.hpp"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <set>
 
+#include "checkpoint/expert_names.hpp"
 #include "checkpoint/joined_layers.hpp"
 #include "checkpoint/names.hpp"
 #include "checkpoint/patterns.hpp"
@@ -14,6 +16,7 @@ namespace garfish::detail {
 namespace {
 
 constexpr std::int32_t smallest_group = 16;
+constexpr const char* both_sizes = "the inputs of every projection";
 
 /// One that matches nothing is a mistake, unless it names the head.
 PatternList checked_patterns(const std::vector<std::string>& texts, const TensorMap& tensors) {
@@ -34,42 +37,91 @@ PatternList checked_patterns(const std::vector<std::string>& texts, const Tensor
   return list;
 }
 
+/// What divides the sizes of all the layers that must get one scheme.
+struct Divisors {
+  std::int64_t outputs = 0;
+  std::int64_t inputs = 0;
+};
+
 /// Returns a note on any change.
-std::string fit_fp8_weights(Scheme& scheme, const LayerReport& layer, std::int64_t outputs_divisor) {
-  if (scheme.group_size == Scheme::whole_row ||
-      (layer.inputs % scheme.group_size == 0 && outputs_divisor % scheme.group_outputs == 0))
-    return "";
-  const bool fits_alone = layer.inputs % scheme.group_size == 0 && layer.outputs % scheme.group_outputs == 0;
-  const std::string wanted = concat(scheme.group_outputs, " x ", scheme.group_size);
+std::string fit_fp8_weights(Scheme& scheme, const LayerReport& layer, Divisors divisors) {
+  const auto fits = [&](std::int64_t outputs, std::int64_t inputs) {
+    return inputs % scheme.group_size == 0 && outputs % scheme.group_outputs == 0;
+  };
+  std::string reason;
+  if (scheme.group_size != Scheme::whole_row && !fits(divisors.outputs, divisors.inputs)) {
+    reason = concat(scheme.group_outputs, " x ", scheme.group_size, " does not divide ",
+                    fits(layer.outputs, layer.inputs) ? "a layer that servers join with it" : "the layer");
+  } else if (scheme.group_outputs == Scheme::all_outputs && ExpertMatrixName::of(layer.name)) {
+    reason = "vLLM takes no scale per tensor for experts with dynamic activations";
+  }
+  if (reason.empty()) return "";
   scheme.group_size = Scheme::whole_row;
   scheme.group_outputs = 1;
-  return concat("a scale per output, as ", wanted, " does not divide ",
-                fits_alone ? "a layer that servers join with it" : "the layer");
+  return "a scale per output, as " + reason;
 }
 
 /// Readers of the format take the group size to be inputs / groups, so no group or block may be short.
-/// `outputs_divisor` divides the outputs of all layers that may be joined with this one, so that they agree.
-void fit_scheme(LayerReport& layer, Scheme scheme, std::int64_t outputs_divisor) {
+void fit_scheme(LayerReport& layer, Scheme scheme, Divisors divisors) {
   const std::int32_t wanted = scheme.group_size;
   if (scheme.weight_type == WeightType::fp8) {
-    layer.note = fit_fp8_weights(scheme, layer, outputs_divisor);
-  } else if (wanted != Scheme::whole_row && layer.inputs % wanted != 0) {
-    if (layer.inputs % smallest_group != 0 || !has_integer_codes(scheme)) {
-      layer.note = concat("no group size divides ", layer.inputs, " inputs");
+    layer.note = fit_fp8_weights(scheme, layer, divisors);
+  } else if (wanted != Scheme::whole_row && divisors.inputs % wanted != 0) {
+    const bool is_alone = divisors.inputs == layer.inputs;
+    if (divisors.inputs % smallest_group != 0 || !has_integer_codes(scheme)) {
+      layer.note = concat("no group size divides ", is_alone ? concat(layer.inputs, " inputs") : both_sizes);
       return;
     }
-    while (layer.inputs % scheme.group_size != 0) scheme.group_size /= 2;
-    layer.note = concat("group ", scheme.group_size, ", as ", wanted, " does not divide ", layer.inputs);
+    while (divisors.inputs % scheme.group_size != 0) scheme.group_size /= 2;
+    layer.note = concat("group ", scheme.group_size, ", as ", wanted, " does not divide ",
+                        is_alone ? concat(layer.inputs) : both_sizes);
   }
   // Servers scale activations per token wherever weights have a scale per output.
   const bool has_lost_groups = wanted != Scheme::whole_row && scheme.group_size == Scheme::whole_row;
-  if (has_fp8_groups(scheme.input_rounding) && (has_lost_groups || layer.inputs % fp8_group_inputs != 0)) {
+  if (has_fp8_groups(scheme.input_rounding) && (has_lost_groups || divisors.inputs % fp8_group_inputs != 0)) {
     scheme.input_rounding = InputRounding::fp8_per_token;
     layer.note += concat(layer.note.empty() ? "" : "; ", "activations scaled per token");
   }
   concerning(concat("layer ", detail::quoted(layer.name)),
              [&] { check_layer(scheme, layer.outputs, layer.inputs); });
   layer.scheme = scheme;
+}
+
+/// The places of the layers to quantize, in sets that must get one scheme: those that a server might join,
+/// and all the matrices of a module of experts.
+std::vector<std::vector<std::size_t>> sets_with_one_scheme(const std::vector<LayerReport>& layers) {
+  std::vector<std::vector<std::size_t>> sets;
+  std::map<std::string_view, std::size_t> sets_of_modules;
+  for (std::vector<std::size_t>& set : joinable_sets(layers)) {
+    const std::string_view module = experts_module_of(layers[set.front()].name);
+    const std::size_t index =
+        module.empty() ? sets.size() : sets_of_modules.try_emplace(module, sets.size()).first->second;
+    if (index == sets.size()) sets.emplace_back();
+    std::ranges::copy_if(set, std::back_inserter(sets[index]),
+                         [&](std::size_t place) { return layers[place].note.empty(); });
+  }
+  return sets;
+}
+
+/// Garfish needs each module's gates and up projections alike, and its down projections. vLLM needs all
+/// alike.
+void check_experts_alike(const std::vector<LayerReport>& layers) {
+  std::map<std::pair<std::string_view, bool>, const LayerReport*> firsts;
+  bool has_warned = false;
+  for (const LayerReport& layer : layers) {
+    const std::optional<ExpertMatrixName> matrix = ExpertMatrixName::of(layer.name);
+    if (!matrix) continue;
+    const bool is_down = usual_projection(matrix->projection) == down_projection;
+    const LayerReport& first = *firsts.try_emplace({matrix->list, is_down}, &layer).first->second;
+    require(first.scheme == layer.scheme, "of ", detail::quoted(first.name), " and ",
+            detail::quoted(layer.name),
+            " only one would be quantized, and no reader runs such experts; skip both or neither");
+    const auto other = firsts.find({matrix->list, !is_down});
+    if (has_warned || other == firsts.end() || other->second->scheme == layer.scheme) continue;
+    warn(concat("vLLM will refuse this checkpoint: only some projections of ", detail::quoted(matrix->list),
+                " are quantized. Garfish loads it; to serve it, skip all or none"));
+    has_warned = true;
+  }
 }
 
 void warn_of_split_families(const std::vector<LayerReport>& layers) {
@@ -88,9 +140,13 @@ void warn_of_split_families(const std::vector<LayerReport>& layers) {
 
 [[noreturn]] void fail_with_nothing(const std::vector<LayerReport>& layers, const Architecture& architecture,
                                     const QuantizeModelOptions& options) {
-  require(architecture.is_recognized() || !options.include.empty(), "the model type ",
-          detail::quoted(architecture.model_type()),
-          " is not recognized; name its linear layers (--include)");
+  const auto is_of_experts = [](const LayerReport& layer) {
+    return ExpertMatrixName::of(layer.name).has_value();
+  };
+  require(
+      architecture.is_recognized() || !options.include.empty() || std::ranges::any_of(layers, is_of_experts),
+      "the model type ", detail::quoted(architecture.model_type()),
+      " is not recognized; name its linear layers (--include)");
   require(!layers.empty(), "there is nothing to quantize: the model has no 2-D tensors");
   fail(ErrorCode::invalid_argument, "there is nothing to quantize: every layer would stay dense, such as ",
        detail::quoted(layers.back().name), " (", layers.back().note, ")");
@@ -102,10 +158,13 @@ std::vector<LayerReport> plan_quantization(const TensorMap& tensors, const Archi
                                            const QuantizeModelOptions& options) {
   const PatternList included = checked_patterns(options.include, tensors);
   const PatternList skipped = checked_patterns(options.skip, tensors);
+  const bool has_experts = std::ranges::any_of(
+      tensors.entries(), [](const auto& entry) { return !experts_module_of(entry.first).empty(); });
   const auto reason_to_stay_dense = [&](const StoredTensor& tensor, const std::string& layer) {
     if (!is_weight_matrix(tensor)) return "not a layer's weight";
     if (is_embedding(layer)) return "embedding";
     if (is_head(layer)) return "head";
+    if (has_experts && is_router(layer)) return "router";
     if (skipped.any_matches(layer)) return "skipped";
     return architecture.is_block_layer(layer) || included.any_matches(layer) ? ""
                                                                              : "not a known linear layer";
@@ -122,15 +181,17 @@ std::vector<LayerReport> plan_quantization(const TensorMap& tensors, const Archi
     layer.bytes_before = layer.bytes_after = tensor.byte_count();
     layer.note = reason_to_stay_dense(tensor, layer.name);
   }
-  for (std::vector<std::size_t>& set : joinable_sets(layers)) {
-    std::erase_if(set, [&](std::size_t place) { return !layers[place].note.empty(); });
-    std::int64_t outputs_divisor = 0;
-    for (const std::size_t place : set) outputs_divisor = std::gcd(outputs_divisor, layers[place].outputs);
-    for (const std::size_t place : set) fit_scheme(layers[place], options.scheme, outputs_divisor);
+  for (const std::vector<std::size_t>& set : sets_with_one_scheme(layers)) {
+    Divisors divisors;
+    for (const std::size_t place : set)
+      divisors = {std::gcd(divisors.outputs, layers[place].outputs),
+                  std::gcd(divisors.inputs, layers[place].inputs)};
+    for (const std::size_t place : set) fit_scheme(layers[place], options.scheme, divisors);
   }
   if (std::ranges::none_of(layers, [](const LayerReport& layer) { return layer.scheme.has_value(); })) {
     fail_with_nothing(layers, architecture, options);
   }
+  check_experts_alike(layers);
   warn_of_split_families(layers);
   return layers;
 }

@@ -9,7 +9,8 @@
 namespace garfish::detail {
 
 /// Decides the scheme of every 2-D tensor, or why it has none, from the headers alone. Throws if that
-/// leaves nothing to quantize, or if a pattern matches no layer.
+/// leaves nothing to quantize, if a pattern matches no layer, or if it would tell a module's experts apart.
+/// Those have a layer for each matrix.
 std::vector<LayerReport> plan_quantization(const TensorMap& tensors, const Architecture& architecture,
                                            const QuantizeModelOptions& options);
 

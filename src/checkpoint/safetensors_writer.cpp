@@ -2,12 +2,18 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 
 #include "core/matrix_checks.hpp"
 #include "core/sizes.hpp"
 #include "files/json.hpp"
 
 namespace garfish::detail {
+
+std::int64_t total_bytes(const std::vector<TensorHeader>& tensors) {
+  return std::transform_reduce(tensors.begin(), tensors.end(), std::int64_t{0}, std::plus(),
+                               std::mem_fn(&TensorHeader::byte_count));
+}
 
 SafetensorsWriter::SafetensorsWriter(const File& file, std::vector<TensorHeader> tensors) : file_(&file) {
   // With the widest elements first and the header padded, every tensor is aligned to its own type.
@@ -32,12 +38,17 @@ SafetensorsWriter::SafetensorsWriter(const File& file, std::vector<TensorHeader>
   data_start_ = std::int64_t{sizeof length} + length;
 }
 
-SafetensorsWriter::Slot& SafetensorsWriter::slot(std::string_view name, std::int64_t size) {
+SafetensorsWriter::Slot& SafetensorsWriter::slot(std::string_view name) {
   const auto entry = slots_.find(name);
   require(entry != slots_.end(), "tensor ", detail::quoted(name), " was not declared");
-  require(entry->second.size == size, "tensor ", detail::quoted(name), " was declared with ",
-          entry->second.size, " bytes, not ", size);
   return entry->second;
+}
+
+SafetensorsWriter::Slot& SafetensorsWriter::slot(std::string_view name, std::int64_t size) {
+  Slot& target = slot(name);
+  require(target.size == size, "tensor ", detail::quoted(name), " was declared with ", target.size,
+          " bytes, not ", size);
+  return target;
 }
 
 void SafetensorsWriter::write(std::string_view name, std::span<const std::byte> bytes) {
@@ -56,6 +67,15 @@ void SafetensorsWriter::write(std::string_view name, const ConstMatrix& values) 
   const std::string& type = slot(name, std::ssize(bytes)).type;
   require(type == stored_type(values.dtype), role, " was declared as ", type);
   write(name, bytes);
+}
+
+void SafetensorsWriter::append(std::string_view name, std::span<const std::byte> bytes) {
+  Slot& target = slot(name);
+  require(target.appended + std::ssize(bytes) <= target.size, "tensor ", detail::quoted(name),
+          " was declared with only ", target.size, " bytes");
+  file_->write(data_start_ + target.offset + target.appended, bytes);
+  target.appended += std::ssize(bytes);
+  target.written = target.appended == target.size;
 }
 
 void SafetensorsWriter::copy(const StoredTensor& tensor) {

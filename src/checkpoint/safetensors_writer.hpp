@@ -13,6 +13,8 @@
 
 namespace garfish::detail {
 
+std::int64_t total_bytes(const std::vector<TensorHeader>& tensors);
+
 /// Lays out a safetensors file, and then takes its tensors in any order. The file must outlive it.
 class SafetensorsWriter {
  public:
@@ -21,6 +23,8 @@ class SafetensorsWriter {
   void write(std::string_view name, std::span<const std::byte> bytes);
   /// From a contiguous matrix of the tensor's type, on the host.
   void write(std::string_view name, const ConstMatrix& values);
+  /// Stores the next bytes of a tensor that comes in pieces.
+  void append(std::string_view name, std::span<const std::byte> bytes);
   /// Stores a tensor of another file under the same name.
   void copy(const StoredTensor& tensor);
 
@@ -32,9 +36,12 @@ class SafetensorsWriter {
     std::string type;
     std::int64_t offset = 0;
     std::int64_t size = 0;
+    std::int64_t appended = 0;
     bool written = false;
   };
 
+  /// Throws unless the tensor was declared.
+  Slot& slot(std::string_view name);
   /// Throws unless the tensor was declared with this size.
   Slot& slot(std::string_view name, std::int64_t size);
 

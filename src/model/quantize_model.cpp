@@ -1,14 +1,15 @@
+#include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <set>
 
 #include "checkpoint/companion_files.hpp"
 #include "checkpoint/compressed_tensors_export.hpp"
-#include "checkpoint/expert_tensors.hpp"
+#include "checkpoint/exporter.hpp"
 #include "checkpoint/joined_layers.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/producers.hpp"
 #include "checkpoint/quantization_plan.hpp"
+#include "checkpoint/unstacking.hpp"
 #include "core/parallel.hpp"
 #include "devices/backends.hpp"
 #include "files/atomic_output.hpp"
@@ -19,19 +20,6 @@
 namespace garfish {
 namespace detail {
 namespace {
-
-/// A layer that is to be quantized.
-struct Task {
-  const StoredTensor* source;
-  compressed_tensors::ExportedLayer target;
-  LayerReport* report;
-  float shared_magnitude;
-};
-
-std::int64_t total_bytes(const std::vector<TensorHeader>& tensors) {
-  return std::transform_reduce(tensors.begin(), tensors.end(), std::int64_t{0}, std::plus(),
-                               std::mem_fn(&TensorHeader::byte_count));
-}
 
 double relative_error(const ConstMatrix& dense, const WeightsView& weights) {
   // Sums are kept by row, so that the result does not depend on the number of threads.
@@ -61,12 +49,12 @@ double relative_error(const ConstMatrix& dense, const WeightsView& weights) {
 }
 
 /// From the host to the host, by way of `device`.
-Weights quantize_on(Device device, ConstMatrix dense, const Task& task, QuantizeMethod method) {
-  const Scheme& scheme = task.target.scheme;
+Weights quantize_on(Device device, ConstMatrix dense, const Scheme& scheme, QuantizeMethod method,
+                    float shared_magnitude) {
   const Buffer memory = device.is_cuda() ? move_to(dense, device, nullptr) : Buffer();
   const Weights weights =
-      task.shared_magnitude > 0 && method != QuantizeMethod::minmax
-          ? quantize_floats(dense, scheme, method, GlobalScale::fitted, nullptr, task.shared_magnitude)
+      shared_magnitude > 0 && method != QuantizeMethod::minmax
+          ? quantize_floats(dense, scheme, method, GlobalScale::fitted, nullptr, shared_magnitude)
           : quantize(dense, scheme, method);
   return weights.to(Device::cpu());
 }
@@ -90,47 +78,36 @@ std::vector<float> shared_magnitudes(const TensorMap& tensors, const std::vector
   return magnitudes;
 }
 
-void run_task(const Task& task, const QuantizeModelOptions& options, SafetensorsWriter& writer) {
-  const Tensor dense = task.source->map_floats();
-  const Weights weights = concerning(concat("layer ", detail::quoted(task.target.name)), [&] {
-    return quantize_on(options.device, dense.matrix, task, options.method);
-  });
-  task.target.write(weights, writer);
-  task.report->bytes_after = total_bytes(task.target.tensors());
-  task.report->relative_error = relative_error(dense.matrix, WeightsView(weights));
+void quantize_layers(const TensorMap& tensors, const QuantizeModelOptions& options, Exporter& exporter,
+                     SafetensorsWriter& writer, std::vector<LayerReport>& layers) {
+  const std::vector<float> magnitudes = shared_magnitudes(tensors, layers);
+  const std::size_t total =
+      std::ranges::count_if(layers, [](const LayerReport& layer) { return layer.scheme.has_value(); });
+  std::size_t done = 0;
+  for (std::size_t place = 0; place < layers.size(); ++place) {
+    LayerReport& layer = layers[place];
+    if (!layer.scheme) continue;
+    if (options.progress) options.progress(layer.name, done++, total);
+    const Tensor dense = tensors.at(layer.name + ".weight").map_floats();
+    const Weights weights = concerning(concat("layer ", detail::quoted(layer.name)), [&] {
+      return quantize_on(options.device, dense.matrix, *layer.scheme, options.method, magnitudes[place]);
+    });
+    layer.bytes_after = exporter.write(layer, weights, writer);
+    layer.relative_error = relative_error(dense.matrix, WeightsView(weights));
+  }
 }
 
-void write_tensors(const TensorMap& tensors, const QuantizeModelOptions& options, const File& file,
-                   ModelReport& report) {
-  std::vector<Task> tasks;
-  std::vector<TensorHeader> headers;
-  std::set<const StoredTensor*> replaced;
-  const std::vector<float> magnitudes = shared_magnitudes(tensors, report.layers);
-  for (std::size_t place = 0; place < report.layers.size(); ++place) {
-    LayerReport& layer = report.layers[place];
-    if (!layer.scheme) continue;
-    const StoredTensor& source = tensors.at(layer.name + ".weight");
-    tasks.push_back({&source,
-                     {layer.name, *layer.scheme, layer.outputs, layer.inputs, source.float_dtype()},
-                     &layer,
-                     magnitudes[place]});
-    std::ranges::copy(tasks.back().target.tensors(), std::back_inserter(headers));
-    replaced.insert(&source);
-  }
-  for (const auto& [name, tensor] : tensors.entries()) {
-    report.bytes_before += tensor.byte_count();
-    if (!replaced.contains(&tensor)) headers.push_back(tensor);
-  }
+void write_tensors(const TensorMap& tensors, const QuantizeModelOptions& options, Exporter& exporter,
+                   const File& file, ModelReport& report) {
+  const std::vector<StoredTensor> kept = exporter.kept_tensors();
+  std::vector<TensorHeader> headers = exporter.new_tensors();
+  headers.insert(headers.end(), kept.begin(), kept.end());
+  for (const auto& [name, tensor] : tensors.entries()) report.bytes_before += tensor.byte_count();
   report.bytes_after = total_bytes(headers);
 
   SafetensorsWriter writer(file, std::move(headers));
-  for (std::size_t done = 0; done < tasks.size(); ++done) {
-    if (options.progress) options.progress(tasks[done].target.name, done, tasks.size());
-    run_task(tasks[done], options, writer);
-  }
-  for (const auto& [name, tensor] : tensors.entries()) {
-    if (!replaced.contains(&tensor)) writer.copy(tensor);
-  }
+  quantize_layers(tensors, options, exporter, writer, report.layers);
+  for (const StoredTensor& tensor : kept) writer.copy(tensor);
   writer.check_complete();
 }
 
@@ -149,10 +126,9 @@ ModelReport quantize_model(const std::filesystem::path& model_folder,
                            const std::filesystem::path& output_folder, const QuantizeModelOptions& options) {
   const detail::Json config = detail::read_model_config(model_folder);
   detail::check_request(model_folder, config, options.scheme);
-  const detail::TensorMap tensors = detail::read_model_tensors(model_folder);
+  const detail::StoredModel model(model_folder);
   detail::check_supported_architecture(config);
-  if (!detail::find_expert_modules(tensors).empty())
-    detail::fail(ErrorCode::unsupported, "a mixture-of-experts model cannot be quantized");
+  const detail::TensorMap tensors = detail::with_experts_unstacked(model, model.expert_layers());
   const detail::Architecture architecture(config);
   const detail::OtherFiles other_files =
       detail::list_other_files(model_folder, config, tensors, output_folder);
@@ -162,7 +138,9 @@ ModelReport quantize_model(const std::filesystem::path& model_folder,
   for (const LayerReport& layer : report.layers) {
     if (layer.scheme) detail::check_keeps_its_name(config, layer.name);
   }
-  const std::string config_text = detail::compressed_tensors::config_text(config, report.layers);
+  std::unique_ptr<detail::Exporter> exporter = detail::mxfp4_exporter(model, report.layers);
+  if (!exporter) exporter = detail::compressed_tensors_exporter(model, report.layers);
+  const std::string config_text = exporter->config_text();
 
   detail::AtomicFolder output(output_folder, options.if_exists, model_folder);
   output.add(detail::config_file_name, {model_folder / detail::config_file_name}).write(0, config_text);
@@ -172,7 +150,7 @@ ModelReport quantize_model(const std::filesystem::path& model_folder,
   }
   const detail::File& weights = output.add(detail::weights_file_name, tensors.files());
   output.check_replaceable();
-  detail::write_tensors(tensors, options, weights, report);
+  detail::write_tensors(tensors, options, *exporter, weights, report);
   output.commit();
   return report;
 }

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "checkpoint/stored_model.hpp"
+
+namespace garfish::detail {
+
+/// A dense model's tensors, in which these of its modules of experts have a layer for each gate, up and down
+/// projection, as quantized checkpoints do. Throws if such a module does not fit the config.
+TensorMap with_experts_unstacked(const StoredModel& model, const std::vector<std::string>& modules);
+
+}  // namespace garfish::detail
