@@ -172,7 +172,9 @@ void describe(CLI::App& app, InspectCommand& command) {
 
 void describe(CLI::App& app, RunCommand& command) {
   add_checkpoint(app, command.checkpoint);
-  app.add_option("--input", command.input, "A safetensors file with a tensor L.x for each layer L to run")
+  app.add_option("--input", command.input,
+                 "A safetensors file with a tensor L.x for each layer L to run, and for experts L.expert_ids "
+                 "and L.expert_weights")
       ->required()
       ->type_name("FILE");
   add_output(app, command.output, "FILE", "The safetensors file for the tensors L.y");
@@ -207,6 +209,8 @@ void describe(CLI::App& app, BenchCommand& command) {
   add_tokens(app, command.tokens);
   add_options(app, command.options);
   app.add_flag("--rounded-input", command.rounded_input, "Give x in FP8 or NVFP4 already");
+  app.add_flag("--skewed-routing", command.skewed_routing,
+               "Send half of the routes to a tenth of the experts");
   add_choice(app, "--only", command.only,
              Choices<Calls>{{"plain", Calls::plain}, {"chained", Calls::chained}},
              "Time only such calls, and not cuBLASLt");
@@ -214,7 +218,7 @@ void describe(CLI::App& app, BenchCommand& command) {
                  "Divide K among so many GPUs, or parts of one, and time the sum too")
       ->check(CLI::Range(1, 8).description(""))
       ->type_name("N")
-      ->excludes("--only", "--rounded-input");
+      ->excludes("--only", "--rounded-input", "--skewed-routing");
   app.add_flag("--untuned", command.untuned, "Ignore the tuning cache")->excludes("--cache");
   app.add_flag("--json", command.json, "Print JSON instead of a table");
 }

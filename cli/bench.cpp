@@ -9,9 +9,38 @@
 namespace garfish::cli {
 namespace {
 
-struct Measured : Workload {
+using Json = nlohmann::ordered_json;
+
+/// A workload of either kind, as the reports show it.
+struct Measured {
+  template <class Kind>
+  Measured(const Kind& workload, Json keys)
+      : shape(workload.shape()),
+        scheme(workload.scheme()),
+        activation_dtype(workload.activation_dtype()),
+        count(workload.count),
+        json(std::move(keys)) {}
+
+  std::string shape;
+  std::string scheme;
+  DType activation_dtype;
+  int count;
+  Json json;                    ///< What each of its rows starts with.
   std::vector<Timing> timings;  ///< One for each number of tokens.
 };
+
+Json keys_of(const LayerSpec& spec) {
+  return {{"scheme", spec.scheme.name()}, {"n", spec.outputs}, {"k", spec.inputs}};
+}
+
+Json keys_of(const ExpertsSpec& spec) {
+  Json keys = keys_of(spec.up);
+  keys.update(Json{{"experts", spec.mixture.experts},
+                   {"top_k", spec.mixture.top_k},
+                   {"hidden_size", spec.hidden_size()},
+                   {"intermediate_size", spec.intermediate_size()}});
+  return keys;
+}
 
 std::vector<std::int64_t> usual_tokens(Device device) {
   if (device.is_cuda()) return {1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096};
@@ -21,6 +50,7 @@ std::vector<std::int64_t> usual_tokens(Device device) {
 BenchmarkOptions what_to_time(const BenchCommand& command) {
   BenchmarkOptions options;
   options.rounded_input = command.rounded_input;
+  options.skewed_routing = command.skewed_routing;
   options.plain = command.only != Calls::chained;
   options.chained = command.only != Calls::plain;
   options.cublas = !command.only;
@@ -32,15 +62,15 @@ std::optional<double> if_timed(double us) {
   return us > 0 ? std::optional(us) : std::nullopt;
 }
 
-std::vector<Measured> measure(const std::vector<Workload>& workloads, const std::vector<std::int64_t>& tokens,
+std::vector<Measured> measure(const Workloads& workloads, const std::vector<std::int64_t>& tokens,
                               const LinearOptions& options, const BenchmarkOptions& timed, Device device) {
   std::vector<Measured> results;
   Progress progress;
   std::size_t done = 0;
-  for (const Workload& workload : workloads) {
+  for (const Workload& workload : workloads.linear) {
     const Weights weights =
         workload.stored ? workload.stored->to(device) : sample_weights(workload.spec, device);
-    Measured& result = results.emplace_back(Measured{workload, {}});
+    Measured& result = results.emplace_back(workload, keys_of(workload.spec));
     for (const std::int64_t count : tokens) {
       progress.show(fmt::format("{}, M = {}", workload.shape(), count), done++,
                     workloads.size() * tokens.size());
@@ -48,26 +78,29 @@ std::vector<Measured> measure(const std::vector<Workload>& workloads, const std:
           benchmark(weights, workload.spec.activation_dtype, device, count, options, timed));
     }
   }
+  for (const ExpertsWorkload& workload : workloads.experts) {
+    progress.show(workload.shape(), results.size() * tokens.size(), workloads.size() * tokens.size());
+    const ExpertWeights weights = workload.stored ? *workload.stored : sample_weights(workload.spec, device);
+    results.emplace_back(workload, keys_of(workload.spec)).timings =
+        benchmark(weights, workload.activation_dtype(), device, tokens, options, timed);
+  }
   return results;
 }
 
 void print_json(const std::vector<Measured>& workloads, const std::vector<std::int64_t>& tokens,
                 const std::string& device) {
-  using Json = nlohmann::ordered_json;
   const auto or_null = [](std::optional<double> us) { return us ? Json(*us) : Json(); };
   Json rows = Json::array();
   for (const Measured& workload : workloads) {
     for (std::size_t index = 0; index < tokens.size(); ++index) {
       const Timing& timing = workload.timings[index];
-      rows.push_back({{"scheme", workload.spec.scheme.name()},
-                      {"n", workload.spec.outputs},
-                      {"k", workload.spec.inputs},
-                      {"m", tokens[index]},
-                      {"us", or_null(if_timed(timing.plain_us))},
-                      {"chained_us", or_null(if_timed(timing.chained_us))},
-                      {"cublas_us", or_null(timing.cublas_us)},
-                      {"floor_us", or_null(timing.floor_us)},
-                      {"tuned", timing.tuned}});
+      rows.push_back(workload.json);
+      rows.back().update(Json{{"m", tokens[index]},
+                              {"us", or_null(if_timed(timing.plain_us))},
+                              {"chained_us", or_null(if_timed(timing.chained_us))},
+                              {"cublas_us", or_null(timing.cublas_us)},
+                              {"floor_us", or_null(timing.floor_us)},
+                              {"tuned", timing.tuned}});
     }
   }
   print_line(Json{{"device", device}, {"rows", rows}}.dump());
@@ -103,7 +136,7 @@ void print_table(const std::vector<Measured>& workloads, const std::vector<std::
     };
     int layers = 0;
     for (const Measured& workload : workloads) {
-      add(workload.shape(), workload.count, workload.spec.scheme.description(), workload.timings[index]);
+      add(workload.shape, workload.count, workload.scheme, workload.timings[index]);
       layers += workload.count;
     }
     if (layers > 1) add("sum", layers, "", sum_of(workloads, index));
@@ -134,7 +167,9 @@ void execute(const BenchCommand& command, Device device) {
     return;
   }
   const std::string device_name = describe(device);
-  const std::vector<Workload> workloads = list_workloads(command.layers, DenseLayers::left_out);
+  const Workloads workloads = list_workloads(command.layers, DenseLayers::left_out);
+  if (command.skewed_routing && workloads.experts.empty())
+    throw UsageError("--skewed-routing needs a --model with experts");
   if (!command.json) announce(device);
   LinearOptions options = command.options.resolved();
   if (command.untuned) options.cache = TuningCache::in_memory();
@@ -146,7 +181,10 @@ void execute(const BenchCommand& command, Device device) {
   print_table(results, tokens);
   say("Microseconds a call, with {} activations. The speed-up is of plain calls over cuBLASLt on dense "
       "weights.",
-      name(workloads.front().spec.activation_dtype));
+      name(results.front().activation_dtype));
+  if (!workloads.experts.empty()) {
+    say("Experts are timed from ids to y, with {} routing.", command.skewed_routing ? "skewed" : "uniform");
+  }
   print_line("Outputs were checked against the reference, large ones by a sample.");
   print_tuning(results);
 }

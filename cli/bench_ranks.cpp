@@ -60,7 +60,9 @@ void print_table(const std::vector<Measured>& workloads, const std::vector<std::
 void bench_ranks(const BenchCommand& command, int ranks, const std::vector<std::int64_t>& tokens,
                  Device device) {
   const std::string device_name = describe(device);
-  const std::vector<Workload> workloads = list_workloads(command.layers, DenseLayers::left_out);
+  const auto [workloads, experts] = list_workloads(command.layers, DenseLayers::left_out);
+  if (!experts.empty())
+    throw UsageError("--ranks times linear layers, and this model has experts; name layers with --shape");
   if (!command.json) announce(device);
   LinearOptions options = command.options.resolved();
   if (!command.options.cache_file) options.cache = TuningCache::in_memory();

@@ -71,6 +71,10 @@ inline DType usual_dtype(const Weights& weights) {
   return weights.scales.dtype == DType::f16 ? DType::f16 : DType::bf16;
 }
 
+inline DType usual_dtype(const Expert& expert) {
+  return usual_dtype(expert.down.scheme.is_dense() ? expert.down : expert.up);
+}
+
 struct QuantizeCommand {
   std::string model;
   Output output;
@@ -125,6 +129,7 @@ struct BenchCommand {
   std::optional<Calls> only;
   std::optional<int> ranks;
   bool rounded_input = false;
+  bool skewed_routing = false;
   bool untuned = false;
   bool json = false;
 };

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "garfish/expert_weights.hpp"
 #include "garfish/linear.hpp"
 #include "garfish/shard.hpp"
 
@@ -26,5 +27,13 @@ class Shards {
   Axis axis_;
   std::vector<Weights> parts_;
 };
+
+/// The shares of a layer of experts, of which there are fewer than `ranks` if the axis is shorter than that.
+std::vector<ExpertWeights> shards_of(const ExpertWeights& whole, ExpertAxis axis, int ranks);
+
+/// Whether the shares' weight-only outputs add up to the whole's to within rounding, with every expert in
+/// use.
+bool add_up(const std::vector<ExpertWeights>& parts, const ExpertWeights& whole, DType dtype, Device device,
+            const LinearOptions& options);
 
 }  // namespace garfish::cli

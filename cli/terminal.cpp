@@ -50,6 +50,11 @@ std::string count_layers(std::size_t quantized, std::size_t dense, std::size_t o
   return of_experts > 0 ? fmt::format("{} and {} of experts", linear, counted(of_experts, "layer")) : linear;
 }
 
+std::string describe_shape(const ExpertsSpec& spec) {
+  return fmt::format("{}, top {}, H {}, I {}", counted(spec.mixture.experts, "expert"), spec.mixture.top_k,
+                     spec.hidden_size(), spec.intermediate_size());
+}
+
 std::string describe_schemes(const Scheme& up, const Scheme& down) {
   return up == down ? up.description() : fmt::format("{}, down {}", up.description(), down.description());
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "garfish/device.hpp"
+#include "garfish/experts.hpp"
 #include "garfish/scheme.hpp"
 
 // Results go to standard output; progress and errors go to standard error.
@@ -43,6 +44,8 @@ std::string describe_bytes(std::int64_t bytes);
 std::string counted(std::size_t count, std::string_view noun);
 /// "2 quantized layers and 1 dense layer", and then the layers of experts if there are any.
 std::string count_layers(std::size_t quantized, std::size_t dense, std::size_t of_experts);
+/// "128 experts, top 8, H 2048, I 768".
+std::string describe_shape(const ExpertsSpec& spec);
 /// That of both projections of an expert, or of each if they differ.
 std::string describe_schemes(const Scheme& up, const Scheme& down);
 

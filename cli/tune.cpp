@@ -15,9 +15,9 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-void print_candidates(const LayerSpec& spec, const TunedRange& range) {
+void print_candidates(std::int64_t weights_for_a_token, const TunedRange& range) {
   const double operations =
-      2.0 * static_cast<double>(spec.outputs * spec.inputs) * static_cast<double>(range.last_tokens);
+      2.0 * static_cast<double>(weights_for_a_token) * static_cast<double>(range.last_tokens);
   Table table(">>>><", {"M", "Time", "Workspace", "TFLOP/s", "Candidate"});
   for (const Candidate& candidate : range.candidates) {
     const bool ran = candidate.failure.empty();
@@ -43,7 +43,8 @@ void print_ranges(const TuningReport& report) {
   table.print();
 }
 
-TuningReport tune_with_progress(const Workload& workload, Device device, const LinearOptions& layer_options,
+template <class Kind>
+TuningReport tune_with_progress(const Kind& workload, Device device, const LinearOptions& layer_options,
                                 TuneOptions options) {
   Progress progress;
   options.progress = [&](std::int64_t tokens, std::size_t done, std::size_t total) {
@@ -55,7 +56,7 @@ TuningReport tune_with_progress(const Workload& workload, Device device, const L
 }  // namespace
 
 void execute(const TuneCommand& command, Device device) {
-  const std::vector<Workload> workloads = list_workloads(command.layers, DenseLayers::included);
+  const Workloads workloads = list_workloads(command.layers, DenseLayers::included);
   announce(device);
   const LinearOptions layer_options = command.options.resolved();
   TuneOptions options{.retune = command.retune, .tokens = command.tokens};
@@ -67,7 +68,7 @@ void execute(const TuneCommand& command, Device device) {
   std::size_t cached = 0;
   bool complete = true;
   bool saved = !layer_options.cache.file().empty();
-  for (const Workload& workload : workloads) {
+  const auto tune_and_report = [&](const auto& workload) {
     if (const std::optional<double> total = command.budget_seconds) {
       // Each gets at least its share, and also what those before it left over.
       options.budget_seconds = std::max(*total / static_cast<double>(workloads.size()),
@@ -77,14 +78,16 @@ void execute(const TuneCommand& command, Device device) {
     complete = complete && report.complete;
     saved = saved && report.saved;
     print_line("");
-    say("{}, {}, {} activations", workload.shape(), workload.spec.scheme.description(),
-        name(workload.spec.activation_dtype));
+    say("{}, {}, {} activations", workload.shape(), workload.scheme(), name(workload.activation_dtype()));
     for (const TunedRange& range : report.ranges) {
       ++(range.candidates.empty() ? cached : tuned);
-      if (command.verbose && !range.candidates.empty()) print_candidates(workload.spec, range);
+      if (command.verbose && !range.candidates.empty())
+        print_candidates(workload.weights_for_a_token(), range);
     }
     if (!report.ranges.empty()) print_ranges(report);
-  }
+  };
+  std::ranges::for_each(workloads.linear, tune_and_report);
+  std::ranges::for_each(workloads.experts, tune_and_report);
 
   print_line("");
   print_line(

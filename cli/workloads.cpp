@@ -34,6 +34,28 @@ constexpr std::array models{
     Model{"bert-base", {{{2304, 768}, {768, 768}, {3072, 768}, {768, 3072}}}, true},
     Model{"bert-large", {{{3072, 1024}, {1024, 1024}, {4096, 1024}, {1024, 4096}}}, true}};
 
+/// The routed experts of one block.
+struct ExpertsModel {
+  std::string_view name;
+  Mixture mixture;
+  std::int64_t hidden_size;
+  std::int64_t intermediate_size;
+  Gate gate = {};
+  bool has_bias = false;
+  Scheme scheme = {};
+};
+
+constexpr std::array experts_models{ExpertsModel{"qwen3-30b-a3b", {128, 8}, 2048, 768},
+                                    ExpertsModel{"gpt-oss-120b",
+                                                 {128, 4},
+                                                 2880,
+                                                 2880,
+                                                 {.limit = 7, .slope = 1.702F, .up_offset = 1},
+                                                 true,
+                                                 {WeightType::mxfp4, 32}},
+                                    ExpertsModel{"mixtral-8x7b", {8, 2}, 4096, 14336},
+                                    ExpertsModel{"deepseek-v3-tp8", {256, 8}, 7168, 256}};
+
 /// Gives `spec` the scales that weights of another scheme usually have.
 void fit_scales(LayerSpec& spec, const Scheme& scheme) {
   spec.scale_dtype =
@@ -61,42 +83,75 @@ LayerSpec as_chosen(LayerSpec spec, const WorkloadChoice& choice) {
   return spec;
 }
 
-Workload random_layer(Shape shape, bool has_bias, const WorkloadChoice& choice) {
-  LayerSpec spec = as_chosen(
-      {.scheme = {}, .outputs = shape.outputs, .inputs = shape.inputs, .has_bias = has_bias}, choice);
-  if (bit_width(spec.scale_dtype) > 8) spec.scale_dtype = spec.activation_dtype;
-  return {spec};
+ExpertsSpec as_chosen(const ExpertsSpec& spec, const WorkloadChoice& choice) {
+  return {spec.mixture, as_chosen(spec.up, choice), as_chosen(spec.down, choice)};
 }
 
-void add_once(std::vector<Workload>& workloads, const Workload& workload) {
-  if (const auto same = std::ranges::find(workloads, workload.spec, &Workload::spec);
-      same != workloads.end()) {
+LayerSpec random_layer(Shape shape, bool has_bias, const WorkloadChoice& choice, const Scheme& usual = {}) {
+  LayerSpec spec = as_chosen({.scheme = usual,
+                              .outputs = shape.outputs,
+                              .inputs = shape.inputs,
+                              .scale_dtype = usual.scale_dtype(DType::bf16),
+                              .has_bias = has_bias},
+                             choice);
+  if (bit_width(spec.scale_dtype) > 8) spec.scale_dtype = spec.activation_dtype;
+  return spec;
+}
+
+ExpertsSpec random_experts(const ExpertsModel& model, const WorkloadChoice& choice) {
+  const auto projection = [&](Shape shape) {
+    return random_layer(shape, model.has_bias, choice, model.scheme);
+  };
+  ExpertsSpec spec{model.mixture, projection({2 * model.intermediate_size, model.hidden_size}),
+                   projection({model.hidden_size, model.intermediate_size})};
+  spec.up.gate = model.gate;
+  return spec;
+}
+
+template <class Kind>
+void add_once(std::vector<Kind>& workloads, const Kind& workload) {
+  if (const auto same = std::ranges::find(workloads, workload.spec, &Kind::spec); same != workloads.end()) {
     ++same->count;
   } else {
     workloads.push_back(workload);
   }
 }
 
-/// A scheme in the arguments keeps only the shapes of the quantized layers.
-void add_checkpoint(std::vector<Workload>& workloads, const Checkpoint& checkpoint,
-                    const WorkloadChoice& choice, DenseLayers dense_layers) {
+/// A scheme in the arguments keeps only the layer's shapes.
+template <class Kind, class LayerWeights>
+void add_stored(std::vector<Kind>& workloads, const LayerWeights& weights, DType usual,
+                const WorkloadChoice& choice) {
+  using Spec = decltype(Kind::spec);
+  Kind workload{as_chosen(Spec::of(weights, usual), choice)};
+  if (workload.spec == Spec::of(weights, workload.activation_dtype())) workload.stored = weights;
+  add_once(workloads, workload);
+}
+
+void add_checkpoint(Workloads& workloads, const Checkpoint& checkpoint, const WorkloadChoice& choice,
+                    DenseLayers dense_layers) {
   for (const std::string& layer : checkpoint.layers()) {
     const Weights weights = checkpoint.weights(layer);
-    const LayerSpec spec = as_chosen(LayerSpec::of(weights, usual_dtype(weights)), choice);
-    const bool is_as_stored = spec == LayerSpec::of(weights, spec.activation_dtype);
-    add_once(workloads, {spec, 1, is_as_stored ? std::optional(weights) : std::nullopt});
+    add_stored(workloads.linear, weights, usual_dtype(weights), choice);
+  }
+  for (const std::string& layer : checkpoint.expert_layers()) {
+    const ExpertWeights weights = checkpoint.experts(layer);
+    add_stored(workloads.experts, weights, usual_dtype(weights.expert(0)), choice);
   }
   if (dense_layers == DenseLayers::left_out) return;
   for (const std::string& layer : checkpoint.dense_layers()) {
     const Weights weights = checkpoint.weights(layer);
-    add_once(workloads, {LayerSpec::of(weights, usual_dtype(weights))});
+    add_once(workloads.linear, {LayerSpec::of(weights, usual_dtype(weights))});
   }
 }
 
-void add_model(std::vector<Workload>& workloads, const std::string& name, const WorkloadChoice& choice,
+void add_model(Workloads& workloads, const std::string& name, const WorkloadChoice& choice,
                DenseLayers dense_layers) {
+  const auto* mixture = std::ranges::find(experts_models, name, &ExpertsModel::name);
   if (const auto* model = std::ranges::find(models, name, &Model::name); model != models.end()) {
-    for (const Shape shape : model->layers) workloads.push_back(random_layer(shape, model->has_bias, choice));
+    for (const Shape shape : model->layers)
+      workloads.linear.push_back({random_layer(shape, model->has_bias, choice)});
+  } else if (mixture != experts_models.end()) {
+    workloads.experts.push_back({random_experts(*mixture, choice)});
   } else if (std::error_code ignored; std::filesystem::exists(name, ignored)) {
     add_checkpoint(workloads, CheckpointChoice{name, choice.checkpoint_options}.open(), choice, dense_layers);
   } else {
@@ -124,18 +179,27 @@ std::string Workload::shape() const {
   return fmt::format("{} x {}", spec.outputs, spec.inputs);
 }
 
+std::string ExpertsWorkload::shape() const {
+  return describe_shape(spec);
+}
+
+std::string ExpertsWorkload::scheme() const {
+  return describe_schemes(spec.up.scheme, spec.down.scheme);
+}
+
 std::vector<std::string_view> model_names() {
   std::vector<std::string_view> names(models.size());
   std::ranges::transform(models, names.begin(), &Model::name);
+  std::ranges::transform(experts_models, std::back_inserter(names), &ExpertsModel::name);
   return names;
 }
 
-std::vector<Workload> list_workloads(const WorkloadChoice& choice, DenseLayers dense_layers) {
-  std::vector<Workload> workloads;
+Workloads list_workloads(const WorkloadChoice& choice, DenseLayers dense_layers) {
+  Workloads workloads;
   if (choice.model || choice.shapes.empty())
     add_model(workloads, choice.model.value_or(std::string(models.front().name)), choice, dense_layers);
   for (const std::string& shape : choice.shapes)
-    workloads.push_back(random_layer(parse_shape(shape), false, choice));
+    workloads.linear.push_back({random_layer(parse_shape(shape), false, choice)});
   return workloads;
 }
 

@@ -17,7 +17,7 @@ class TensorMap;
 struct TensorFileOutput;
 }  // namespace detail
 
-/// A tensor of f32, f16 or bf16, mapped from a file for as long as a copy of `owner` lives.
+/// A tensor, mapped from a file for as long as a copy of `owner` lives.
 struct Tensor {
   std::vector<std::int64_t> shape;
   ConstMatrix matrix;  ///< The last dimension gives the columns. A scalar is [1,1].
@@ -38,6 +38,8 @@ class GARFISH_API TensorFile {
   [[nodiscard]] std::vector<std::filesystem::path> files() const;
   /// Throws if there is no such tensor, or if it is not of f32, f16 or bf16.
   [[nodiscard]] Tensor read(std::string_view name) const;
+  /// The same for a tensor of int32 or int64.
+  [[nodiscard]] Tensor read_integers(std::string_view name) const;
 
  private:
   friend class Checkpoint;

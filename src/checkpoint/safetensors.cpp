@@ -144,9 +144,9 @@ void StoredTensor::reject(ErrorCode code, std::string_view complaint) const {
   fail(code, shown(file->path()), ": tensor ", detail::quoted(name), " ", complaint);
 }
 
-Tensor StoredTensor::map_floats() const {
+Tensor StoredTensor::map_as(DType dtype) const {
   const std::shared_ptr<const std::byte> bytes = map();
-  return {shape, ConstMatrix(bytes.get(), float_dtype(), shape.empty() ? Shape{1} : shape), bytes};
+  return {shape, ConstMatrix(bytes.get(), dtype, shape.empty() ? Shape{1} : shape), bytes};
 }
 
 TensorMap TensorMap::read(const Path& path) {

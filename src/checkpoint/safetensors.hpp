@@ -61,7 +61,9 @@ struct StoredTensor : TensorHeader {
   [[nodiscard]] std::string read() const;
   /// These two throw unless it holds F32, F16 or BF16.
   [[nodiscard]] DType float_dtype() const;
-  [[nodiscard]] Tensor map_floats() const;
+  [[nodiscard]] Tensor map_floats() const { return map_as(float_dtype()); }
+  /// `dtype` is that of its elements.
+  [[nodiscard]] Tensor map_as(DType dtype) const;
 
   /// Throws "'FILE': tensor 'NAME' COMPLAINT".
   [[noreturn]] void reject(ErrorCode code, std::string_view complaint) const;

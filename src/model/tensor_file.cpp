@@ -37,6 +37,13 @@ Tensor TensorFile::read(std::string_view name) const {
   return tensors_->at(name).map_floats();
 }
 
+Tensor TensorFile::read_integers(std::string_view name) const {
+  const detail::StoredTensor& tensor = tensors_->at(name);
+  if (tensor.type != "I32" && tensor.type != "I64")
+    tensor.reject(ErrorCode::unsupported, detail::concat("is ", tensor.type, " but must be I32 or I64"));
+  return tensor.map_as(tensor.type == "I32" ? DType::int32 : DType::int64);
+}
+
 TensorFileWriter::TensorFileWriter(const std::filesystem::path& path, const std::vector<TensorSpec>& tensors,
                                    IfExists if_exists, const std::vector<std::filesystem::path>& sources) {
   std::vector<detail::TensorHeader> headers;
