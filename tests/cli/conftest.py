@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-pytest.register_assert_rewrite("model_files")
+pytest.register_assert_rewrite("expert_files", "model_files")
 
 from model_files import load, write_model  # noqa: E402
 
@@ -48,5 +48,18 @@ def run_layer(garfish, tmp_path, output):
         save_file({f"{layer}.x": x.astype(np.float16)}, tmp_path / "x")
         garfish("run", path, "--input", tmp_path / "x", "-o", output, "--force", *options)
         return load(output)[f"{layer}.y"]
+
+    return run
+
+
+@pytest.fixture
+def run_experts(garfish, tmp_path, output):
+    """Applies a module of experts to x with this routing."""
+
+    def run(path, module, x, ids, weights, *options):
+        tensors = {f"{module}.x": x, f"{module}.expert_ids": ids, f"{module}.expert_weights": weights}
+        save_file(tensors, tmp_path / "x")
+        garfish("run", path, "--input", tmp_path / "x", "-o", output, "--force", *options)
+        return load(output)[f"{module}.y"]
 
     return run

@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "checkpoint/safetensors_writer.hpp"
+#include "garfish/linear.hpp"
 #include "harness.hpp"
 #include "outline.hpp"
 
@@ -31,17 +32,37 @@ void write_tensors(const std::filesystem::path& path, const std::vector<Array>& 
   file.name_as(path);
 }
 
+void expect_valid(const Weights& weights) {
+  std::vector<float> values(weights.outputs() * weights.inputs());
+  try {
+    dequantize(weights, {values.data(), DType::f32, {weights.outputs(), weights.inputs()}});
+  } catch (const Error& error) {
+    expect(false, std::string("a checkpoint gives valid weights: ") + error.what());
+  }
+}
+
 void read_layer(const Checkpoint& checkpoint, const InspectedLayer& layer) {
-  expect(layer.unsupported.empty(), "what opens is supported");
   const Weights weights = checkpoint.weights(layer.name);
   expect(weights.scheme == layer.scheme && weights.outputs() == layer.outputs &&
              weights.inputs() == layer.inputs,
          "a layer is as inspected");
-  std::vector<float> values(layer.outputs * layer.inputs);
-  try {
-    dequantize(weights, {values.data(), DType::f32, {layer.outputs, layer.inputs}});
-  } catch (const Error& error) {
-    expect(false, std::string("a checkpoint gives valid weights: ") + error.what());
+  expect_valid(weights);
+}
+
+void read_experts(const Checkpoint& checkpoint, const InspectedLayer& layer) {
+  const ExpertWeights weights = checkpoint.experts(layer.name);
+  const auto specs_of = [](const Expert& expert) {
+    return std::pair(LayerSpec::of(expert.up, DType::bf16), LayerSpec::of(expert.down, DType::bf16));
+  };
+  const auto first = specs_of(weights.expert(0));
+  expect(weights.mixture == layer.mixture && first.first.outputs == layer.outputs &&
+             first.first.inputs == layer.inputs && first.first.gate == layer.gate,
+         "experts are as inspected");
+  for (std::int32_t index = 0; index < weights.mixture.experts; ++index) {
+    const Expert expert = weights.expert(index);
+    expect(specs_of(expert) == first, "every expert is like the first");
+    expect_valid(expert.up);
+    expect_valid(expert.down);
   }
 }
 
@@ -60,9 +81,13 @@ void fuzz(std::string_view input) {
   const CheckpointOptions options{.weight_only = input.starts_with("weight-only")};
   const Inspection inspection = inspect(folder, options);
   const Checkpoint checkpoint = Checkpoint::open(folder, options);
-  expect(inspection.layers.size() == checkpoint.layers().size() + checkpoint.dense_layers().size(),
+  expect(inspection.layers.size() == checkpoint.layers().size() + checkpoint.dense_layers().size() +
+                                         checkpoint.expert_layers().size(),
          "the inspection lists every layer");
-  for (const InspectedLayer& layer : inspection.layers) read_layer(checkpoint, layer);
+  for (const InspectedLayer& layer : inspection.layers) {
+    expect(layer.unsupported.empty(), "what opens is supported");
+    (layer.mixture ? read_experts : read_layer)(checkpoint, layer);
+  }
 }
 
 }  // namespace garfish::fuzzing
