@@ -36,6 +36,7 @@ garfish_objects(checkpoint
   settings.cpp
   stored_model.cpp
   tensor_views.cpp
-  unstacking.cpp)
+  unstacking.cpp
+  value_checks.cpp)
 target_link_libraries(garfish_checkpoint PRIVATE garfish_nlohmann_json garfish_pcre2)
 garfish_link(garfish_pcre2)

@@ -102,14 +102,20 @@ class CompressedTensorsImporter final : public Importer {
   }
 
  private:
+  /// Each layer asks twice in a row, and matching patterns is most of the time that opening takes.
   [[nodiscard]] const Group& group_of(const LayerTensors& tensors) const {
-    const Group* group = config_.group_of(tensors.names());
-    if (group == nullptr) tensors.reject_as_unquantized();
-    return *group;
+    if (last_group_ == nullptr || last_layer_ != tensors.name()) {
+      last_group_ = config_.group_of(tensors.names());
+      last_layer_ = tensors.name();
+    }
+    if (last_group_ == nullptr) tensors.reject_as_unquantized();
+    return *last_group_;
   }
 
   compressed_tensors::Config config_;
   Json status_;
+  mutable std::string last_layer_;
+  mutable const Group* last_group_ = nullptr;
 };
 
 }  // namespace

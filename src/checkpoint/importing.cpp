@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "checkpoint/value_checks.hpp"
 #include "core/elements.hpp"
 #include "core/parallel.hpp"
 #include "core/sizes.hpp"
@@ -46,6 +47,7 @@ Part narrow_codes(const StoredTensor& stored) {
 
 /// Some exports have divided 0 by 0 for the scale of a block of zeros. Any other NaN stays, to be refused.
 Part mend_nvfp4_scales(const Part& scales, const PartReader& read_codes) {
+  if (are_plain_scales(scales.matrix)) return scales;
   const auto is_nan = [](std::byte scale) { return (scale & std::byte{0x7F}) == std::byte{0x7F}; };
   const auto is_zero = [](std::byte pair) { return (pair & std::byte{0x77}) == std::byte{0}; };
   const auto row_of = [](const Part& part, std::int64_t row) {
@@ -56,10 +58,6 @@ Part mend_nvfp4_scales(const Part& scales, const PartReader& read_codes) {
   };
   const std::int64_t rows = scales.matrix.rows;
   const std::int64_t groups = scales.matrix.columns;
-  bool has_nan = false;
-  for (std::int64_t row = 0; row < rows && !has_nan; ++row)
-    has_nan = std::ranges::count_if(row_of(scales, row), is_nan) > 0;
-  if (!has_nan) return scales;
 
   constexpr std::int64_t block_bytes = 8;
   const Part codes = read_codes();

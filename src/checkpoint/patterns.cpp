@@ -19,6 +19,8 @@ constexpr std::size_t most_compiled_bytes = 64'000'000;
 constexpr std::uint32_t most_steps_for_a_name = 200'000;
 constexpr std::uint32_t most_kibibytes_for_a_name = 16'000;
 constexpr std::chrono::seconds most_time(4);
+/// On top of that, since a large mixture of experts has 70,000 layers to match.
+constexpr std::chrono::microseconds time_for_each_name(100);
 
 [[noreturn]] void refuse_pattern(const std::string& text, std::string_view reason) {
   fail(ErrorCode::unsupported, "cannot read the pattern ", detail::quoted(text), ": ", reason);
@@ -156,7 +158,7 @@ PatternList::PatternList(const std::vector<Pattern>& patterns) {
 
 std::vector<std::size_t> PatternList::matching(const std::string& name) const {
   if (matchers_.empty()) return {};
-  const std::chrono::nanoseconds origin = thread_time() - time_spent_;
+  const std::chrono::nanoseconds origin = thread_time() - time_spent_ + time_for_each_name;
   const auto charge = [&] {
     time_spent_ = thread_time() - origin;
     if (time_spent_ <= most_time) return;

@@ -47,7 +47,7 @@ class PatternList {
   // A config may have a pattern for each layer. These find the few that are worth trying on a name.
   PrefixIndex by_start_;
   PrefixIndex by_inner_text_;
-  mutable std::chrono::nanoseconds time_spent_{};
+  mutable std::chrono::nanoseconds time_spent_{};  ///< Beyond what each name is allowed.
 };
 
 }  // namespace garfish::detail

@@ -49,23 +49,26 @@ LayerSettings pick_settings(LayerTensors& tensors, Packing packing,
   return picked.value_or(candidates.front());
 }
 
-/// Puts the fields of an AWQ word in the order of their outputs.
+/// Puts the fields of an AWQ word in the order of their outputs, which takes its two halves in turn. Swapping
+/// the middle bytes, and then the middle fields of each half, does that.
 constexpr std::uint32_t in_output_order(std::uint32_t word) {
-  std::uint32_t ordered = 0;
-  for (int field = 0; field < 8; ++field)
-    ordered |= (word >> field * 4 & 15) << (field % 4 * 2 + field / 4) * 4;
-  return ordered;
+  word = (word & 0xFF0000FFU) | (word & 0x0000FF00U) << 8 | (word >> 8 & 0x0000FF00U);
+  return (word & 0xF00FF00FU) | (word & 0x00F000F0U) << 4 | (word >> 4 & 0x00F000F0U);
+}
+static_assert(in_output_order(0x75316420) == 0x76543210);
+
+void reorder_words(const std::byte* from, std::byte* to, std::int64_t begin, std::int64_t end) {
+  for (std::int64_t word = begin; word < end; ++word)
+    store(to, word, in_output_order(load<std::uint32_t>(from, word)));
 }
 
 Part read_awq_codes(const StoredTensor& stored) {
   const std::shared_ptr<const std::byte> words = stored.map();
   const Buffer codes(stored.byte_count(), Device::cpu());
   start_cpu_threads();
-  parallel_for(stored.shape[0] * stored.shape[1], 1 << 14,
-               [from = words.get(), to = codes.data()](std::int64_t begin, std::int64_t end) {
-                 for (std::int64_t word = begin; word < end; ++word)
-                   store(to, word, in_output_order(load<std::uint32_t>(from, word)));
-               });
+  parallel_for(stored.shape[0] * stored.shape[1], 1 << 14, [&](std::int64_t begin, std::int64_t end) {
+    reorder_words(words.get(), codes.data(), begin, end);
+  });
   return part_in(codes, DType::uint4, stored.shape[0], stored.shape[1] * 8).transposed();
 }
 

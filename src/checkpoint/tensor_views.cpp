@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <utility>
 
 #include "core/elements.hpp"
@@ -20,40 +21,28 @@ Strides strides_of(const StoredTensor& tensor) {
   return tensor.strides.value_or(Strides{columns_of(tensor), 1});
 }
 
+constexpr std::int64_t tile_side = 64;
+
 /// Rows are often a power of two apart and so evict each other from the cache. Going through a tile on the
 /// stack visits each line once.
 template <class Element>
-void gather_tiles(const std::byte* from, Strides strides, std::int64_t rows, std::int64_t columns,
-                  std::byte* to) {
-  constexpr std::int64_t side = 64;
-  const std::int64_t across = ceil_div(columns, side);
-  start_cpu_threads();
-  parallel_for(ceil_div(rows, side) * across, 16, [=](std::int64_t begin, std::int64_t end) {
-    std::array<std::array<Element, side>, side> tile{};
-    for (std::int64_t index = begin; index < end; ++index) {
-      const std::int64_t top = index / across * side;
-      const std::int64_t left = index % across * side;
-      const std::int64_t height = std::min(side, rows - top);
-      const std::int64_t width = std::min(side, columns - left);
-      for (std::int64_t column = 0; column < width; ++column) {
-        for (std::int64_t row = 0; row < height; ++row)
-          tile[column][row] =
-              load<Element>(from, (top + row) * strides.row + (left + column) * strides.column);
-      }
-      for (std::int64_t row = 0; row < height; ++row) {
-        for (std::int64_t column = 0; column < width; ++column)
-          store(to, (top + row) * columns + left + column, tile[column][row]);
-      }
-    }
-  });
+void gather_tile(const std::byte* from, Strides strides, std::int64_t height, std::int64_t width,
+                 std::byte* to, std::int64_t row_length) {
+  std::array<std::array<Element, tile_side>, tile_side> tile;
+  for (std::int64_t column = 0; column < width; ++column) {
+    for (std::int64_t row = 0; row < height; ++row)
+      tile[row][column] = load<Element>(from, row * strides.row + column * strides.column);
+  }
+  for (std::int64_t row = 0; row < height; ++row)
+    std::memcpy(to + row * row_length * sizeof(Element), tile[row].data(), width * sizeof(Element));
 }
 
 auto gatherer_for(int element_bits) {
   switch (element_bits) {
-    case 8: return gather_tiles<std::uint8_t>;
-    case 16: return gather_tiles<std::uint16_t>;
-    case 32: return gather_tiles<std::uint32_t>;
-    default: return gather_tiles<std::uint64_t>;
+    case 8: return gather_tile<std::uint8_t>;
+    case 16: return gather_tile<std::uint16_t>;
+    case 32: return gather_tile<std::uint32_t>;
+    default: return gather_tile<std::uint64_t>;
   }
 }
 
@@ -90,8 +79,22 @@ std::shared_ptr<const std::byte> map_extent(const StoredTensor& view) {
 
 std::shared_ptr<const std::byte> gather(const StoredTensor& view) {
   const Buffer copy(view.byte_count(), Device::cpu());
-  gatherer_for(view.element_bits())(map_extent(view).get(), strides_of(view), view.shape[0], columns_of(view),
-                                    copy.data());
+  const std::shared_ptr<const std::byte> from = map_extent(view);
+  const Strides strides = strides_of(view);
+  const std::int64_t rows = view.shape[0];
+  const std::int64_t columns = columns_of(view);
+  const std::int64_t across = ceil_div(columns, tile_side);
+  const int bits = view.element_bits();
+  start_cpu_threads();
+  parallel_for(ceil_div(rows, tile_side) * across, 16, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t tile = begin; tile < end; ++tile) {
+      const std::int64_t top = tile / across * tile_side;
+      const std::int64_t left = tile % across * tile_side;
+      gatherer_for(bits)(from.get() + (top * strides.row + left * strides.column) * bits / 8, strides,
+                         std::min(tile_side, rows - top), std::min(tile_side, columns - left),
+                         copy.data() + (top * columns + left) * bits / 8, columns);
+    }
+  });
   return {copy.owner(), copy.data()};
 }
 

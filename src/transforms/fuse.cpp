@@ -29,6 +29,27 @@ std::vector<float> pre_scale_of(const Weights& layer, Stream stream) {
   return factors;
 }
 
+/// Whether each row is a run of bytes.
+bool has_plain_rows(const ConstMatrix& matrix) {
+  return matrix.column_stride == 1 && starts_a_byte(matrix, 1, 0);
+}
+
+/// Between matrices of one shape and width of element, both with plain rows. Signed integers become unsigned.
+void copy_rows(const ConstMatrix& from, const Matrix& to) {
+  const int bits = bit_width(from.dtype);
+  const std::int64_t row_bytes = ceil_div(from.columns * bits, 8);
+  const bool is_one_run = from.row_stride == from.columns && to.row_stride == to.columns;
+  const std::int64_t run_bytes = is_one_run ? from.rows * row_bytes : row_bytes;
+  const std::byte signs{static_cast<std::uint8_t>(bits == 4 ? 0x88 : 0x80)};
+  for (std::int64_t row = 0; row < (is_one_run ? 1 : from.rows); ++row) {
+    const std::span run(static_cast<std::byte*>(to.data) + row * to.row_stride * bits / 8, run_bytes);
+    std::memcpy(run.data(), static_cast<const std::byte*>(from.data) + row * from.row_stride * bits / 8,
+                run.size());
+    if (!is_signed_integer(from.dtype)) continue;
+    for (std::byte& codes : run) codes ^= signs;
+  }
+}
+
 /// What differs between two layers and keeps them from being fused, or null.
 const char* obstacle_between(const Weights& one, const Weights& other, Stream stream) {
   const Scheme& scheme = one.scheme;
@@ -39,8 +60,14 @@ const char* obstacle_between(const Weights& one, const Weights& other, Stream st
   if (scheme.zero_kind != other.scheme.zero_kind) return "kinds of zero";
   if (scheme.input_rounding != other.scheme.input_rounding) return "roundings of the input";
   if (WeightsView(one).input_scale != WeightsView(other).input_scale) return "input scales";
-  if (input_order_of(one, stream) != input_order_of(other, stream)) return "input orders (act-order)";
-  return pre_scale_of(one, stream) == pre_scale_of(other, stream) ? nullptr : "pre-scales";
+  const auto either_has = [&](Part part) {
+    return (one.*part).data != nullptr || (other.*part).data != nullptr;
+  };
+  if (either_has(&Weights::input_order) && input_order_of(one, stream) != input_order_of(other, stream))
+    return "input orders (act-order)";
+  if (either_has(&Weights::pre_scale) && pre_scale_of(one, stream) != pre_scale_of(other, stream))
+    return "pre-scales";
+  return nullptr;
 }
 
 /// Why `fuse` refuses the layers, or nothing.
@@ -108,19 +135,45 @@ class Fuser {
     return matrix;
   }
 
+  /// Stacks a part at the speed of memory, if all layers have it in `dtype` or its signed kin, and in runs
+  /// that go the same way. The result's runs go that way too. Returns whether it did.
+  bool stack_bytes(Part part, DType dtype) {
+    const int bits = bit_width(dtype);
+    std::int64_t rows = 0;
+    bool by_rows = true;
+    bool by_columns = true;
+    for (const Weights& layer : layers_) {
+      const ConstMatrix& from = layer.*part;
+      if (from.dtype != dtype && !(part == &Weights::codes && is_signed_integer(from.dtype))) return false;
+      by_rows = by_rows && has_plain_rows(from);
+      by_columns = by_columns && has_plain_rows(from.transposed()) && from.rows * bits % 8 == 0;
+      rows += from.rows;
+    }
+    if (!by_rows && !by_columns) return false;
+    const std::int64_t columns = (layers_.front().*part).columns;
+    const auto make_lines = [&](std::int64_t count, std::int64_t length) {
+      return part == &Weights::codes ? make().codes(dtype, count, length)
+                                     : make().matrix(dtype, count, length);
+    };
+    const Matrix whole = by_rows ? make_lines(rows, columns) : make_lines(columns, rows).transposed();
+    std::int64_t first = 0;
+    for (const Weights& layer : layers_) {
+      const ConstMatrix& from = layer.*part;
+      const Matrix to = block_of(whole, {first, first + from.rows}, {0, columns});
+      copy_rows(by_rows ? from : from.transposed(), by_rows ? to : to.transposed());
+      first += from.rows;
+    }
+    result_.*part = whole;
+    return true;
+  }
+
   /// Integers come out unsigned.
   void stack_codes() {
+    if (stack_bytes(&Weights::codes, result_.scheme.dtype())) return;
     const Matrix codes = make().codes(result_.scheme.dtype(), outputs_, layers_.front().inputs());
     result_.codes = stacked(codes, 1, [](const Weights& layer, const Matrix& rows) {
       const ConstMatrix from = layer.codes;
       const int bits = bit_width(from.dtype);
-      if (from.dtype == rows.dtype && from.column_stride == 1 && starts_a_byte(from, 1, 0)) {
-        for (std::int64_t row = 0; row < rows.rows; ++row) {
-          std::memcpy(block_of(rows, {row, row}, {}).data, block_of(from, {row, row}, {}).data,
-                      ceil_div(rows.columns * bits, 8));
-        }
-        return;
-      }
       const std::uint32_t sign = is_signed_integer(from.dtype) ? 1U << (bits - 1) : 0;
       store_fields(
           rows, [=](std::int64_t row, std::int64_t column) { return load_field(from, row, column) ^ sign; });
@@ -135,10 +188,12 @@ class Fuser {
       return first_height != Scheme::all_outputs && layer.scheme.group_outputs == first_height &&
              (layer.outputs() % first_height == 0 || &layer == &layers_.back());
     };
-    const std::int32_t height = std::ranges::all_of(layers_, keeps_blocks) ? first_height : 1;
+    const bool keeps_rows = std::ranges::all_of(layers_, keeps_blocks);
+    const std::int32_t height = keeps_rows ? first_height : 1;
     result_.scheme.group_outputs = height;
-    const Matrix scales = make().matrix(common_dtype(&Weights::scales).value_or(DType::f32),
-                                        ceil_div(outputs_, height), layers_.front().scales.columns);
+    const DType dtype = common_dtype(&Weights::scales).value_or(DType::f32);
+    if (keeps_rows && stack_bytes(&Weights::scales, dtype)) return;
+    const Matrix scales = make().matrix(dtype, ceil_div(outputs_, height), layers_.front().scales.columns);
     result_.scales = stacked(scales, height, [height](const Weights& layer, const Matrix& rows) {
       store_fields(rows, [&](std::int64_t row, std::int64_t group) {
         return field_as(rows.dtype, layer.scales, layer.scheme.scale_rows(row * height + 1) - 1, group);
@@ -147,6 +202,7 @@ class Fuser {
   }
 
   void stack_zero_points() {
+    if (stack_bytes(&Weights::zeros, DType::uint8)) return;
     const Matrix zeros = make().matrix(DType::uint8, outputs_, result_.scales.columns);
     result_.zeros = stacked(zeros, 1, [](const Weights& layer, const Matrix& rows) {
       const WeightsView view(layer);

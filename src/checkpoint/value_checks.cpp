@@ -1,0 +1,65 @@
+#include "checkpoint/value_checks.hpp"
+
+#include <algorithm>
+
+#include "core/elements.hpp"
+#include "weights/view.hpp"
+
+namespace garfish::detail {
+namespace {
+
+template <class Bits>
+Bits largest_in_run(const void* data, std::int64_t first, std::int64_t count, Bits mask) {
+  Bits largest = 0;
+  for (std::int64_t index = first; index < first + count; ++index) {
+    const Bits bits = load<Bits>(data, index) & mask;
+    largest = bits > largest ? bits : largest;
+  }
+  return largest;
+}
+
+/// The largest of a matrix's elements as plain bits, under a mask.
+template <class Bits>
+Bits largest_bits(ConstMatrix matrix, Bits mask) {
+  // A stride of 0 only repeats elements.
+  if (matrix.row_stride == 0) matrix.rows = 1;
+  if (matrix.column_stride == 0) matrix.columns = 1;
+  if (matrix.column_stride != 1) matrix = matrix.transposed();
+  if (matrix.column_stride == 1 && matrix.row_stride == matrix.columns)
+    return largest_in_run(matrix.data, 0, matrix.rows * matrix.columns, mask);
+  const std::int64_t run = matrix.column_stride == 1 ? matrix.columns : 1;
+  Bits largest = 0;
+  for (std::int64_t row = 0; row < matrix.rows; ++row) {
+    for (std::int64_t column = 0; column < matrix.columns; column += run)
+      largest = std::max(largest, largest_in_run(matrix.data, element_index(matrix, row, column), run, mask));
+  }
+  return largest;
+}
+
+bool are_plain_zeros(const ConstMatrix& zeros, int bits) {
+  return zeros.data == nullptr ||
+         (zeros.dtype == DType::uint8 && largest_bits<std::uint8_t>(zeros, 0xFF) < 1 << bits);
+}
+
+}  // namespace
+
+bool are_plain_scales(const ConstMatrix& scales) {
+  if (scales.data == nullptr) return true;
+  switch (scales.dtype) {
+    case DType::f32: return largest_bits<std::uint32_t>(scales, 0x7FFFFFFF) < 0x7F800000;
+    case DType::f16: return largest_bits<std::uint16_t>(scales, 0x7FFF) < 0x7C00;
+    case DType::bf16: return largest_bits<std::uint16_t>(scales, 0x7FFF) < 0x7F80;
+    default: return largest_bits<std::uint8_t>(scales, 0xFF) < (scales.dtype == DType::e4m3 ? 0x7F : 0xFF);
+  }
+}
+
+// The full check takes far longer than reading a layer, so it only runs where a scan leaves doubt. The input
+// order needs none, as an importer has made it.
+void check_imported_values(const Weights& weights) {
+  const WeightsView view(weights);
+  if (!are_plain_scales(weights.scales) || !are_plain_scales(weights.channel_scale) ||
+      !are_plain_zeros(weights.zeros, weights.scheme.weight_bits()))
+    check_group_values(view);
+}
+
+}  // namespace garfish::detail
