@@ -17,7 +17,7 @@ from expert_files import (
     transposed_stack,
 )
 from model_files import load, shard
-from stored_layers import Stored, Typed, compressed_tensors, group
+from stored_layers import Stored, Typed, compressed_tensors, group, nibbles, spread
 
 DENSE = {"weight": ""}
 WITH_BIAS = {"weight": "", "bias": "_bias"}
@@ -263,6 +263,17 @@ def test_deepseek_v4_has_mxfp4_experts_among_fp8_layers(expect, garfish):
 
 def test_awq(expect):
     expect(quantized(make.awq, {"quant_method": "awq", "bits": 4, "group_size": 32}))
+
+
+def test_modelopts_signed_codes_which_pair_outputs(expect):
+    def int4(random, shape):
+        codes = random.integers(-8, 8, shape, np.int8)
+        scales = random.uniform(1 / 64, 1 / 32, (shape[0], shape[1] // 32)).astype(np.float16)
+        return Stored(
+            {"weight": nibbles(codes.T).T, "weight_scale": scales}, codes * spread(scales, (1, 32), shape)
+        )
+
+    expect(quantized(int4, modelopt("W4A16_AWQ", group_size=32)))
 
 
 def test_each_nvfp4_matrix_keeps_its_global_scale(expect):
