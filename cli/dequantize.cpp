@@ -34,8 +34,9 @@ std::vector<TensorSpec> list_outputs(const Inspection& model, const Checkpoint& 
       add(layer.name, layer.outputs, layer.inputs, layer.has_pre_scale);
       continue;
     }
-    const std::vector<Weights> matrices = matrices_of(checkpoint.experts(layer.name).expert(0));
-    for (std::int32_t expert = 0; expert < layer.mixture->experts; ++expert) {
+    const ExpertWeights experts = checkpoint.experts(layer.name);
+    const std::vector<Weights> matrices = matrices_of(experts.expert(0));
+    for (std::int32_t expert = 0; expert < experts.mixture.experts; ++expert) {
       for (std::size_t place = 0; place < matrices.size(); ++place) {
         const Weights& matrix = matrices[place];
         add(matrix_name(layer, expert, place), matrix.outputs(), matrix.inputs(),

@@ -23,7 +23,7 @@ struct OwnedMatrix {
 
   /// A matrix of the host, rounded to `dtype` and put on `device`.
   static OwnedMatrix converted(const ConstMatrix& from, DType dtype, Device device = {}) {
-    OwnedMatrix on_host(dtype, from.rows, from.columns);
+    const OwnedMatrix on_host(dtype, from.rows, from.columns);
     convert(from, on_host.view);
     return device.is_cuda() ? copied(on_host.view, device) : on_host;
   }

@@ -87,9 +87,9 @@ void check_shapes(const Member& up, const Member& down, bool is_fused, const Jso
 
 }  // namespace
 
-ImportedExperts::ImportedExperts(ExpertTensors stored, const ExpertFamily& kind,
+ImportedExperts::ImportedExperts(ExpertTensors stored, ExpertFamily kind,
                                  const std::function<ImportedLayer(LayerTensors&)>& import_matrix)
-    : tensors(std::move(stored)), family(kind), matrices(family.mixture.experts) {
+    : tensors(std::move(stored)), family(std::move(kind)), matrices(family.mixture.experts) {
   const std::vector<std::string>& projections = tensors.projections();
   Members ups;
   Members downs;

@@ -12,7 +12,7 @@ namespace garfish::detail {
 /// experts, and each gate can be fused with its up projection.
 struct ImportedExperts {
   /// Refuses a module that cannot be made so without changing a weight, and names the matrix that differs.
-  ImportedExperts(ExpertTensors stored, const ExpertFamily& kind,
+  ImportedExperts(ExpertTensors stored, ExpertFamily kind,
                   const std::function<ImportedLayer(LayerTensors&)>& import_matrix);
 
   ExpertTensors tensors;

@@ -133,6 +133,7 @@ StoredModel::StoredModel(const Path& path)
 std::unique_ptr<Importer> StoredModel::importer() const {
   std::unique_ptr<Importer> importer = producer().empty() ? nullptr : importer_for(folder_, quantization_);
   check_supported_architecture(config_);
+  // So that an unknown type is refused once, and not for each layer.
   if (!expert_layers_.empty()) ExpertFamily::of(config_);
   if (importer && quantized_layers_.empty() && expert_layers_.empty())
     fail(ErrorCode::invalid_file, shown(folder_), " has a quantization config but no quantized layer");

@@ -38,7 +38,7 @@ Bits largest_bits(ConstMatrix matrix, Bits mask) {
 
 bool are_plain_zeros(const ConstMatrix& zeros, int bits) {
   return zeros.data == nullptr ||
-         (zeros.dtype == DType::uint8 && largest_bits<std::uint8_t>(zeros, 0xFF) < 1 << bits);
+         (zeros.dtype == DType::uint8 && (bits == 8 || largest_bits<std::uint8_t>(zeros, 0xFF) < 16));
 }
 
 }  // namespace

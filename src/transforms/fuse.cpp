@@ -144,7 +144,8 @@ class Fuser {
     bool by_columns = true;
     for (const Weights& layer : layers_) {
       const ConstMatrix& from = layer.*part;
-      if (from.dtype != dtype && !(part == &Weights::codes && is_signed_integer(from.dtype))) return false;
+      const bool has_signed_codes = part == &Weights::codes && is_signed_integer(from.dtype);
+      if (from.dtype != dtype && !has_signed_codes) return false;
       by_rows = by_rows && has_plain_rows(from);
       by_columns = by_columns && has_plain_rows(from.transposed()) && from.rows * bits % 8 == 0;
       rows += from.rows;
