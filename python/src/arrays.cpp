@@ -204,7 +204,7 @@ void bind_arrays(nb::module_& module) {
           nb::sig("def shape(self, /) -> tuple[int, ...]"), "The size of each dimension.")
       .def_prop_ro(
           "dtype", [](const Array& array) { return name(array.dtype); },
-          "f32, f16, bf16, uint8, int8 or int32.")
+          "f32, f16, bf16, uint8, int8, int32 or int64.")
       .def_prop_ro(
           "device", [](const Array& array) { return array.device.name(); }, "cpu or cuda:INDEX.")
       .def("__dlpack__", &to_dlpack, nb::sig("def __dlpack__(self, **options: object) -> typing.Any"))

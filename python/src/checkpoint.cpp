@@ -9,8 +9,9 @@
 namespace garfish::python {
 namespace {
 
+template <Tensor (TensorFile::*read)(std::string_view) const>
 Array read_tensor(const Checkpoint& checkpoint, const std::string& name) {
-  const Tensor tensor = checkpoint.tensors().read(name);
+  const Tensor tensor = (checkpoint.tensors().*read)(name);
   return {.data = tensor.matrix.data,
           .dtype = tensor.matrix.dtype,
           .device = Device::cpu(),
@@ -57,7 +58,10 @@ void bind_checkpoint(nb::module_& module) {
       .def_prop_ro(
           "tensor_names", [](const Checkpoint& checkpoint) { return checkpoint.tensors().names(); },
           "The names of all tensors in the files.")
-      .def("tensor", &read_tensor, "name"_a, WithoutGil(), "A tensor of f32, f16 or bf16, mapped read-only.");
+      .def("tensor", &read_tensor<&TensorFile::read>, "name"_a, WithoutGil(),
+           "A tensor of f32, f16 or bf16, mapped read-only.")
+      .def("integer_tensor", &read_tensor<&TensorFile::read_integers>, "name"_a, WithoutGil(),
+           "The same for one of int32 or int64.");
   module.def("layer_shapes", &layer_shapes, "path"_a, WithoutGil(),
              nb::sig("def layer_shapes(path: str | os.PathLike[str]) -> dict[str, list[int]]"),
              "N and K of each layer, from the headers alone. The package does not export this.");

@@ -3,9 +3,11 @@
 import copy
 import json
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import garfish.torch
 
@@ -66,6 +68,24 @@ def assert_matches_dequantized(model, dense, weights, tokens=TOKENS):
         dense.get_parameter(name).data.copy_(parameter)
     rounding_error = (logits_of(dense, tokens) - expected).norm()
     assert (logits_of(model, tokens) - expected).norm() <= 2 * rounding_error
+
+
+def largest_tensor(function):
+    """The bytes of the largest tensor that the function makes."""
+
+    class LargestTensor(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            result = operator(*arguments, **options or {})
+            if isinstance(result, torch.Tensor) and not result.is_meta:
+                self.size = max(self.size, result.untyped_storage().nbytes())
+            return result
+
+    with pytest.MonkeyPatch.context() as patch, LargestTensor() as largest:
+        patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # The mode sees one thread.
+        function()
+    return largest.size
 
 
 def weights_in(folder):

@@ -244,6 +244,7 @@ def clamped(gate, up):
         (lambda gate, up: transformers.activations.NewGELUActivation()(gate) * up, Gate("gelu_tanh")),
         (lambda gate, up: gate.relu().square() * up, Gate("relu2")),
         (clamped, Gate(limit=7, slope=1.702, up_offset=1)),
+        (lambda gate, up: torch.nn.functional.silu(gate.float()) * up.float(), Gate()),
         (lambda gate, up: gate * torch.nn.functional.silu(up), None),
         (lambda gate, up: torch.nn.functional.silu(gate).clamp(max=7) * up.clamp(-7, 7), None),
         (lambda gate, up: (torch.nn.functional.silu(gate) * up).clamp(-65504, 65504), None),

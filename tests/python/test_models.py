@@ -21,12 +21,12 @@ from small_models import (  # noqa: E402
     edit_config,
     edit_tensors,
     garfish_layers,
+    largest_tensor,
     logits_of,
     quantized_folder,
     random_model,
     weights_in,
 )
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import garfish.torch  # noqa: E402
 
@@ -123,20 +123,9 @@ def test_a_real_model_generates_text(real_model, real_checkpoint):
 
 
 def test_loading_holds_no_dense_layer(command, tmp_path):
-    class LargestTensor(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-            result = operator(*arguments, **options or {})
-            if isinstance(result, torch.Tensor) and not result.is_meta:
-                self.size = max(self.size, result.untyped_storage().nbytes())
-            return result
-
     folder = quantized_folder(command, random_model(intermediate_size=2048), tmp_path)
-    with pytest.MonkeyPatch.context() as patch, LargestTensor() as largest:
-        patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # The mode sees one thread.
-        garfish.torch.from_pretrained(folder, device="cpu", fuse=False)
-    assert 2048 * 128 // 2 <= largest.size < 2048 * 128
+    largest = largest_tensor(lambda: garfish.torch.from_pretrained(folder, device="cpu", fuse=False))
+    assert 2048 * 128 // 2 <= largest < 2048 * 128
 
 
 def test_loads_by_hub_name(folder, tmp_path, monkeypatch):
@@ -262,8 +251,6 @@ def test_a_failed_conversion_changes_nothing():
     with pytest.raises(ValueError, match=r"model\.layers\.1\.mlp\.down_proj: .* not finite"):
         garfish.torch.quantize_(model)
     assert not garfish_layers(model)
-    with pytest.raises(NotImplementedError, match=r"mixture-of-experts weights, such as .*experts"):
-        garfish.torch.quantize_(random_model("mixtral"))
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 _HUGE = 1e30
 
 
-def _gate_of(formula: Gate, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+def apply_gate(formula: Gate, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     gate, up = gate.clamp(max=formula.limit), up.clamp(-formula.limit, formula.limit)
     is_silu = formula.activation == "silu"
     active = gate * torch.sigmoid(formula.slope * gate) if is_silu else _ACTIVATIONS[formula.activation](gate)
@@ -42,9 +42,15 @@ def find_gate(function: Callable[[torch.Tensor], torch.Tensor], columns: int) ->
         return None
     up_offset, limit = at_zero / active, (at_huge - at_zero) / active
     numbers = {"limit": limit if limit < _HUGE / 2 else math.inf, "up_offset": up_offset}
-    candidates = [Gate(name, **numbers) for name in _ACTIVATIONS]
+    formulas = dict.fromkeys(_ACTIVATIONS, numbers)
     if 0.25 < active < 0.5:
-        candidates.append(Gate("silu", slope=2 * math.log(active / (0.5 - active)), **numbers))
+        formulas["silu"] = numbers | {"slope": 2 * math.log(active / (0.5 - active))}
+    # Code that computes in float32 blurs the numbers, so round ones are tried first.
+    candidates = [
+        Gate(name, **{key: float(f"{value:.{digits}g}") for key, value in settings.items()})
+        for digits in (5, 17)
+        for name, settings in formulas.items()
+    ]
 
     generator = torch.Generator().manual_seed(0)
     sizes = torch.tensor([1e-3, 0.3, 1, 2, 4, 10, 1e3, 1e9], dtype=torch.float64, device="cpu")
@@ -54,7 +60,7 @@ def find_gate(function: Callable[[torch.Tensor], torch.Tensor], columns: int) ->
     )
     found, scale = apply(gate, up), gate.abs() * (up.abs() + abs(up_offset))
     for candidate in candidates:
-        expected = _gate_of(candidate, gate, up)
+        expected = apply_gate(candidate, gate, up)
         if candidate.limit > 0 and bool(
             ((found - expected).abs() <= 1e-6 * (expected.abs() + scale / 100)).all()
         ):

@@ -12,6 +12,8 @@ from garfish.torch._linear import Linear, PendingNorm, is_customized
 _FAMILIES = (
     ("self_attn", ("q_proj", "k_proj", "v_proj")),
     ("mlp", ("gate_proj", "up_proj")),
+    ("shared_expert", ("gate_proj", "up_proj")),
+    ("shared_experts", ("gate_proj", "up_proj")),
     ("attention.self", ("query", "key", "value")),
     ("SelfAttention", ("q", "k", "v")),
     ("DenseReluDense", ("wi_0", "wi_1")),

@@ -23,17 +23,21 @@ def is_customized(module: torch.nn.Module) -> bool:
 def weights_of(dense: torch.nn.Linear, scheme: Scheme | str, method: str) -> Weights:
     if is_customized(dense):
         raise ValueError("the layer has hooks or a patched forward, which a quantized one would lack")
+    return quantized(dense.weight, dense.bias, scheme, method)
+
+
+def quantized(weight: torch.Tensor, bias: torch.Tensor | None, scheme: Scheme | str, method: str) -> Weights:
     scheme = _core.model_scheme(scheme, method) if isinstance(scheme, str) else scheme
-    bias = None if dense.bias is None else finished(dense.bias)
+    addend = None if bias is None else finished(bias)
     if scheme.is_dense:
-        return Weights(scheme, finished(dense.weight), bias=bias)
+        return Weights(scheme, finished(weight), bias=addend)
     if scheme.input_rounding in ("fp8_static", "nvfp4"):
         raise ValueError(f"the activations of {scheme} need calibration; give garfish.quantize their scale")
-    if dense.weight.dtype == torch.float32:
+    if weight.dtype == torch.float32:
         raise ValueError(
             "the layer is torch.float32, but quantized layers take torch.bfloat16 or torch.float16"
         )
-    return _core.quantize(finished(dense.weight), scheme, method=method, bias=bias)
+    return _core.quantize(finished(weight), scheme, method=method, bias=addend)
 
 
 class PendingNorm:

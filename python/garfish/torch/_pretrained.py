@@ -1,12 +1,13 @@
 """Loads a quantized checkpoint as a model of transformers, which is imported only then.
 
-Garfish reads the files, and transformers loads the other tensors from memory. For a quantized layer it gets a
-stand-in: one number, expanded to the layer's shape. So transformers checks every name and shape by its own
-rules, and the layer's place in the model is wherever the stand-in ends up. No stand-in remains.
+Garfish reads the files, and transformers loads the other tensors from memory. For a quantized layer or a
+stack of experts it gets a stand-in: one number, expanded to the dense shape. So transformers checks every
+name and shape by its own rules, and the layer's place in the model is wherever the stand-in ends up. No
+stand-in remains.
 """
 
-import math
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,11 @@ import torch
 from garfish import _core
 from garfish._core import Checkpoint, Weights
 from garfish.torch._blocks import fuse_blocks
-from garfish.torch._conversion import replace_layers
+from garfish.torch._conversion import install_experts, naming, replace_layers
 from garfish.torch._linear import Linear
-from garfish.torch._tensors import copy_of
+from garfish.torch._stacks import dense_experts
+from garfish.torch._stored_experts import StoredExperts, stored_experts, tensor_prefixes
+from garfish.torch._tensors import copy_of, stand_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -48,7 +51,7 @@ def from_pretrained(
 
     path = _local_path(name_or_path, revision)
     checkpoint = Checkpoint(path, weight_only=weight_only)
-    if not checkpoint.layers:
+    if not _is_quantized(checkpoint):
         raise NotImplementedError(f"{os.fspath(path)!r} is not quantized; quantize it first")
     folder = path if path.is_dir() else path.parent
     config = _dense_config(folder)
@@ -56,15 +59,15 @@ def from_pretrained(
     device = torch.device(_core.preferred_device() if device is None else device)
 
     shapes = _core.layer_shapes(path)
-    stand_ins = {
-        layer: torch.full((), math.nan, dtype=dtype, device="cpu").expand(shapes[layer])
-        for layer in checkpoint.layers
-    }
-    model, report = (model_class or _model_class(config)).from_pretrained(
+    stand_ins = {layer: stand_in(shapes[layer], dtype) for layer in checkpoint.layers}
+    model_class = model_class or _model_class(config)
+    experts = stored_experts(checkpoint, model_class, config, dtype)
+    model, report = model_class.from_pretrained(
         None,
         config=config,
         state_dict=_other_tensors(checkpoint)
-        | {f"{layer}.weight": each for layer, each in stand_ins.items()},
+        | {f"{layer}.weight": each for layer, each in stand_ins.items()}
+        | {name: each for layer in experts.values() for name, each in layer.stand_ins.items()},
         dtype=dtype,
         attn_implementation=attn_implementation,
         ignore_mismatched_sizes=True,  # They are errors below, where the message can name them.
@@ -72,11 +75,15 @@ def from_pretrained(
     )
     _check_report(report, model, checkpoint)
     places = _find_places(model, stand_ins, checkpoint)
+    places_of_experts = _find_experts(model, experts)
 
     def make(_: str, weights: Weights) -> Linear:
         return Linear(weights, dtype, device, batch_invariant=batch_invariant)
 
     replace_layers(model, places, lambda name: checkpoint.weights(places[name]), make, fuse)
+    for layer, name in places_of_experts.items():
+        with naming([layer]):
+            install_experts(model, {name: experts[layer].pack(model, name, device, batch_invariant)})
     _refuse(_copies_of_stand_ins(model), "transformers computes tensors from quantized layers")
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     if model.can_generate() and (folder / "generation_config.json").exists():
@@ -93,6 +100,12 @@ def _local_path(name_or_path: str | os.PathLike[str], revision: str | None) -> P
         return path.expanduser()
     patterns = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*"]}
     return Path(huggingface_hub.snapshot_download(name_or_path, revision=revision, **patterns))
+
+
+def _is_quantized(checkpoint: Checkpoint) -> bool:
+    experts = (checkpoint.experts(layer).expert(0) for layer in checkpoint.expert_layers)
+    projections = (weights for expert in experts for weights in (expert.up, expert.down))
+    return bool(checkpoint.layers) or not all(weights.scheme.is_dense for weights in projections)
 
 
 def _dense_config(folder: Path) -> "PreTrainedConfig":
@@ -117,14 +130,20 @@ def _model_class(config: "PreTrainedConfig") -> "type[PreTrainedModel]":
 
 def _other_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     """All but the quantized weights. Old models stored their `position_ids`, which transformers ignores."""
-    layers = set(checkpoint.layers)
-    parts = (name.rpartition(".") for name in checkpoint.tensor_names)
+    layers, experts = set(checkpoint.layers), tensor_prefixes(checkpoint)
+    parts = (name.rpartition(".") for name in checkpoint.tensor_names if not name.startswith(experts))
     names = (
         parent + dot + last
         for parent, dot, last in parts
         if (parent not in layers or last == "bias") and last != "position_ids"
     )
-    return {name: copy_of(checkpoint.tensor(name)) for name in names}
+    # DeepSeek-V4 routes its first blocks by a table from tokens to experts.
+    return {
+        name: copy_of(
+            checkpoint.integer_tensor(name) if name.endswith(".tid2eid") else checkpoint.tensor(name)
+        )
+        for name in names
+    }
 
 
 def _check_report(report: dict[str, Any], model: "PreTrainedModel", checkpoint: Checkpoint) -> None:
@@ -155,7 +174,9 @@ def _find_places(
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding) and module.weight.data_ptr() in layers:
             users[layers[module.weight.data_ptr()]][name] = module
-    lost = [layer for layer, modules in users.items() if not modules]
+    lost = [
+        layer for layer, modules in users.items() if not modules and not _is_ignored(model, f"{layer}.weight")
+    ]
     _refuse(lost, f"{type(model).__name__} has no torch.nn.Linear of {model.dtype} for quantized layers")
 
     places: dict[str, str] = {}
@@ -167,6 +188,27 @@ def _find_places(
         for module in modules.values():
             module.weight.data = values
     return places
+
+
+def _find_experts(model: "PreTrainedModel", experts: dict[str, StoredExperts]) -> dict[str, str]:
+    """The model's name for each module of experts, by its name in the checkpoint."""
+    holders = {
+        frozenset(parameter.data_ptr() for parameter in module.parameters()): name
+        for name, module in dense_experts(model).items()
+    }
+    places, lost = {}, []
+    for layer, stored in experts.items():
+        if name := holders.get(frozenset(each.data_ptr() for each in stored.stand_ins.values())):
+            places[layer] = name
+        elif not all(_is_ignored(model, key) for key in stored.stand_ins):
+            lost.append(layer)
+    _refuse(lost, f"{type(model).__name__} has no stacks of {model.dtype} for experts")
+    return places
+
+
+def _is_ignored(model: "PreTrainedModel", name: str) -> bool:
+    """Whether the model's class says that it has no use for such a tensor, as of layers that draft tokens."""
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
 
 
 def _is_plain_linear(module: torch.nn.Module) -> bool:

@@ -35,7 +35,7 @@ FURTHER_ARGUMENTS = (
 )
 
 
-def _probe(function: Callable[_Arguments, _Found | None]) -> Callable[_Arguments, _Found | None]:
+def probe(function: Callable[_Arguments, _Found | None]) -> Callable[_Arguments, _Found | None]:
     @functools.wraps(function)
     def guarded(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Found | None:
         try:
@@ -47,7 +47,7 @@ def _probe(function: Callable[_Arguments, _Found | None]) -> Callable[_Arguments
     return guarded
 
 
-def _is_as_its_class_says(module: torch.nn.Module) -> bool:
+def is_as_its_class_says(module: torch.nn.Module) -> bool:
     return "forward" not in module.__dict__ and not has_foreign_hooks(module)
 
 
@@ -57,14 +57,14 @@ def _has_tensors_beside(module: torch.nn.Module, children: Collection[str]) -> b
     return any(name.partition(".")[0] not in children for name, _ in tensors)
 
 
-def _copy_with(module: torch.nn.Module, stand_ins: Mapping[str, object]) -> Any:  # noqa: ANN401
+def copy_with(module: torch.nn.Module, stand_ins: Mapping[str, object]) -> Any:  # noqa: ANN401
     """A shallow copy for inference, without hooks.
 
     It also lacks its `config`, which may change later, so code that reads that is never fused.
     """
     twin = object.__new__(type(module))
     children = {
-        name: stand_ins[name] if name in stand_ins else None if child is None else _copy_with(child, {})
+        name: stand_ins[name] if name in stand_ins else None if child is None else copy_with(child, {})
         for name, child in module._modules.items()
     }
     hooks: dict[str, object] = {"_forward_hooks": {}, "_forward_pre_hooks": {}}
@@ -77,10 +77,10 @@ def _test_values(*shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
 
 
-@_probe
+@probe
 def mlp_formula(mlp: torch.nn.Module, first_layers: list[str], is_gated: bool) -> Gate | None:
     """The formula between the first layers and `down_proj`. A plain activation is found as its gate."""
-    if not all(_is_as_its_class_says(module) for module in mlp.modules()):
+    if not all(is_as_its_class_says(module) for module in mlp.modules()):
         return None
     if _has_tensors_beside(mlp, [*first_layers, "down_proj"]):
         return None
@@ -102,7 +102,7 @@ def mlp_formula(mlp: torch.nn.Module, first_layers: list[str], is_gated: bool) -
             name: functools.partial(first_layer, output)
             for name, output in zip(first_layers, outputs, strict=True)
         }
-        if not torch.equal(_copy_with(mlp, {**stand_ins, "down_proj": down})(x.clone()), result):
+        if not torch.equal(copy_with(mlp, {**stand_ins, "down_proj": down})(x.clone()), result):
             raise ValueError("the MLP does more after down_proj")
         (only,) = taken
         return only if is_gated else only * halves[:, columns:]
@@ -135,7 +135,7 @@ class BlockForm(NamedTuple):
     defaults: dict[str, object]
 
 
-@_probe
+@probe
 def block_form(block: torch.nn.Module) -> BlockForm | None:
     norms = {name: Norm(name, *found) for name, child in block.named_children() if (found := _norm_of(child))}
     children = [*norms, "self_attn", "mlp"]
@@ -188,7 +188,7 @@ def _order_of_calls(
         return stand_in("self_attn", hidden_states), None
 
     stand_ins = {**{name: functools.partial(stand_in, name) for name in children}, "self_attn": attend}
-    result = type(block).forward(_copy_with(block, stand_ins), h.clone(), **given)
+    result = type(block).forward(copy_with(block, stand_ins), h.clone(), **given)
 
     first, attention, after_attention, second, mlp, after_mlp = (
         [*calls[:2], "", *calls[2:], ""] if len(calls) == 4 else calls
@@ -199,12 +199,12 @@ def _order_of_calls(
     return (first, after_attention, second, after_mlp) if is_of_the_form else None
 
 
-@_probe
+@probe
 def _norm_of(module: torch.nn.Module) -> tuple[float, float] | None:
-    return find_norm(_copy_with(module, {})) if _is_as_its_class_says(module) else None
+    return find_norm(copy_with(module, {})) if is_as_its_class_says(module) else None
 
 
-@_probe
+@probe
 def takes_pending_norm(attention: torch.nn.Module, norm: RmsNorm) -> bool:
     """Whether the attention gives its input only to Garfish's layers, which can then apply its norm."""
     _, *inside = attention.modules()
@@ -214,9 +214,9 @@ def takes_pending_norm(attention: torch.nn.Module, norm: RmsNorm) -> bool:
     wrapped = set(inside) - set(attention.children())
     if any(isinstance(each, Linear | FusedPart) for each in wrapped):
         return False
-    if not all(map(_is_as_its_class_says, inside)):
+    if not all(map(is_as_its_class_says, inside)):
         return False
-    twin = _copy_with(attention, {})
+    twin = copy_with(attention, {})
     twin.config = copy.deepcopy(attention.config)
     twin.config._attn_implementation = "eager"  # The others may compile, or want real positions.
     x = _test_values(1, 2, len(norm.weight)).to(norm.weight)

@@ -1,6 +1,7 @@
 """Passes tensors to the core, and weights back."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -35,6 +36,11 @@ def finished(tensor: torch.Tensor) -> SupportsDLPack:
 
 def copy_of(array: Array) -> torch.Tensor:
     return torch.from_dlpack(array).clone(memory_format=torch.contiguous_format)
+
+
+def stand_in(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor of any size that takes the memory of one number, and is known by that number's address."""
+    return torch.full((), math.nan, dtype=dtype, device="cpu").expand(shape)
 
 
 def tensor_names(weights: Weights) -> tuple[str, ...]:
