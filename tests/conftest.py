@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 REAL_MODEL_FILES = [
     "config.json",
     "generation_config.json",
@@ -75,12 +76,21 @@ def on_each_device(request):
     return request.getfixturevalue("on_gpu" if request.param == "Gpu" else "garfish")
 
 
-@pytest.fixture(scope="session")
-def real_model():
+def download(model):
     hub = pytest.importorskip("huggingface_hub")
     try:
         # By name, since not every mirror of the hub lists a model's files.
-        files = [hub.hf_hub_download(REAL_MODEL, name) for name in REAL_MODEL_FILES]
+        files = [hub.hf_hub_download(model, name) for name in REAL_MODEL_FILES]
     except OSError as error:
-        pytest.skip(f"cannot get {REAL_MODEL}: {error}")
+        pytest.skip(f"cannot get {model}: {error}")
     return str(Path(files[0]).parent)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return download(REAL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def real_mixture():
+    return download(REAL_MIXTURE)
