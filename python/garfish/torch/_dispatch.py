@@ -34,15 +34,12 @@ class Plan(Generic[_Spec, _Layer]):
     with_buffer: Callable[[SupportsDLPack], _Layer]
     no_workspace: torch.Tensor
 
-    def over(self, packed: torch.Tensor) -> _Layer:
-        # Every eager call pays for this, hence the capsules: `Tensor.__dlpack__` takes microseconds.
-        return self.with_buffer(to_dlpack(packed))
-
     def output_options(
-        self, y: torch.Tensor, residual: torch.Tensor | None, out_dtype: torch.dtype | None
+        self, y: torch.Tensor, rows: int, residual: torch.Tensor | None, out_dtype: torch.dtype | None
     ) -> dict[str, Any]:
         """The arguments that have a call write y, in PyTorch's memory and on its current stream."""
-        size = self.layer.workspace_size(y.numel() // y.shape[-1])
+        # Every eager call pays for these lines, hence the capsules: `Tensor.__dlpack__` takes microseconds.
+        size = self.layer.workspace_size(rows)
         workspace = self.no_workspace.new_empty(size) if size else self.no_workspace
         options = {"out": to_dlpack(y), "workspace": to_dlpack(workspace), "stream": current_stream(y)}
         if residual is not None:
@@ -88,7 +85,7 @@ class BaseOperator(Generic[_Spec, _Layer]):
 
     def layer(self, packed: torch.Tensor) -> _Layer:
         """What a call with that tensor runs."""
-        return self._plan(self.description, packed.device).over(packed)
+        return self._plan(self.description, packed.device).with_buffer(to_dlpack(packed))
 
     @classmethod
     def _plan(cls, description: str, device: torch.device) -> Plan[_Spec, _Layer]:

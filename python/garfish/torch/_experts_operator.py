@@ -80,11 +80,11 @@ def _mix(
         )
     plan = ExpertsOperator._plan(description, packed.device)
     y = x.new_empty((*x.shape[:-1], plan.spec.hidden_size), dtype=out_dtype)
-    plan.over(packed)(
+    plan.with_buffer(to_dlpack(packed))(
         to_dlpack(evenly_spaced(x)),
         to_dlpack(evenly_spaced(ids)),
         to_dlpack(evenly_spaced(weights)),
-        **plan.output_options(y, residual, out_dtype),
+        **plan.output_options(y, y.numel() // plan.spec.hidden_size, residual, out_dtype),
     )
     return y
 

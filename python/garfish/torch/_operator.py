@@ -117,8 +117,14 @@ def run(
     y = _new_result(plan.spec, x, ungated, out_dtype)
     if norm_weight is not None:
         options["norm"] = _core.RmsNorm(to_dlpack(norm_weight), epsilon, weight_offset=weight_offset)
-    options |= plan.output_options(y, residual, out_dtype)
-    call(plan.over(packed), to_dlpack(evenly_spaced(x)), activation=activation, ungated=ungated, **options)
+    options |= plan.output_options(y, x.numel() // plan.spec.inputs, residual, out_dtype)
+    call(
+        plan.with_buffer(to_dlpack(packed)),
+        to_dlpack(evenly_spaced(x)),
+        activation=activation,
+        ungated=ungated,
+        **options,
+    )
     return y
 
 
