@@ -6,6 +6,7 @@ They run on the CPU, unless GARFISH_REQUIRE_GPU is 1.
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -42,3 +43,12 @@ def vllm_environment(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def garfish_takes_all(monkeypatch):
     monkeypatch.setenv("GARFISH_VLLM", "1")
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """vLLM's own logger says each line once in a process, which may have been in an earlier test."""
+    lines = set()
+    logger = SimpleNamespace(info_once=lambda message, *arguments: lines.add(message % arguments))
+    monkeypatch.setattr("garfish.vllm._policy._logger", logger)
+    return lines

@@ -5,6 +5,7 @@ Loading, the choice of kernels, scheduling and sampling stay vLLM's. A cache is 
 
 import functools
 import os
+from types import SimpleNamespace
 
 import torch
 
@@ -62,10 +63,18 @@ def register():
         compile_as_on_a_gpu()
 
 
+def route_as_on_a_gpu(assign=setattr):
+    """On a CPU, vLLM has one router for all models, which Garfish leaves alone."""
+    from vllm.model_executor.layers.fused_moe.router import router_factory
+
+    assign(router_factory, "current_platform", SimpleNamespace(is_cpu=lambda: False))
+
+
 def compile_as_on_a_gpu():
     """On a CPU, vLLM would turn its own passes off, and with them Garfish's."""
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.config import CompilationMode
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
     from vllm.platforms.cpu import CpuPlatform
 
     update = CpuPlatform.check_and_update_config
@@ -78,3 +87,5 @@ def compile_as_on_a_gpu():
 
     CpuPlatform.check_and_update_config = staticmethod(update_but_keep_passes)
     FixFunctionalizationPass.__call__ = lambda *_: None  # It only saves copies, and names CUDA operators.
+    MoERunner._select_forward = lambda _: torch.ops.vllm.moe_forward
+    route_as_on_a_gpu()

@@ -6,8 +6,13 @@ import tempfile
 
 import pytest
 import torch
-from vllm.config import set_current_vllm_config
-from vllm.distributed import get_tp_group, init_distributed_environment, initialize_model_parallel
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import (
+    get_ep_group,
+    get_tp_group,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
@@ -21,8 +26,11 @@ MEMBERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_pr
 
 @functools.cache
 def join_a_group_of_one():
-    init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
-    initialize_model_parallel(backend="gloo")
+    with set_current_vllm_config(
+        VllmConfig()
+    ):  # That of a dense model would leave out the group for experts.
+        init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
+        initialize_model_parallel(backend="gloo")
 
 
 class Rank:
@@ -41,8 +49,9 @@ class Rank:
     def current(self):
         with set_current_vllm_config(self.config), pytest.MonkeyPatch.context() as patch:
             join_a_group_of_one()
-            patch.setattr(get_tp_group(), "rank_in_group", self.rank)
-            patch.setattr(get_tp_group(), "world_size", self.ranks)
+            for group in (get_tp_group(), get_ep_group()):
+                patch.setattr(group, "rank_in_group", self.rank)
+                patch.setattr(group, "world_size", self.ranks)
             yield
 
     def reload(self, folder):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,15 +12,6 @@ from garfish import Scheme
 from garfish.vllm import _policy
 
 DOWN = "model.layers.0.mlp.down_proj"
-
-
-@pytest.fixture
-def log(monkeypatch):
-    """vLLM's own logger says each line once in a process, which may have been in an earlier test."""
-    lines = set()
-    logger = SimpleNamespace(info_once=lambda message, *arguments: lines.add(message % arguments))
-    monkeypatch.setattr(_policy, "_logger", logger)
-    return lines
 
 
 @pytest.fixture

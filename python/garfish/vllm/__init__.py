@@ -1,4 +1,4 @@
-"""The plugin that runs vLLM's quantized linear layers on Garfish. vLLM loads it in each of its processes."""
+"""The plugin that runs vLLM's quantized layers and experts on Garfish. Each of vLLM's processes loads it."""
 
 import functools
 import importlib.metadata
@@ -25,9 +25,10 @@ def register() -> None:
         if version.split(".")[:2] != _TESTED_RELEASE.split("."):
             _logger.warning("Garfish stays out: it is tested with vLLM %s, not %s", _TESTED_RELEASE, version)
             return
-        from garfish.vllm import _configs, _internals, _kernels
+        from garfish.vllm import _configs, _experts, _internals, _kernels, _router
 
         _internals.offer_kernels(_kernels.KERNELS)
+        _internals.offer_experts(_experts.method_for, _router.adopt)
         _internals.offer_fusion()
         _configs.register()
     except Exception as error:

@@ -99,7 +99,9 @@ class GarfishGptqConfig(AutoGPTQConfig):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         if isinstance(layer, RoutedExperts):
             if self.is_refused_by_vllm:
-                raise ValueError("neither vLLM nor Garfish runs GPTQ experts with act-order or zero points")
+                raise ValueError(
+                    "vLLM cannot load GPTQ experts with act-order or zero points, even for Garfish"
+                )
             return super().get_quant_method(layer, prefix)
         if self._needs_garfish(layer, prefix):
             return get_linear_quant_method(self, layer, prefix, GarfishGptqMethod)

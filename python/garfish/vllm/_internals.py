@@ -11,6 +11,13 @@ from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import VllmConfig
 from vllm.model_executor.kernels import linear as selection
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.quantization.base_config import resolve_quant_method
+from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
 import garfish
 from garfish.vllm import _fusion, _policy
@@ -40,6 +47,76 @@ def offer_kernels(kernels: Mapping[str, type]) -> None:
     selection._resolve_backend_kernels = resolve_with_garfish
     # Where this is false, weight-only NVFP4 goes to Marlin and no other kernel is asked.
     selection.prefers_humming = lambda *capability: _policy.takes_all() or prefers_humming(*capability)
+
+
+def offer_experts(
+    method_for: Callable[[RoutedExperts], FusedMoEMethodBase | None], adopt: Callable[[MoERunner], None]
+) -> None:
+    """Asks for a method for each quantized layer of experts, and then shows the whole block to `adopt`.
+
+    vLLM takes kernels for experts only from a platform, and only for FP8.
+    """
+    stock_method, construct = RoutedExperts._get_quant_method, MoERunner.__init__
+
+    def method_with_garfish(layer: RoutedExperts, *arguments: object) -> FusedMoEMethodBase:
+        return (layer.quant_config is not None and method_for(layer)) or stock_method(layer, *arguments)
+
+    @functools.wraps(construct)
+    def construct_with_garfish(runner: MoERunner, *arguments: object, **options: object) -> None:
+        construct(runner, *arguments, **options)
+        adopt(runner)
+
+    RoutedExperts._get_quant_method, MoERunner.__init__ = method_with_garfish, construct_with_garfish
+
+
+def method_without_kernel(layer: RoutedExperts) -> FusedMoEMethodBase:
+    """vLLM's own method for these experts, fit only to create their parameters."""
+    try:
+        with skip_checkpoint_backend_selection():
+            method = resolve_quant_method(layer.quant_config, layer, layer.layer_name)
+    except Exception as error:  # If the checkpoint is at fault, vLLM raises it again for its own kernel.
+        raise ValueError("vLLM loads this scheme only for a kernel of its own") from error
+    if method is None:
+        raise ValueError("they are not quantized")
+    return method
+
+
+def has_expert_bias(layer: RoutedExperts, name: str) -> bool:
+    """GPTQ's method creates biases for any model."""
+    return hasattr(layer, name) and bool(layer.moe_config.has_bias or name in layer._loaded_expert_biases)
+
+
+def count_shared_loads(layer: RoutedExperts) -> None:
+    """The gate and the up projection both write these, which vLLM's layerwise reload does not expect.
+
+    It counts the elements that arrive, and would close the layer before its last tensors and drop them.
+    """
+    for name in ("w13_input_scale", "w13_weight_shape"):
+        if (parameter := getattr(layer, name, None)) is not None:
+            parameter.weight_loader_numel = layer.moe_config.w13_num_shards * parameter.numel()
+
+
+def is_plain_top_k(router: Any) -> bool:  # noqa: ANN401
+    """Whether it takes the highest scores of softmax or sigmoid among all experts, perhaps after a bias."""
+    if type(router) is FusedTopKBiasRouter:
+        is_plain = router._hash_indices_table is None and router.bias_vl is None
+    elif type(router) is GroupedTopKRouter:
+        is_plain = router.num_expert_group == router.topk_group == 1 < router.global_num_experts
+    else:
+        is_plain = type(router) is FusedTopKRouter
+    return bool(is_plain and router.scoring_func in ("softmax", "sigmoid"))
+
+
+def replace_routing(
+    router: torch.nn.Module, choose: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+) -> None:
+    """`choose` gives ids and weights for logits. What vLLM does with them, such as recording them, stays."""
+    router._compute_routing = lambda _, logits, *__, **___: choose(logits)[::-1]
+
+
+def keep_dense_weight(layer: torch.nn.Module) -> None:
+    """On a CPU, vLLM would rearrange it for its own kernel and drop it."""
+    layer._cpu_skip_gemm_dispatch = True
 
 
 class _FusionPass(InductorPass):

@@ -25,7 +25,7 @@ from vllm.scalar_type import scalar_types
 from garfish import Scheme, Weights
 from garfish.torch import Operator
 from garfish.vllm import _internals, _policy
-from garfish.vllm._storage import store, unpack_fields, weights_from
+from garfish.vllm._storage import fp8_group_rounding, store, unpack_fields, weights_from
 
 Verdict = tuple[bool, str | None]
 
@@ -132,10 +132,7 @@ class GarfishFp8Kernel(_Kernel, LinearKernel):
             return "none"
         if scale.static:
             return "fp8_static"
-        if not scale.group_shape.is_per_group():
-            return "fp8_per_token"
-        scale_format = getattr(get_current_vllm_config().quant_config, "scale_fmt", None)
-        return "fp8_per_group_pow2" if scale_format == "ue8m0" else "fp8_per_group"
+        return fp8_group_rounding() if scale.group_shape.is_per_group() else "fp8_per_token"
 
     @staticmethod
     def _block(config: Fp8LinearLayerConfig) -> tuple[int, int] | None:

@@ -6,18 +6,22 @@ from collections.abc import Collection
 
 import torch
 from vllm import envs
-from vllm.config import CompilationMode, VllmConfig, get_current_vllm_config_or_none
+from vllm.config import CompilationMode, VllmConfig, get_current_vllm_config, get_current_vllm_config_or_none
+from vllm.config.quantization import user_activation_override
 from vllm.logger import init_logger
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 from vllm.platforms import current_platform
 
 import garfish
-from garfish import LayerSpec, Scheme
+from garfish import ExpertsSpec, LayerSpec, Scheme
 
 DTYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 # The others hand their kernels further tensors, or their models read the weights themselves.
-_METHODS = re.compile(r"compressed-tensors|(auto_)?(gptq|awq)(_marlin)?|inc|fp8|online|modelopt.*")
+_METHODS = re.compile(
+    r"compressed-tensors|(auto_)?(gptq|awq)(_marlin)?|inc|fp8|gpt_oss_mxfp4|online|modelopt.*"
+)
 # These load tensors that another process has arranged for its own kernels.
 _ARRANGED_LOAD_FORMATS = {
     "ipc_cache",
@@ -27,6 +31,12 @@ _ARRANGED_LOAD_FORMATS = {
     "sharded_state",
     "tensorizer",
 }
+
+# Many of the other models read their experts' parameters themselves, and would find packed bytes there.
+_MODELS_WITH_PLAIN_EXPERTS = re.compile(
+    r"vllm\.(model_executor\.models|models\.(deepseek_v32|mistral|nemotron_h|qwen3_5))\b"
+)
+_PLAIN_EXPERTS = {"RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts"}
 
 # Where Garfish is at least as fast as vLLM's choice for any number of tokens; see docs/performance.md.
 _MEASURED_GPUS = re.compile(r"\bH[12]00\b")
@@ -43,6 +53,7 @@ _MEASURED_LAYERS = {
     (Scheme("nvfp4a16"), torch.bfloat16),
     (Scheme("w4a16", group_size=32, zero_kind="point"), torch.bfloat16),
 }
+_MEASURED_EXPERTS = {(Scheme("w4a16"), torch.bfloat16), (Scheme("mxfp4a16"), torch.bfloat16)}
 
 # Encoders and shared experts have layers of that name too, but run outside of the compiled graph.
 _GATE_AND_UP = re.compile(r"(?!.*(vis|audio|shared)).*\.gate_up_proj")
@@ -85,7 +96,45 @@ def expects_gate(layer: torch.nn.Module) -> bool:
 
 def objection(scheme: Scheme, dtype: torch.dtype) -> str | None:
     """Why a layer of the model that is being built should stay with vLLM's kernels."""
-    return (None if takes_all() else _lack_of_evidence(scheme, dtype)) or obstacle(scheme, dtype)
+    return _lack_of_evidence((scheme, dtype) in _MEASURED_LAYERS) or obstacle(scheme, dtype)
+
+
+def experts_objection(spec: ExpertsSpec, dtype: torch.dtype) -> str | None:
+    """The same for experts that `experts_obstacle` has let through."""
+    scheme = spec.up.scheme
+    if reason := _lack_of_evidence((scheme, dtype) in _MEASURED_EXPERTS) or obstacle(scheme, dtype):
+        return reason
+    try:
+        garfish.Experts.of_spec(spec, _device(), batch_invariant=envs.VLLM_BATCH_INVARIANT)
+    except (ValueError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+def experts_obstacle(layer: RoutedExperts) -> str | None:
+    """Why these experts must stay with vLLM, whatever their scheme."""
+    engine, moe = get_current_vllm_config(), layer.moe_config
+    obstacles = {
+        f"--moe-backend is {moe.moe_backend}": moe.moe_backend != "auto",
+        "LoRA adapters may change them": moe.is_lora_enabled,
+        "the load balancer moves them among ranks": moe.moe_parallel_config.enable_eplb,
+        "ranks exchange their tokens": moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel,
+        "a rank's experts are not consecutive": moe.ep_size > 1
+        and layer.expert_placement_strategy != "linear",
+        "shared experts are stored among them": layer.expert_map_manager.num_fused_shared_experts > 0,
+        "the model or a setting chooses the format of their activations": moe.qat_activation_key is not None
+        or user_activation_override("moe", engine)[1],
+        "the model has code of its own for them": type(layer).__name__ not in _PLAIN_EXPERTS
+        or type(moe) is not FusedMoEConfig
+        or not _MODELS_WITH_PLAIN_EXPERTS.match(_model_module(engine)),
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def _model_module(engine: VllmConfig) -> str:
+    if (model := engine.model_config) is None:
+        return ""
+    return str(model.registry.resolve_model_cls(model.architectures, model_config=model)[0].__module__)
 
 
 def obstacle(scheme: Scheme, dtype: torch.dtype) -> str | None:
@@ -123,7 +172,9 @@ def _device() -> str:
     return "cpu" if current_platform.is_cpu() else f"cuda:{torch.cuda.current_device()}"
 
 
-def _lack_of_evidence(scheme: Scheme, dtype: torch.dtype) -> str | None:
+def _lack_of_evidence(is_measured: bool) -> str | None:
+    if takes_all():
+        return None
     offload = getattr(get_current_vllm_config_or_none(), "offload_config", None)
     if not current_platform.is_cuda() or not _MEASURED_GPUS.search(current_platform.get_device_name()):
         where = "on this device"
@@ -131,7 +182,7 @@ def _lack_of_evidence(scheme: Scheme, dtype: torch.dtype) -> str | None:
         where = "with offloaded weights"
     elif envs.VLLM_BATCH_INVARIANT:
         where = "in batch-invariant mode"
-    elif (scheme, dtype) not in _MEASURED_LAYERS:
+    elif not is_measured:
         where = "in this scheme"
     else:
         return None
@@ -147,10 +198,13 @@ def report_fused(kinds: Collection[str]) -> None:
         _logger.info_once("Garfish fuses %s into its layers", kind)
 
 
-def report_taken(name: str, spec: LayerSpec) -> None:
+def report_taken(name: str, spec: LayerSpec | ExpertsSpec) -> None:
     """One line stands for that layer in every block."""
     names = re.sub(r"\b\d+\b", "*", name)
-    shape = f"{spec.outputs}x{spec.inputs}"
+    layer = spec.up if isinstance(spec, ExpertsSpec) else spec
+    shape = f"{layer.outputs}x{layer.inputs}"
+    if isinstance(spec, ExpertsSpec):
+        shape = f"{spec.mixture.experts} of {shape} and back, top {spec.mixture.top_k}"
     _logger.info_once(
-        "Garfish %s runs %s: %s, %s, %s", garfish.__version__, names, shape, spec.scheme, spec.dtype
+        "Garfish %s runs %s: %s, %s, %s", garfish.__version__, names, shape, layer.scheme, layer.dtype
     )
