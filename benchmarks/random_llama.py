@@ -43,9 +43,9 @@ def layer_shapes(hidden: int, intermediate: int) -> dict[str, tuple[int, int]]:
     }
 
 
-def uniform_block(hidden: int, intermediate: int) -> dict[str, torch.Tensor]:
+def uniform_layers(shapes: dict[str, tuple[int, int]]) -> dict[str, torch.Tensor]:
     tensors = {}
-    for name, (outputs, inputs) in layer_shapes(hidden, intermediate).items():
+    for name, (outputs, inputs) in shapes.items():
         signs = 2 * torch.randint(2, (outputs, inputs // GROUP_SIZE)) - 1  # The codes' mean is not 0.
         codes = torch.randint(-(2**31), 2**31, (outputs, inputs // 8), dtype=torch.int32)
         tensors[f"{name}.weight_packed"] = codes
@@ -75,7 +75,12 @@ def gaussian_block(dtype: torch.dtype, scheme: str) -> tuple[dict[str, torch.Ten
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}, quantization
 
 
-def write_model(config: dict[str, Any], layers: dict[str, torch.Tensor], folder: Path) -> None:
+def write_model(
+    config: dict[str, Any],
+    layers: dict[str, torch.Tensor],
+    folder: Path,
+    embedding_deviation: float = DEVIATION,
+) -> None:
     """To save time, the blocks all have these layers, and rows of the vocabulary repeat."""
     hidden, dtype = config["hidden_size"], getattr(torch, config["dtype"])
     norms = ("input_layernorm", "post_attention_layernorm")
@@ -84,7 +89,7 @@ def write_model(config: dict[str, Any], layers: dict[str, torch.Tensor], folder:
         {f"model.layers.{index}.{name}": tensor for name, tensor in block.items()}
         for index in range(config["num_hidden_layers"])
     ]
-    rows = (torch.randn(4096, hidden) * DEVIATION).to(dtype)
+    rows = (torch.randn(4096, hidden) * embedding_deviation).to(dtype)
     table = rows[torch.arange(config["vocab_size"]) % len(rows)]
     norm = torch.ones(hidden, dtype=dtype)
     shards += [{"model.embed_tokens.weight": table, "model.norm.weight": norm}, {"lm_head.weight": table}]
@@ -97,19 +102,24 @@ def write_model(config: dict[str, Any], layers: dict[str, torch.Tensor], folder:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def write_checkpoint(shrink: int, folder: Path) -> None:
-    """Writes symmetric compressed-tensors with uniform codes."""
+def uniform_quantization(*ignored: str) -> dict[str, Any]:
+    """The config of `uniform_layers`."""
     weights = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
-    quantization = {
+    return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": "pack-quantized",
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-        "ignore": ["lm_head"],
+        "ignore": ["lm_head", *ignored],
     }
+
+
+def write_checkpoint(shrink: int, folder: Path) -> None:
+    """Writes symmetric compressed-tensors with uniform codes."""
     config = llama_config(shrink)
-    config["quantization_config"] = quantization
-    write_model(config, uniform_block(config["hidden_size"], config["intermediate_size"]), folder)
+    config["quantization_config"] = uniform_quantization()
+    shapes = layer_shapes(config["hidden_size"], config["intermediate_size"])
+    write_model(config, uniform_layers(shapes), folder)
 
 
 def write_gaussian(folder: Path, scheme: str, **settings: object) -> None:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times vLLM on a model of Llama-3-8B's shape, with Garfish and with each of its own back ends.
+"""Times vLLM on a model of Llama-3-8B's or Qwen3-30B-A3B's shape, with Garfish and with its own back ends.
 
 It needs vLLM, Garfish and a GPU. docs/performance.md has the method.
 """
@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from random_llama import llama_config, write_gaussian
+from random_llama import write_gaussian
+from random_qwen import write_mixture
 from turns import Measure, in_turns
 
 BATCHES, PROMPT, PREFILL = (1, 16, 64), 256, 2048
@@ -28,11 +29,13 @@ SCHEMES = {
     "fp8-block": "fp8 --scale-per block",
     "fp8": "fp8",
 }
-# "default" is vLLM's own choice. Any other name but "garfish" is one for --linear-backend.
+EXPERTS = "experts"  # In place of a scheme: Qwen's shape in 4 bits.
+# "default" is vLLM's own choice. Any other name but "garfish" is one for --linear-backend and --moe-backend.
 CASES = [
     *(f"w4a16:{backend}" for backend in ("garfish", "default", "humming", "marlin", "triton")),
     *(f"zero-points:{backend}" for backend in ("garfish", "default")),
     *(f"fp8-block:{backend}" for backend in ("garfish", "default")),
+    *(f"{EXPERTS}:{backend}" for backend in ("garfish", "default", "humming", "marlin")),
 ]
 ENGINE = {
     "max_model_len": PREFILL + PROMPT,
@@ -55,8 +58,9 @@ class Case:
         mode = "1" if self.backend == "garfish" else "0"
         return {"GARFISH_VLLM": mode, "GARFISH_CACHE": str(self.model / "no-tuning.json")}
 
-    def linear_backend(self) -> str:
-        return "auto" if self.backend in ("garfish", "default") else self.backend
+    def backends(self) -> dict[str, str]:
+        name = "auto" if self.backend in ("garfish", "default") else self.backend
+        return {"linear_backend": name, "moe_backend": name if self.model.name == EXPERTS else "auto"}
 
 
 def prepare(case: Case) -> Measure:
@@ -64,7 +68,7 @@ def prepare(case: Case) -> Measure:
     began = time.perf_counter()
     from vllm import LLM, SamplingParams
 
-    own = {"linear_backend": case.linear_backend(), "worker_extension_cls": "vllm_probe.Probe"}
+    own = {**case.backends(), "worker_extension_cls": "vllm_probe.Probe"}
     engine = LLM(str(case.model), skip_tokenizer_init=True, **ENGINE | own | case.options)
     start_s = time.perf_counter() - began
     generator = random.Random(0)
@@ -113,15 +117,14 @@ def requests_per_second(case: Case) -> dict[str, Any]:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    words = Tokenizer(
-        models.WordLevel({f"w{index}": index for index in range(llama_config(1)["vocab_size"])}, "w0")
-    )
+    vocabulary = json.loads((case.model / "config.json").read_text())["vocab_size"]
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(vocabulary)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(case.model)
     result = case.model / "throughput.json"
     options = {
         "model": case.model,
-        "linear_backend": case.linear_backend(),
+        **case.backends(),
         "dataset_name": "random",
         "random_input_len": PROMPT,
         "random_output_len": PROMPT,
@@ -144,8 +147,9 @@ def report(case: Case, result: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "cases", nargs="*", default=CASES, help=f"SCHEME:BACKEND, with a scheme of {list(SCHEMES)}"
+        "cases", nargs="*", default=CASES, help=f"SCHEME:BACKEND, with a scheme of {[*SCHEMES, EXPERTS]}"
     )
+    parser.add_argument("--blocks", type=int, default=8, help="of the model with experts, which has 48")
     parser.add_argument("--parallel", type=int, default=5, help="engines that are on the GPU at once")
     parser.add_argument("--limit", type=float, default=900, help="seconds in which they must start")
     parser.add_argument(
@@ -163,7 +167,10 @@ def main() -> None:
         cases = [Case(Path(work, scheme), backend, arguments.engine) for scheme, backend in names]
         for model in {case.model for case in cases}:
             model.mkdir()
-            write_gaussian(model, SCHEMES[model.name])
+            if model.name == EXPERTS:
+                write_mixture(model, arguments.blocks)
+            else:
+                write_gaussian(model, SCHEMES[model.name])
         if arguments.requests:
             for case in cases:
                 report(case, requests_per_second(case))
