@@ -82,8 +82,11 @@ def add_peers(rows: list[Row], peers: dict[str, MakePeer]) -> None:
 
 
 def installed_versions() -> dict[str, str]:
-    found = {package.name: package.version for package in importlib.metadata.distributions()}
-    return {name: found[name] for name in ("torch", "humming-kernels") if name in found}
+    packages = reversed(
+        list(importlib.metadata.distributions())
+    )  # Of two with one name, the first is imported.
+    found = {package.name: package.version for package in packages}
+    return {name: found[name] for name in ("torch", "humming-kernels", "vllm") if name in found}
 
 
 def print_sums(rows: list[Row], names: list[str]) -> None:

@@ -1,6 +1,7 @@
 """Runs cases in processes that all prepare at once, and then measure one at a time on a quiet machine."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -34,7 +35,7 @@ def _answer(child: Connection, deadline: float) -> dict[str, Any] | None:
         return {"error": "it took too long"}
     try:
         answer: dict[str, Any] | None = child.recv()
-    except EOFError:
+    except (EOFError, ConnectionResetError):
         return {"error": "its process died"}
     return answer
 
@@ -47,12 +48,20 @@ def _end(process: BaseProcess) -> None:
 
 
 def in_turns(
-    prepare: Callable[[Case], Measure], cases: Sequence[Case], limit_seconds: float
+    prepare: Callable[[Case], Measure],
+    cases: Sequence[Case],
+    limit_seconds: float,
+    total_seconds: float = math.inf,
 ) -> Iterator[tuple[Case, dict[str, Any]]]:
     """Yields each case with what its measuring function returns, or with its "error".
 
-    The limit is for preparing them all, and for measuring each.
+    The limit is for preparing them all, and for measuring each. Nothing outlasts the total.
     """
+    end = time.monotonic() + total_seconds
+
+    def next_deadline() -> float:
+        return min(time.monotonic() + limit_seconds, end)
+
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as cleanup:
         children, processes = [], []
@@ -63,13 +72,17 @@ def in_turns(
             cleanup.callback(_end, processes[-1])
             other.close()
             children.append(own)
-        deadline, ready = time.monotonic() + limit_seconds, []
+        deadline, ready = next_deadline(), []
         for case, child, process in zip(cases, children, processes, strict=True):
             if (failure := _answer(child, deadline)) is None:
-                ready.append((case, child))
+                ready.append((case, child, process))
             else:
                 _end(process)
                 yield case, failure
-        for case, child in ready:
-            child.send(None)
-            yield case, _answer(child, time.monotonic() + limit_seconds) or {}
+        for case, child, process in ready:
+            with contextlib.suppress(BrokenPipeError):  # The answer then says that it died.
+                child.send(None)
+            result = _answer(child, next_deadline()) or {}
+            if "error" in result:
+                _end(process)  # It may still be running, or hold memory that the next one needs.
+            yield case, result
