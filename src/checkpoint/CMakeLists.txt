@@ -36,7 +36,6 @@ garfish_objects(checkpoint
   settings.cpp
   stored_model.cpp
   tensor_views.cpp
-  unstacking.cpp
-  value_checks.cpp)
+  unstacking.cpp)
 target_link_libraries(garfish_checkpoint PRIVATE garfish_nlohmann_json garfish_pcre2)
 garfish_link(garfish_pcre2)

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <atomic>
 
-#include "checkpoint/value_checks.hpp"
 #include "core/elements.hpp"
 #include "core/parallel.hpp"
 #include "core/sizes.hpp"
+#include "weights/scans.hpp"
 
 namespace garfish::detail {
 namespace {

@@ -7,9 +7,9 @@
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/names.hpp"
 #include "checkpoint/stored_model.hpp"
-#include "checkpoint/value_checks.hpp"
 #include "garfish/shard.hpp"
 #include "weights/mixture.hpp"
+#include "weights/view.hpp"
 
 namespace garfish {
 
@@ -83,7 +83,7 @@ void inspect_layer(InspectedLayer& entry, bool weight_only, const Describe& desc
 Weights read_checked(const ImportedLayer& layer, const detail::LayerTensors& tensors) {
   Weights weights = layer.read();
   try {
-    detail::check_imported_values(weights);
+    detail::check_group_values(detail::WeightsView(weights));
   } catch (const Error& error) {
     detail::fail(error.code() == ErrorCode::unsupported ? error.code() : ErrorCode::invalid_file,
                  tensors.subject(), ": ", error.what());

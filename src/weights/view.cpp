@@ -10,6 +10,7 @@
 #include "core/matrix_checks.hpp"
 #include "core/sizes.hpp"
 #include "formats/input_rounding.hpp"
+#include "weights/scans.hpp"
 
 namespace garfish::detail {
 namespace {
@@ -174,6 +175,11 @@ WeightsView::WeightsView(const Weights& weights)
 void check_group_values(const WeightsView& weights) {
   if (weights.scheme.is_dense()) return;
   if (weights.input_order.data != nullptr) check_order_values(weights);
+  // Looking at each value by itself takes far longer than packing, so that is only done where a scan leaves
+  // doubt.
+  if (are_plain_scales(weights.scales) && are_plain_scales(weights.channel_scale) &&
+      are_plain_zeros(weights.zeros, weights.scheme.weight_bits()))
+    return;
   for (std::int64_t channel = 0; channel < weights.outputs(); ++channel) {
     require(std::isfinite(weights.channel_scale_of(channel)), "the channel scale of output ", channel,
             " is not finite");

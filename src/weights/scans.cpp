@@ -1,9 +1,8 @@
-#include "checkpoint/value_checks.hpp"
+#include "weights/scans.hpp"
 
 #include <algorithm>
 
 #include "core/elements.hpp"
-#include "weights/view.hpp"
 
 namespace garfish::detail {
 namespace {
@@ -36,12 +35,12 @@ Bits largest_bits(ConstMatrix matrix, Bits mask) {
   return largest;
 }
 
+}  // namespace
+
 bool are_plain_zeros(const ConstMatrix& zeros, int bits) {
   return zeros.data == nullptr ||
          (zeros.dtype == DType::uint8 && (bits == 8 || largest_bits<std::uint8_t>(zeros, 0xFF) < 16));
 }
-
-}  // namespace
 
 bool are_plain_scales(const ConstMatrix& scales) {
   if (scales.data == nullptr) return true;
@@ -51,15 +50,6 @@ bool are_plain_scales(const ConstMatrix& scales) {
     case DType::bf16: return largest_bits<std::uint16_t>(scales, 0x7FFF) < 0x7F80;
     default: return largest_bits<std::uint8_t>(scales, 0xFF) < (scales.dtype == DType::e4m3 ? 0x7F : 0xFF);
   }
-}
-
-// The full check takes far longer than reading a layer, so it only runs where a scan leaves doubt. The input
-// order needs none, as an importer has made it.
-void check_imported_values(const Weights& weights) {
-  const WeightsView view(weights);
-  if (!are_plain_scales(weights.scales) || !are_plain_scales(weights.channel_scale) ||
-      !are_plain_zeros(weights.zeros, weights.scheme.weight_bits()))
-    check_group_values(view);
 }
 
 }  // namespace garfish::detail
