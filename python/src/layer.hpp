@@ -25,13 +25,17 @@ struct Held {
 
 using CachePath = std::optional<std::filesystem::path>;
 
-inline LinearOptions options_of(bool batch_invariant, const CachePath& cache) {
-  return {.batch_invariant = batch_invariant, .cache = cache ? TuningCache::open(*cache) : TuningCache()};
+inline LinearOptions options_of(bool batch_invariant, bool dependent_launch, const CachePath& cache) {
+  return {.dependent_launch = dependent_launch,
+          .batch_invariant = batch_invariant,
+          .cache = cache ? TuningCache::open(*cache) : TuningCache()};
 }
 
 /// The end of the signature of a function that takes the arguments of `options_of`.
 inline std::string with_layer_options(const std::string& start, const std::string& result) {
-  return start + ", *, batch_invariant: bool = False, cache: str | os.PathLike[str] | None = None) -> " +
+  return start +
+         ", *, batch_invariant: bool = False, dependent_launch: bool = True, cache: str | os.PathLike[str] | "
+         "None = None) -> " +
          result;
 }
 
@@ -63,14 +67,14 @@ nb::class_<Held<Layer>> bind_layer(nb::module_& module, const char* name, const 
                                    const char* summary) {
   using Self = Held<Layer>;
   const auto of_spec = [](const Spec& spec, const std::string& device, bool batch_invariant,
-                          const CachePath& cache) {
-    const LinearOptions options = options_of(batch_invariant, cache);
+                          bool dependent_launch, const CachePath& cache) {
+    const LinearOptions options = options_of(batch_invariant, dependent_launch, cache);
     return Self{Layer(spec, Device::parse(device), options), options, {}};
   };
   return nb::class_<Self>(module, name, summary)
       .def_static(
           "of_spec", of_spec, "spec"_a, "device"_a, nb::kw_only(), "batch_invariant"_a = false,
-          "cache"_a = nb::none(), WithoutGil(),
+          "dependent_launch"_a = true, "cache"_a = nb::none(), WithoutGil(),
           nb::sig(with_layer_options("def of_spec(spec: " + spec_name + ", device: str", name).c_str()),
           "A layer that has its tactics and no weights, for `with_buffer` and `tune`.")
       .def_prop_ro(
