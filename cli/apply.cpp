@@ -66,13 +66,12 @@ OwnedMatrix apply(const ExpertWeights& weights, const ConstMatrix& x, const Rout
   const auto [up, down] = weights.expert(0);
   if (!up.scheme.is_dense() || !down.scheme.is_dense() ||
       (up.codes.dtype == x.dtype && down.codes.dtype == x.dtype))
-    return apply_as_is(weights, x, routing, device_for_experts(x.dtype, device), options);
+    return apply_as_is(weights, x, routing, device, options);
   const ExpertWeights wide{weights.mixture, [&weights](std::int32_t index) {
                              const Expert narrow = weights.expert(index);
                              return Expert{widened(narrow.up), widened(narrow.down)};
                            }};
-  return narrowed(
-      apply_as_is(wide, widened(x).view, routing, device_for_experts(DType::f32, device), options), x.dtype);
+  return narrowed(apply_as_is(wide, widened(x).view, routing, device, options), x.dtype);
 }
 
 }  // namespace garfish::cli

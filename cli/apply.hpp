@@ -11,11 +11,6 @@ inline Device device_for(DType activation_dtype, const LinearOptions& options, D
   return activation_dtype == DType::f32 && options.batch_invariant ? Device::cpu() : wanted;
 }
 
-/// For the same reason, so do all experts in f32.
-inline Device device_for_experts(DType activation_dtype, Device wanted) {
-  return activation_dtype == DType::f32 ? Device::cpu() : wanted;
-}
-
 /// Makes a layer and runs it once on an x of the host. The result has the type of x, and may be on `device`.
 OwnedMatrix apply(const Weights& weights, const ConstMatrix& x, Device device, const LinearOptions& options);
 /// The same for experts. The routing is contiguous, and on the host.

@@ -129,14 +129,14 @@ void verify_layer(const VerifyCommand& command, const std::string& layer_name, c
 }
 
 void verify_layer(const VerifyCommand& command, const std::string& layer_name, const ExpertWeights& weights,
-                  Device wanted, Tally& overall) {
+                  Device device, Tally& overall) {
   const Expert first = weights.expert(0);
   const bool has_dense = first.up.scheme.is_dense() || first.down.scheme.is_dense();
   const DType dtype = command.dtype && !has_dense ? *command.dtype : usual_dtype(first);
   const ExpertsSpec spec = ExpertsSpec::of(weights, dtype);
   const std::string form =
       fmt::format("{}, {}", describe_shape(spec), describe_schemes(spec.up.scheme, spec.down.scheme));
-  verify_and_report(command, layer_name, form, weights, dtype, device_for_experts(dtype, wanted), overall);
+  verify_and_report(command, layer_name, form, weights, dtype, device, overall);
 }
 
 }  // namespace

@@ -151,7 +151,7 @@ void add_model(Workloads& workloads, const std::string& name, const WorkloadChoi
     for (const Shape shape : model->layers)
       workloads.linear.push_back({random_layer(shape, model->has_bias, choice)});
   } else if (mixture != experts_models.end()) {
-    workloads.experts.push_back({random_experts(*mixture, choice)});
+    workloads.experts.emplace_back().spec = random_experts(*mixture, choice);
   } else if (std::error_code ignored; std::filesystem::exists(name, ignored)) {
     add_checkpoint(workloads, CheckpointChoice{name, choice.checkpoint_options}.open(), choice, dense_layers);
   } else {

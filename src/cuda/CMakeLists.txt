@@ -22,6 +22,11 @@ garfish_cuda_objects(cuda "${common_code}"
   cublas/library.cpp
   cublas/product.cpp
   cublas/settings.cpp
+  dispatch/choosing.cu
+  dispatch/combining.cu
+  dispatch/dispatcher.cpp
+  dispatch/routed_pass.cu
+  dispatch/sorting.cu
   jobs.cu
   launch.cpp
   partition.cpp
@@ -36,10 +41,14 @@ garfish_cuda_objects(cuda "${common_code}"
   tactics/geometry.cpp
   tactics/kernel_executor.cpp
   tactics/kernel_loader.cpp
+  tactics/kernel_operands.cpp
+  tactics/routed_cost_model.cpp
+  tactics/routed_executor.cpp
+  tactics/routed_geometry.cpp
   tensor_map.cpp
   timing.cpp)
 garfish_cuda_objects(lean_rows "${hopper_code}" rows/norm.cu rows/reordering.cu rows/token_rounding.cu)
-garfish_cuda_objects(expanding "${portable_code}" tactics/expanding_executor.cu)
+garfish_cuda_objects(portable_tactics "${portable_code}" tactics/expanding_executor.cu tactics/plain_experts.cu)
 # The quantizer must round as the CPU does.
 set_source_files_properties(quantize/quantize.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 
@@ -51,7 +60,7 @@ foreach(format IN LISTS GARFISH_FORMATS)
   string(TOUPPER ${initial} initial)
   set(type ${initial}${rest})
   foreach(target IN ITEMS hopper portable)
-    garfish_cuda_objects(${target}_${format} "${${target}_code}" kernels/${target}.cu)
+    garfish_cuda_objects(${target}_${format} "${${target}_code}" kernels/${target}.cu kernels/routed/${target}.cu)
     target_compile_definitions(garfish_${target}_${format} PRIVATE GARFISH_FORMAT=${type})
   endforeach()
   if(format MATCHES "^(int4|fp8)$")

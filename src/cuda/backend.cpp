@@ -6,11 +6,13 @@
 
 #include "core/errors.hpp"
 #include "cuda/cublas/library.hpp"
+#include "cuda/dispatch/dispatcher.hpp"
 #include "cuda/jobs.hpp"
 #include "cuda/quantize/quantize.hpp"
 #include "cuda/rows/row_passes.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/tactics/executors.hpp"
+#include "cuda/tactics/routed_executor.hpp"
 #include "cuda/timing.hpp"
 
 namespace garfish::detail::gpu {
@@ -87,6 +89,12 @@ class GpuTactics final : public Tactics {
     return list_executors(gpu_, layout, options);
   }
 
+  [[nodiscard]] Executors experts_executors(const ExpertsLayout& layout,
+                                            const LinearOptions& options) const override {
+    const DeviceScope scope(gpu_.index);
+    return list_executors(gpu_, layout, options);
+  }
+
   void search(const PackedLayout& layout, const LinearOptions& options, std::int64_t tokens,
               Contest& contest) const override {
     const DeviceScope scope(gpu_.index);
@@ -144,6 +152,7 @@ class GpuBackend final : public Backend {
   [[nodiscard]] std::string description() const override { return gpu_.name; }
   [[nodiscard]] const Memory& memory() const override { return memory_; }
   [[nodiscard]] const Jobs& jobs() const override { return jobs_; }
+  [[nodiscard]] const Dispatcher& dispatcher() const override { return dispatcher_; }
   [[nodiscard]] const Tactics& tactics() const override { return tactics_; }
   [[nodiscard]] const Timer& timer() const override { return timer_; }
 
@@ -151,6 +160,7 @@ class GpuBackend final : public Backend {
   GpuProperties gpu_;
   GpuMemory memory_{gpu_};
   GpuJobs jobs_{gpu_};
+  GpuDispatcher dispatcher_{gpu_};
   GpuTactics tactics_{gpu_};
   GpuTimer timer_{gpu_};
 };

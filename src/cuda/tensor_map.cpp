@@ -24,12 +24,13 @@ CUtensorMap TensorMapEncoder::activations(const ProductParams& params) const {
 }
 
 CUtensorMap TensorMapEncoder::row_major_weights(const PackedLayout& layout, const std::byte* packed,
-                                                int tiles) const {
+                                                int tiles, std::int64_t last_offset) const {
   const std::int64_t row_bytes = layout.input_tiles * layout.input_tile_stride;
   const Dimension bytes{box_row_bytes, 1, box_row_bytes};
   const Dimension channel_pairs{tile_channels / 2, layout.pair_stride, tile_channels / 2};
   const Dimension parity{2, layout.parity_stride, 2};
-  const Dimension boxes{row_bytes / box_row_bytes, box_row_bytes, layout.spec.scheme.weight_bits() / 8};
+  const Dimension boxes{(last_offset + row_bytes) / box_row_bytes, box_row_bytes,
+                        layout.spec.scheme.weight_bits() / 8};
   const Dimension channel_tiles{layout.channel_tiles, layout.channel_tile_stride, tiles};
   return encode(packed, std::array{bytes, channel_pairs, parity, boxes, channel_tiles});
 }

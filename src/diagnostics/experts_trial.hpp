@@ -29,6 +29,7 @@ class ExpertsTrial {
   /// Microseconds for a call, over all routings and copies. Throws if the last one's output is wrong.
   [[nodiscard]] double checked_us(const Experts& layer, const ColdCopies& packed, Effort effort);
 
+  [[nodiscard]] const Matrix& y() const { return y_; }
   /// The mean number of the layer's experts that a routing reaches, and of its routes that do.
   [[nodiscard]] double reached_experts() const { return reached_experts_; }
   [[nodiscard]] double held_routes() const { return held_routes_; }

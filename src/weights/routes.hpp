@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
 #include "core/elements.hpp"
@@ -26,6 +27,12 @@ GARFISH_HOST_DEVICE Integer load_uncached(const void* base, std::int64_t index =
 #endif
 }
 
+/// The same part of an expert that lies so many bytes after the first.
+template <class Value>
+GARFISH_HOST_DEVICE const Value* of_expert(const Value* of_first, std::int64_t offset) {
+  return reinterpret_cast<const Value*>(reinterpret_cast<const std::byte*>(of_first) + offset);
+}
+
 /// A call's routing, as one layer sees it.
 struct Routes {
   Routing given;
@@ -34,20 +41,46 @@ struct Routes {
 
   [[nodiscard]] constexpr int top_k() const { return static_cast<int>(given.ids.columns); }
   [[nodiscard]] constexpr int count() const { return static_cast<int>(given.ids.rows) * top_k(); }
-  [[nodiscard]] constexpr int token_of(int route) const { return route / top_k(); }
+  [[nodiscard]] constexpr int token_of(int route) const {
+    return static_cast<int>(static_cast<unsigned>(route) / top_k());
+  }
 
   /// Its index in the layer, or `nowhere`.
   [[nodiscard]] GARFISH_HOST_DEVICE int expert_of(int route) const {
-    const ConstMatrix& ids = given.ids;
-    const bool is_contiguous = ids.column_stride == 1 && ids.row_stride == ids.columns;
-    const std::int64_t index = is_contiguous ? route : element_index(ids, token_of(route), route % top_k());
-    const std::int64_t id = ids.dtype == DType::int32 ? load_uncached<std::int32_t>(ids.data, index)
-                                                      : load_uncached<std::int64_t>(ids.data, index);
-    return id >= first_expert && id < first_expert + experts ? static_cast<int>(id - first_expert) : nowhere;
+    int expert[1];
+    experts_of(expert, route, 0);
+    return expert[0];
+  }
+
+  /// The same for routes at a distance of `step`, whose loads overlap. They may go past the last.
+  template <int Count>
+  GARFISH_HOST_DEVICE void experts_of(int (&found)[Count], int first, int step) const {
+    if (given.ids.dtype == DType::int32) {
+      load_experts<std::int32_t>(found, first, step);
+    } else {
+      load_experts<std::int64_t>(found, first, step);
+    }
   }
 
   [[nodiscard]] GARFISH_HOST_DEVICE float weight_of(int route) const {
     return load_float(given.weights, token_of(route), route % top_k());
+  }
+
+ private:
+  template <class Id, int Count>
+  GARFISH_HOST_DEVICE void load_experts(int (&found)[Count], int first, int step) const {
+    const bool is_contiguous = given.ids.column_stride == 1 && given.ids.row_stride == top_k();
+    Id ids[Count];
+    for (int index = 0, route = first; index < Count; ++index, route += step) {
+      ids[index] = nowhere;
+      if (route >= count()) continue;
+      ids[index] = load_uncached<Id>(
+          given.ids.data, is_contiguous ? route : element_index(given.ids, token_of(route), route % top_k()));
+    }
+    for (int index = 0; index < Count; ++index) {
+      const bool is_held = ids[index] >= first_expert && ids[index] < first_expert + experts;
+      found[index] = is_held ? static_cast<int>(ids[index] - first_expert) : nowhere;
+    }
   }
 };
 
@@ -56,7 +89,10 @@ struct BlockCut {
   int most_rows;
   int step;  ///< A block takes as long as one with the next multiple of this, which divides `most_rows`.
 
-  [[nodiscard]] constexpr int blocks(int rows) const { return ceil_div(rows, most_rows); }
+  [[nodiscard]] constexpr int blocks(int rows) const {
+    // The first case spares a kernel the division.
+    return rows <= most_rows ? static_cast<int>(rows > 0) : ceil_div(rows, most_rows);
+  }
 
   /// Of the expert's rows. The block after the last begins at their end.
   [[nodiscard]] constexpr int first_row(int rows, int block) const {

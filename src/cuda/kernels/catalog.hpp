@@ -7,6 +7,8 @@
 
 namespace garfish::detail::gpu {
 
+inline constexpr int warpgroup_warps = 4;
+
 enum class Instruction { mma, wgmma };
 
 /// What a main loop is like. The kernel around it and the host both plan by these.
@@ -26,10 +28,16 @@ struct LoopTraits {
   /// Without split-K, a block takes patch after patch, and stores each straight from its accumulators.
   bool is_persistent;
   bool moves_registers;  ///< From the warpgroup of the loaders to those of the consumers.
+  int loader_warps = 2;
+  /// A `FittedLoop` multiplies a patch with fewer tokens at a narrower width: from so many on, in these
+  /// steps.
+  int least_tokens = tokens;
+  int token_step = tokens;
+  bool has_token_rows = false;  ///< It is a `BlockScaledLoop`.
 
-  /// Two warps load, and whole teams are launched.
+  /// Whole teams are launched.
   [[nodiscard]] constexpr int threads() const {
-    return (consumer_warps + round_up(2, team_warps)) * warp_lanes;
+    return (consumer_warps + round_up(loader_warps, team_warps)) * warp_lanes;
   }
   [[nodiscard]] constexpr int octets() const { return tokens / octet_tokens; }
 
@@ -39,15 +47,16 @@ struct LoopTraits {
   }
   [[nodiscard]] constexpr int consumer_registers() const {
     constexpr int least_loader_registers = 32;
-    return (launch_registers() + (launch_registers() - least_loader_registers) / teams()) / 8 * 8;
+    return (launch_registers() + (launch_registers() - least_loader_registers) / warpgroups()) / 8 * 8;
   }
   [[nodiscard]] constexpr int loader_registers() const {
-    return launch_registers() - (consumer_registers() - launch_registers()) * teams();
+    return launch_registers() - (consumer_registers() - launch_registers()) * warpgroups();
   }
+  [[nodiscard]] constexpr int warpgroups() const { return consumer_warps / warpgroup_warps; }
   [[nodiscard]] constexpr int teams() const { return consumer_warps / team_warps; }
 };
 
-/// One compiled instance of `product_kernel`, as the host sees it.
+/// One compiled instance of `product_kernel` or `routed_kernel`, as the host sees it.
 struct Kernel : LoopTraits {
   const void* function;
 };
@@ -57,6 +66,10 @@ template <class Format>
 std::vector<Kernel> hopper_kernels();
 template <class Format>
 std::vector<Kernel> portable_kernels();
+template <class Format>
+std::vector<Kernel> routed_hopper_kernels();
+template <class Format>
+std::vector<Kernel> routed_portable_kernels();
 /// Only for `Int4` and `Fp8`.
 template <class Format>
 std::vector<Kernel> fp8_kernels();

@@ -22,13 +22,15 @@ __device__ __forceinline__ void prefetch_epilogues(const PackedWeights& weights,
                    weights.epilogues + patch.channel_tiles.begin * tile_channels + pair * 2);
 }
 
-/// The `TokenFactors` of a patch, spread over a warp's lanes.
-template <int Tokens>
+/// The `TokenFactors` of a patch, spread over a warp's lanes. `SourceOf` gives the row of x for a token of
+/// the patch.
+template <int Tokens, class SourceOf>
 class WarpTokenFactors {
  public:
   /// Call this once the kernel before has finished.
-  __device__ __forceinline__ WarpTokenFactors(const TokenFactors& factors, const Patch& patch)
-      : factors_(factors), patch_(patch) {
+  __device__ __forceinline__ WarpTokenFactors(const TokenFactors& factors, const Patch& patch,
+                                              const SourceOf& source_of)
+      : factors_(factors), patch_(patch), source_of_(source_of) {
     if (loads_early && factors.exist()) load();
   }
 
@@ -54,14 +56,44 @@ class WarpTokenFactors {
 #pragma unroll
     for (int first = 0; first < Tokens; first += warp_lanes) {
       held_[first / warp_lanes] =
-          factors_(patch_.tokens.begin + std::min(first + lane_index(), patch_.tokens.count - 1));
+          factors_(source_of_(std::min(first + lane_index(), patch_.tokens.count - 1)));
     }
   }
 
   const TokenFactors& factors_;
   const Patch& patch_;
+  const SourceOf& source_of_;
   float held_[ceil_div(Tokens, warp_lanes)] = {};
 };
+
+/// Gives each of a lane's tokens its two outputs in one word.
+template <class Element, int Octets>
+__device__ __forceinline__ void round_pairs(std::uint32_t (&pairs)[2 * Octets], const LaneOutputs& lane,
+                                            float alpha, const Accumulator (&accumulators)[Octets]) {
+#pragma unroll
+  for (int octet = 0; octet < Octets; ++octet) {
+    const Accumulator outputs = lane.outputs(accumulators[octet], alpha);
+    pairs[2 * octet] = pair_from_floats<Element>(outputs.x, outputs.z);
+    pairs[2 * octet + 1] = pair_from_floats<Element>(outputs.y, outputs.w);
+  }
+}
+
+/// `StorePath::sigmoid_gate`. `token` is the first of the accumulators', counted from the patch's first.
+template <class Element, int Octets>
+__device__ __forceinline__ void store_gated(const Destination& y, const LaneOutputs& lane, int token,
+                                            const Accumulator (&accumulators)[Octets]) {
+  std::uint32_t two_tokens = 0;
+  lane.column(y, lane.pair, token)
+      .for_each<2 * Octets>(
+          static_cast<std::uint16_t*>(y.data), y.stride, [&](int index, bool exists, std::uint16_t* to) {
+            if (index % 2 == 0) {
+              const Accumulator outputs = lane.outputs(accumulators[index / 2], y.alpha);
+              two_tokens = pair_from_floats<Element>(y.finish.sigmoid_gate(outputs.x, outputs.z),
+                                                     y.finish.sigmoid_gate(outputs.y, outputs.w));
+            }
+            store_if(exists, to, static_cast<std::uint16_t>(two_tokens >> index % 2 * 16));
+          });
+}
 
 /// Turns a lane's accumulators for one tile of a patch into outputs, and stores them.
 template <class Element>
@@ -71,7 +103,7 @@ class TileWriter {
                                         int tile)
       : y_(y),
         receivers_(y, shared, (patch.channel_tiles.begin + tile) * tile_channels),
-        lane_(shared, patch, tile) {}
+        lane_(shared.epilogue_pairs(), patch, tile) {}
 
   /// Stores consecutive octets.
   template <int Octets>
@@ -80,7 +112,7 @@ class TileWriter {
     if (y_.exchange.ranks != 0 || y_.path == StorePath::pairs) {
       store_pairs(token, accumulators);
     } else if (y_.path == StorePath::sigmoid_gate) {
-      store_gated(token, accumulators);
+      store_gated<Element>(y_, lane_, token, accumulators);
     } else {
       finish_and_store<Element>(y_, lane_, token, accumulators);
     }
@@ -90,12 +122,7 @@ class TileWriter {
   template <int Octets>
   __device__ __forceinline__ void store_pairs(int token, const Accumulator (&accumulators)[Octets]) const {
     std::uint32_t pairs[2 * Octets];
-#pragma unroll
-    for (int octet = 0; octet < Octets; ++octet) {
-      const Accumulator outputs = lane_.outputs(accumulators[octet], y_.alpha);
-      pairs[2 * octet] = pair_from_floats<Element>(outputs.x, outputs.z);
-      pairs[2 * octet + 1] = pair_from_floats<Element>(outputs.y, outputs.w);
-    }
+    round_pairs<Element>(pairs, lane_, y_.alpha, accumulators);
     const LaneColumn column = lane_.column(y_, 2 * lane_.pair, token);
     if (y_.exchange.ranks == 0) {
       add_residual_and_store<Element, std::uint16_t>(y_, column, pairs);
@@ -109,21 +136,6 @@ class TileWriter {
                                     });
       } while (Octets <= most_broadcast_tokens / octet_tokens && receivers.advance());
     }
-  }
-
-  template <int Octets>
-  __device__ __forceinline__ void store_gated(int token, const Accumulator (&accumulators)[Octets]) const {
-    std::uint32_t two_tokens = 0;
-    lane_.column(y_, lane_.pair, token)
-        .for_each<2 * Octets>(
-            static_cast<std::uint16_t*>(y_.data), y_.stride, [&](int index, bool exists, std::uint16_t* to) {
-              if (index % 2 == 0) {
-                const Accumulator outputs = lane_.outputs(accumulators[index / 2], y_.alpha);
-                two_tokens = pair_from_floats<Element>(y_.finish.sigmoid_gate(outputs.x, outputs.z),
-                                                       y_.finish.sigmoid_gate(outputs.y, outputs.w));
-              }
-              store_if(exists, to, static_cast<std::uint16_t>(two_tokens >> index % 2 * 16));
-            });
   }
 
   const Destination& y_;

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(expand_warps* warp_lanes)
   TileAddress tile{patch.first_tile(weights), patch.tile_scales(weights, input_tile)};
   if constexpr (is_row_major<Format>) {
     __shared__ __align__(box_row_bytes) std::byte boxes[expand_warps][tile_channels * box_row_bytes];
-    copy_fp8_tile(boxes[warp_index()], tile.data, weights);
+    copy_row_major_tile<Format>(boxes[warp_index()], tile.data, weights);
     wait_for_copies();
     __syncwarp();  // Lanes read what others have copied.
     tile.data = boxes[warp_index()];

@@ -72,14 +72,16 @@ class OutputBatch {
   float odds_[count];
 };
 
-/// `token` is the first of the accumulators', counted from the patch's first.
+/// `token` is the first of the accumulators', counted from the patch's first. No more than `tokens` of them
+/// exist.
 template <class Element, int Octets>
 __device__ __forceinline__ void finish_and_store(const Destination& y, const LaneOutputs& lane, int token,
-                                                 const Accumulator (&accumulators)[Octets]) {
+                                                 const Accumulator (&accumulators)[Octets],
+                                                 int tokens = Octets * octet_tokens) {
   // Larger batches spend less on branches, but take more registers and code.
   constexpr int batch_octets = Octets >= 16 ? 4 : std::gcd(Octets, 2);
 #pragma unroll 1
-  for (int octet = 0; octet < Octets; octet += batch_octets) {
+  for (int octet = 0; octet < Octets && octet * octet_tokens < tokens; octet += batch_octets) {
     OutputBatch<Element, batch_octets> batch;
     batch.take(accumulators, octet, lane, y.alpha);
     batch.store(y, lane, token + octet * octet_tokens);

@@ -41,11 +41,12 @@ struct LaneOutputs {
   ChannelEpilogue even{};
   ChannelEpilogue odd{};
 
-  __device__ __forceinline__ LaneOutputs(const SharedMemory& shared, const Patch& patch, int tile)
+  /// `epilogue_pairs` are the patch's.
+  __device__ __forceinline__ LaneOutputs(const float4* epilogue_pairs, const Patch& patch, int tile)
       : pair((patch.channel_tiles.begin + tile) * tile_channel_pairs + lane_index() / 4),
         first_token(patch.tokens.begin + lane_index() % 4 * 2),
         tokens(patch.tokens.count - lane_index() % 4 * 2) {
-    const float4 epilogues = shared.epilogue_pairs()[tile * tile_channel_pairs + lane_index() / 4];
+    const float4 epilogues = epilogue_pairs[tile * tile_channel_pairs + lane_index() / 4];
     even = {epilogues.x, epilogues.y};
     odd = {epilogues.z, epilogues.w};
   }
@@ -77,7 +78,16 @@ __device__ __forceinline__ void prefetch_residual(const Destination& y, const Pa
     prefetch(first + token * residual.row_stride);
 }
 
-/// Stores a rounded value for each token, plus its residual if there is one. A `Value` is one or two `Unit`s.
+/// Stores a rounded value for each token. A `Value` is one or two `Unit`s.
+template <class Unit, class Value, int Count>
+__device__ __forceinline__ void store_column(const Destination& y, const LaneColumn& column,
+                                             const Value (&values)[Count]) {
+  column.for_each<Count>(static_cast<Unit*>(y.data), y.stride, [&](int index, bool exists, Unit* to) {
+    store_if(exists, reinterpret_cast<Value*>(to), values[index]);
+  });
+}
+
+/// The same with its residual, if there is one.
 template <class Element, class Unit, class Value, int Count>
 __device__ __forceinline__ void add_residual_and_store(const Destination& y, const LaneColumn& column,
                                                        Value (&values)[Count]) {
@@ -97,9 +107,7 @@ __device__ __forceinline__ void add_residual_and_store(const Destination& y, con
       }
     }
   }
-  column.for_each<Count>(static_cast<Unit*>(y.data), y.stride, [&](int index, bool exists, Unit* to) {
-    store_if(exists, reinterpret_cast<Value*>(to), values[index]);
-  });
+  store_column<Unit>(y, column, values);
 }
 
 }  // namespace garfish::detail::gpu

@@ -10,9 +10,13 @@
 
 namespace garfish::detail::gpu {
 
+/// That a block takes.
+enum class Patches { one, many };
+
 /// The main loop for few tokens, whose speed is that of reading the weights. It multiplies with `mma.sync`,
 /// which every GPU has. Its warps divide both the patch's channel tiles and the input tiles of each stage.
-template <class Format, class ElementType, RecordKind Records, int Tokens, InputForm Input = InputForm{}>
+template <class Format, class ElementType, RecordKind Records, int Tokens, InputForm Input = InputForm{},
+          Patches Count = Patches::one>
 class MmaLoop {
  public:
   using Element = ElementType;
@@ -30,7 +34,7 @@ class MmaLoop {
                                      .warp_tiles = warp_tiles,
                                      .blocks_per_multiprocessor = 2,
                                      .has_fixed_tile = false,
-                                     .is_persistent = false,
+                                     .is_persistent = Count == Patches::many,
                                      .moves_registers = false};
   using Accumulators = Accumulator[warp_tiles][octets];
 
@@ -49,7 +53,7 @@ class MmaLoop {
   /// The count of tiles becomes a constant, so that their instructions interleave with no branch between
   /// them.
   template <int Tiles = warp_tiles>
-  __device__ __forceinline__ void multiply(Accumulators& accumulators, Ring ring) const {
+  __device__ __forceinline__ void multiply(Accumulators& accumulators, Ring& ring) const {
     if constexpr (Tiles > 1) {
       if (share_.tiles.count < Tiles) {
         multiply<Tiles - 1>(accumulators, ring);
@@ -63,8 +67,8 @@ class MmaLoop {
       ring.wait_for_weights();
       ring.wait_for_activations();
       if (share_.depth < left && share_.tiles.count > 0) multiply_stage(accumulators, readers, ring);
-      // Releasing takes a fence. A block has one patch, so no loader waits for the stages of its last lap.
-      if (left > params_.shared.stages * stage_depth) ring.release();
+      // Releasing takes a fence. With one patch, no loader waits for the stages of its last lap.
+      if (Count == Patches::many || left > params_.shared.stages * stage_depth) ring.release();
     }
 #pragma unroll
     for (int spare = Tiles; spare < chains<Tiles> * Tiles; ++spare) {
@@ -126,9 +130,9 @@ class MmaLoop {
   };
 
   /// An `mma` has to wait for the one before on the same accumulator, so few tiles alternate between spare
-  /// ones.
+  /// ones. Not where the routing decides how many tiles there are, since it would then change a row's bits.
   template <int Tiles>
-  static constexpr int chains = warp_tiles / Tiles;
+  static constexpr int chains = Count == Patches::one ? warp_tiles / Tiles : 1;
 
   template <int Tiles>
   __device__ __forceinline__ void multiply_stage(Accumulators& accumulators, Reader (&readers)[Tiles],

@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
-#include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/patch.cuh"
 #include "cuda/kernels/shared_memory.cuh"
+#include "cuda/ptx/mma.cuh"
 
 namespace garfish::detail::gpu {
 
@@ -14,15 +14,15 @@ namespace garfish::detail::gpu {
 /// turn. Each part of a piece is pushed to its owner, which adds them in a fixed order, so the result has the
 /// same bits on every run. Every consumer warp makes one of these, sends what it has, and calls
 /// `add_and_store`.
-template <class Element, int ConsumerWarps, int Octets>
+template <int ConsumerWarps, int Octets>
 class PartialSums {
  public:
-  /// Waits until the whole cluster has left its main loop, since the parts overwrite the ring.
+  /// Waits until the whole cluster has left its main loop, since the parts overwrite the ring, or the last
+  /// patch's parts.
   __device__ __forceinline__ PartialSums(const ProductParams& params, const SharedMemory& shared,
                                          const Patch& patch)
       : params_(params),
         shared_(shared),
-        patch_(patch),
         split_(on_hopper ? params.schedule.split : 1),
         parts_(split_ * params.schedule.stage_depth),
         owned_pieces_(
@@ -59,7 +59,8 @@ class PartialSums {
   }
 
   /// No block can exit while parts are on their way to it, because it waits for them here.
-  __device__ __forceinline__ void add_and_store(int warp) const {
+  template <class Store>
+  __device__ __forceinline__ void add_and_store(int warp, const Store& store) const {
     wait_for_copies();  // The epilogues, which any warp may need after the barrier.
     if (split_ == 1) {
       sync_first_threads<ConsumerWarps * warp_lanes>();
@@ -74,7 +75,6 @@ class PartialSums {
 #pragma unroll 1
     for (int slot = warp; slot < owned_pieces_; slot += ConsumerWarps) {
       const int piece = slot * split_ + cluster_rank();
-      const TileWriter<Element> writer(params_.y, shared_, patch_, piece / tile_pieces);
       Accumulator sums[piece_octets] = {};
 #pragma unroll(piece_octets == 1 ? 4 : 2)
       for (int part = 0; part < parts_; ++part) {
@@ -83,7 +83,7 @@ class PartialSums {
           add(sums[octet], inbox(slot, part)[octet * warp_lanes]);
         }
       }
-      writer.store(piece % tile_pieces * piece_octets, sums);
+      store(piece / tile_pieces, piece % tile_pieces * piece_octets, sums);
     }
   }
 
@@ -105,10 +105,25 @@ class PartialSums {
 
   const ProductParams& params_;
   const SharedMemory& shared_;
-  const Patch& patch_;
   int split_;
   int parts_;
   int owned_pieces_;
 };
+
+/// Every consumer warp calls this with its share. `store(tile, first_octet, sums)` gets each piece, in some
+/// warp.
+template <int ConsumerWarps, int Tiles, int Octets, class Store>
+__device__ __forceinline__ void add_partial_sums(const ProductParams& params, const SharedMemory& shared,
+                                                 const Patch& patch, int warp, const WarpShare& share,
+                                                 const Accumulator (&accumulators)[Tiles][Octets],
+                                                 const Store& store) {
+  const PartialSums<ConsumerWarps, Octets> partial_sums(params, shared, patch);
+#pragma unroll
+  for (int tile = 0; tile < Tiles; ++tile) {
+    if (tile < share.tiles.count)
+      partial_sums.send(share.tiles.begin + tile, share.depth, accumulators[tile]);
+  }
+  partial_sums.add_and_store(warp, store);
+}
 
 }  // namespace garfish::detail::gpu

@@ -24,8 +24,6 @@ __device__ __forceinline__ bool is_paired(const ProductParams& params) {
   return on_hopper && BlockTokens >= least_paired_tokens && params.schedule.paired;
 }
 
-/// Consecutive tokens that meet the same weights. All that loads or stores tokens learns them here, through
-/// its patch, so a schedule that takes its blocks from a table needs no other change to the rows of x and y.
 __device__ __forceinline__ Range token_block_at(const ProductParams& params, int index) {
   const int first = index * params.schedule.block_tokens;
   return {first, std::min(params.schedule.block_tokens, params.x.tokens - first)};

@@ -8,8 +8,8 @@
 #include "cuda/kernels/patch.cuh"
 #include "cuda/kernels/ring.cuh"
 
-// The one kernel for every product. It computes transpose(y) = W * transpose(x), so that converted weights
-// are the operand that comes from registers, and tokens pad to 8 rather than 64.
+// The kernel for every linear layer's product. It computes transpose(y) = W * transpose(x), so that converted
+// weights are the operand that comes from registers, and tokens pad to 8 rather than 64.
 //
 // A block computes a patch of y at a time. Two warps run the `Loader`, which fills a ring of stages in shared
 // memory with weights and with activations. The others are consumers: each runs the `Loop` over its share of
@@ -25,22 +25,17 @@ template <class Loop, int Tiles, int Octets>
 __device__ __forceinline__ void store_patch(const ProductParams& params, const SharedMemory& shared,
                                             const Patch& patch, int warp, const WarpShare& share,
                                             const Accumulator (&accumulators)[Tiles][Octets]) {
-  using Element = typename Loop::Element;
+  const auto store = [&](int tile, int first_octet, const auto& sums) {
+    TileWriter<typename Loop::Element>(params.y, shared, patch, tile).store(first_octet, sums);
+  };
   if (!Loop::traits.is_persistent || params.schedule.split * params.schedule.stage_depth > 1) {
-    const PartialSums<Element, Loop::traits.consumer_warps, Octets> partial_sums(params, shared, patch);
-#pragma unroll
-    for (int tile = 0; tile < Tiles; ++tile) {
-      if (tile < share.tiles.count)
-        partial_sums.send(share.tiles.begin + tile, share.depth, accumulators[tile]);
-    }
-    partial_sums.add_and_store(warp);
+    add_partial_sums<Loop::traits.consumer_warps>(params, shared, patch, warp, share, accumulators, store);
   } else if constexpr (Loop::traits.is_persistent) {
     wait_for_copies();
     __syncwarp();  // Lanes read epilogues that others have copied.
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile) {
-      if (tile < share.tiles.count)
-        TileWriter<Element>(params.y, shared, patch, share.tiles.begin + tile).store(0, accumulators[tile]);
+      if (tile < share.tiles.count) store(share.tiles.begin + tile, 0, accumulators[tile]);
     }
     __syncwarp();  // The next patch's epilogues overwrite these.
   }
@@ -59,7 +54,8 @@ __device__ __forceinline__ void consume(const ProductParams& params, const Share
     begin_push(params.y.exchange, shared);
     if (share.depth == 0) prefetch_residual<tokens>(params.y, patch, share.tiles);
 
-    WarpTokenFactors<tokens> token_factors(params.y.factors, patch);
+    const auto source_of = [&](int token) { return patch.tokens.begin + token; };
+    WarpTokenFactors<tokens, decltype(source_of)> token_factors(params.y.factors, patch, source_of);
     Accumulator accumulators[Loop::traits.warp_tiles][Loop::traits.octets()] = {};
     loop.multiply(accumulators, ring);
     token_factors.apply(accumulators);
@@ -82,7 +78,7 @@ __global__ void __launch_bounds__(Loop::traits.threads(), Loop::traits.blocks_pe
   const int warp = warp_index();
   if (warp == activations_warp) Loader::prefetch_weights(params, maps);
   const SharedMemory shared(params.shared);
-  shared.initialize_barriers(warp, Loader::arrivals, traits.consumer_warps);
+  shared.initialize_barriers(warp, Loader::arrivals, Loader::arrivals, traits.consumer_warps);
   Loader::join_cluster(params, shared);
   if (!params.weights.settled) wait_for_previous_kernel();
 

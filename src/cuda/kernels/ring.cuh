@@ -79,6 +79,38 @@ class Ring {
   std::uint32_t parity_ = 0;
 };
 
+/// Requests beyond what keeps DRAM busy only queue up, and all else waits behind them: the activations, other
+/// blocks' weights, and the end of the kernel before. So a deep ring is filled a few stages at a time.
+class Throttle {
+ public:
+  __device__ __forceinline__ Throttle(const Ring& ring, int stages_in_flight)
+      : oldest_(ring), most_(stages_in_flight) {}
+
+  /// Returns once another stage of weights may be asked for.
+  __device__ __forceinline__ void admit_stage() {
+    if (in_flight_ < most_) {
+      ++in_flight_;
+    } else {
+      wait_for_oldest();
+    }
+  }
+
+  __device__ __forceinline__ void wait_for_all() {
+#pragma unroll 1
+    for (; in_flight_ > 0; --in_flight_) wait_for_oldest();
+  }
+
+ private:
+  __device__ __forceinline__ void wait_for_oldest() {
+    oldest_.wait_for_weights();
+    oldest_.advance();
+  }
+
+  Ring oldest_;
+  int most_;
+  int in_flight_ = 0;
+};
+
 /// Calls `fill(input_tiles)` for each stage of a patch, once that stage is empty.
 template <class Fill>
 __device__ __forceinline__ void for_each_stage(const ProductParams& params, const Patch& patch, Ring& ring,

@@ -26,6 +26,8 @@ class SharedMemory {
 
   [[nodiscard]] __device__ __forceinline__ const SharedLayout& layout() const { return layout_; }
 
+  [[nodiscard]] __device__ __forceinline__ std::byte* at(int offset) const { return base_ + offset; }
+
   [[nodiscard]] __device__ __forceinline__ Barriers& barriers() const {
     return *reinterpret_cast<Barriers*>(base_);
   }
@@ -49,17 +51,17 @@ class SharedMemory {
     return lane_index() < layout_.arriving_lanes;
   }
 
-  /// Every thread of the block calls this. An operand has landed after `loader_arrivals`, and a stage is
+  /// Every thread of the block calls this. An operand has landed after its loader's arrivals, and a stage is
   /// empty once each consumer warp has arrived.
-  __device__ __forceinline__ void initialize_barriers(int warp, int loader_arrivals,
+  __device__ __forceinline__ void initialize_barriers(int warp, int weight_arrivals, int activation_arrivals,
                                                       int consumer_warps) const {
     const int consumer_arrivals = consumer_warps * layout_.arriving_lanes;
     // A warp initializes one barrier at a time, however many of its lanes ask.
     if (lane_index() == 0) {
 #pragma unroll 1
       for (int stage = warp; stage < layout_.stages; stage += static_cast<int>(blockDim.x) / warp_lanes) {
-        ptx::mbarrier_init(&barriers().weights_landed[stage], loader_arrivals);
-        ptx::mbarrier_init(&barriers().activations_landed[stage], loader_arrivals);
+        ptx::mbarrier_init(&barriers().weights_landed[stage], weight_arrivals);
+        ptx::mbarrier_init(&barriers().activations_landed[stage], activation_arrivals);
         ptx::mbarrier_init(&barriers().empty[stage], consumer_arrivals);
       }
       if (warp == consumer_warps) ptx::mbarrier_init(&barriers().partial_sums, consumer_arrivals);

@@ -42,27 +42,18 @@ struct TmaLoader {
     if (is_paired<BlockTokens>(params)) BlockPair::join(shared);
   }
 
-  /// Requests beyond what keeps DRAM busy only queue up, and all else waits behind them: the activations,
-  /// other blocks' weights, and the end of the kernel before. So a deep ring is filled a few stages at a
-  /// time.
   static __device__ __forceinline__ void load_weights(const ProductParams& params, const Maps& maps,
                                                       Ring ring) {
     if (lane_index() != 0) return;
     const std::uint64_t policy = l2_policy(params.schedule.token_blocks == 1);
     const int scale_bytes = std::is_same_v<Format, Fp8> ? params.weights.scale_bytes : 0;
-    Ring oldest_in_flight = ring;
-    int in_flight = 0;
+    Throttle throttle(ring, params.schedule.stages_in_flight);
     for_each_patch<BlockTokens>(params, [&](const Patch& patch) {
       const int tiles = patch.channel_tiles.count;
       const std::byte* from = patch.first_tile(params.weights);
       int input_tile = patch.input_tiles.begin;
       for_each_stage(params, patch, ring, [&](int input_tiles) {
-        if (in_flight < params.schedule.stages_in_flight) {
-          ++in_flight;
-        } else {
-          oldest_in_flight.wait_for_weights();
-          oldest_in_flight.advance();
-        }
+        throttle.admit_stage();
         std::uint64_t* barrier = ring.weights_barrier();
         const int pre_scale_bytes = Input.applies_pre_scale ? input_tiles * tile_pre_scale_bytes : 0;
         expect_bytes(barrier,

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "cuda/kernels/readers.cuh"
 #include "cuda/kernels/wgmma_tile.cuh"
@@ -67,11 +68,15 @@ class WgmmaLoop : public WgmmaShare<Tile> {
       for (int step = 0; step < tile_steps; step += burst_steps) {
         start_burst<Kind>(accumulators, readers, ring, step);
         // The burst before is over: its registers are free, and so is its stage if it was that stage's last.
-        wgmma_wait<1>();
+        if (!Tile.ends_each_stage || (step > 0 && step + burst_steps < tile_steps)) wgmma_wait<1>();
         if (step == 0 && releases) ptx::mbarrier_arrive(previous_stage);
       }
       previous_stage = ring.empty_barrier();
       releases = ring.shared().arrives();
+      if constexpr (Tile.ends_each_stage) {
+        wgmma_wait<0>();
+        if (std::exchange(releases, false)) ptx::mbarrier_arrive(previous_stage);
+      }
     }
     wgmma_wait<0>();
     pin_all(accumulators);
@@ -80,7 +85,7 @@ class WgmmaLoop : public WgmmaShare<Tile> {
 
   static __device__ __forceinline__ void pin_all(Accumulators& accumulators) {
 #pragma unroll
-    for (auto& of_tile : accumulators) pin(of_tile);
+    for (int tile = 0; tile < warp_tiles; ++tile) pin(accumulators[tile]);
   }
 
   template <RecordKind Kind>
@@ -110,7 +115,7 @@ class WgmmaLoop : public WgmmaShare<Tile> {
     wgmma_fence();
 #pragma unroll
     for (int step = first_step; step < first_step + burst_steps; ++step) {
-      const int offset = step / box_steps * Tile.tokens * box_row_bytes + step % box_steps * step_bytes;
+      const int offset = step / box_steps * Tile.box_tokens * box_row_bytes + step % box_steps * step_bytes;
 #pragma unroll
       for (int tile = 0; tile < warp_tiles; ++tile) {
         wgmma<Element>(accumulators[tile], fragments[step - first_step][tile],

@@ -12,13 +12,20 @@
 
 namespace garfish::detail::gpu {
 
-inline constexpr int warpgroup_warps = 4;
-
 struct WgmmaTile {
   int tokens;
   int warpgroups;      ///< Of consumers.
   int warp_tiles = 1;  ///< Channel tiles of a warp.
   int blocks = 1;      ///< On a multiprocessor.
+  /// No product runs on from one stage into the next, and other warpgroups fill the gap. Otherwise the
+  /// compiler keeps a burst's registers from all other loops of the kernel.
+  bool ends_each_stage = false;
+  int box_tokens = tokens;  ///< That a stage has room for.
+
+  /// The same over only the first tokens of each box.
+  [[nodiscard]] constexpr WgmmaTile narrowed(int width) const {
+    return {width, warpgroups, warp_tiles, blocks, ends_each_stage, box_tokens};
+  }
 
   [[nodiscard]] constexpr int octets() const { return tokens / octet_tokens; }
 
@@ -39,6 +46,16 @@ struct WgmmaTile {
   }
 };
 
+/// Releases the stages of a patch unread. Waiting for each keeps the warp from releasing it a lap early.
+__device__ __forceinline__ void pass_over(Ring& ring, int input_tiles, int depth, int stage_depth) {
+#pragma unroll 1
+  for (int left = input_tiles; left > depth; left -= stage_depth, ring.advance()) {
+    ring.wait_for_weights();
+    ring.wait_for_activations();
+    ring.release();
+  }
+}
+
 /// A warp whose tiles lie past the patch multiplies stale bytes, unless its whole warpgroup sits the patch
 /// out. They reach only accumulators that it never stores.
 template <WgmmaTile Tile>
@@ -54,8 +71,8 @@ class WgmmaShare {
   [[nodiscard]] __device__ __forceinline__ int take_part(Ring& ring) const {
     const int tiles_before_warpgroup = share_.tiles.begin - warp_ % warpgroup_warps * Tile.warp_tiles;
     const bool sits_out =
-        Tile.tokens >= least_tapered_tokens && tiles_before_warpgroup >= patch_.channel_tiles.count;
-    if (sits_out) pass_over(ring);
+        Tile.box_tokens >= least_tapered_tokens && tiles_before_warpgroup >= patch_.channel_tiles.count;
+    if (sits_out) pass_over(ring, patch_.input_tiles.count, share_.depth, stage_depth());
     return sits_out ? 0 : patch_.input_tiles.count;
   }
 
@@ -77,26 +94,17 @@ class WgmmaShare {
     return {depth, {first_tile, std::min(int{Tile.warp_tiles}, patch.channel_tiles.count - first_tile)}};
   }
 
-  /// Releases the stages of the patch unread. Waiting for each keeps the warp from releasing it a lap early.
-  __device__ __forceinline__ void pass_over(Ring& ring) const {
-#pragma unroll 1
-    for (int left = patch_.input_tiles.count; left > share_.depth; left -= stage_depth(), ring.advance()) {
-      ring.wait_for_weights();
-      ring.wait_for_activations();
-      ring.release();
-    }
-  }
-
   const ProductParams& params_;
   const Patch& patch_;
   int warp_;
   WarpShare share_;
 };
 
+/// By index: over the first part of a longer array, the compiler does not unroll a range-based loop.
 template <int Octets>
 __device__ __forceinline__ void pin(Accumulator (&accumulators)[Octets]) {
 #pragma unroll
-  for (Accumulator& accumulator : accumulators) pin(accumulator);
+  for (int octet = 0; octet < Octets; ++octet) pin(accumulators[octet]);  // NOLINT(modernize-loop-convert)
 }
 
 }  // namespace garfish::detail::gpu

@@ -24,6 +24,10 @@ __device__ __forceinline__ void copy_16_async_if(bool condition, std::uint32_t t
       : "memory");
 }
 
+__device__ __forceinline__ void copy_4_async(std::uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 // NOLINTBEGIN(readability-non-const-parameter): the assembly writes through them.
 __device__ __forceinline__ void store_if(bool condition, std::uint32_t* to, std::uint32_t value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to), "r"(value),
@@ -33,6 +37,11 @@ __device__ __forceinline__ void store_if(bool condition, std::uint32_t* to, std:
 __device__ __forceinline__ void store_if(bool condition, std::uint16_t* to, std::uint16_t value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(to), "h"(value),
                "r"(static_cast<int>(condition)));
+}
+
+__device__ __forceinline__ void store_if(bool condition, uint2* to, uint2 value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(to),
+               "r"(value.x), "r"(value.y), "r"(static_cast<int>(condition)));
 }
 
 __device__ __forceinline__ void store_if(bool condition, float* to, float value) {
@@ -46,7 +55,7 @@ __device__ __forceinline__ void post_if(bool condition, std::uint32_t* to, std::
 }
 // NOLINTEND(readability-non-const-parameter)
 
-/// Arrives once this thread's `copy_16_async_if` calls so far have landed.
+/// Arrives once this thread's `cp.async` copies so far have landed.
 __device__ __forceinline__ void arrive_after_copies(std::uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
@@ -64,6 +73,12 @@ __device__ __forceinline__ std::uint64_t l2_policy(bool read_once) {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   }
   return policy;
+}
+
+/// Has the barrier also wait for so many bytes, without arriving at it.
+__device__ __forceinline__ void expect_more_bytes(std::uint64_t* barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
 }
 
 /// Addresses and size are multiples of 16. The barrier counts the bytes as they land.

@@ -98,6 +98,14 @@ GARFISH_WIDTH(128, "{%64, %65, %66, %67}, %68, %69", GARFISH_BIND_128(0))
 GARFISH_WIDTH(160, "{%80, %81, %82, %83}, %84, %85", GARFISH_BIND_128(0), GARFISH_BIND_32(16))
 GARFISH_WIDTH(192, "{%96, %97, %98, %99}, %100, %101", GARFISH_BIND_128(0), GARFISH_BIND_64(16))
 GARFISH_WIDTH(256, "{%128, %129, %130, %131}, %132, %133", GARFISH_BIND_128(0), GARFISH_BIND_128(16))
+
+/// The product of 64 rows by 128 columns of e4m3, both from shared memory.
+template <Accumulate Adds>
+__device__ __forceinline__ void wgmma_shared(Accumulator (&sums)[16], std::uint64_t rows, std::uint64_t columns) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" GARFISH_SUMS_128 "}, %64, %65, %66, 1, 1;"
+               : GARFISH_BIND_128(0)
+               : "l"(rows), "l"(columns), "n"(static_cast<int>(Adds)));
+}
 // clang-format on
 
 }  // namespace garfish::detail::gpu

@@ -12,13 +12,6 @@ namespace garfish::detail::gpu {
 /// The runs that a warp holds at a time.
 inline constexpr int segment_inputs = warp_lanes * Run::length;
 
-__device__ __forceinline__ float sum_in_warp(float value) {
-#pragma unroll
-  for (int distance = 1; distance < warp_lanes; distance *= 2)
-    value += __shfl_xor_sync(all_lanes, value, distance);
-  return value;
-}
-
 __device__ __forceinline__ float squares_of_segment(const Run& run) {
   float squares = 0;
 #pragma unroll

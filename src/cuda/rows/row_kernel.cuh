@@ -14,15 +14,6 @@
 
 namespace garfish::detail::gpu {
 
-/// Over each `Lanes` neighbouring lanes.
-template <int Lanes>
-__device__ __forceinline__ float largest_in_lanes(float value) {
-#pragma unroll
-  for (int distance = 1; distance < Lanes; distance *= 2)
-    value = std::fmax(value, __shfl_xor_sync(all_lanes, value, distance));
-  return value;
-}
-
 /// A static scale can be small enough for a quotient to overflow.
 __device__ __forceinline__ void divide(Run& run, float scale) {
   const Divisor divisor(scale);
@@ -114,15 +105,9 @@ constexpr bool needs_whole_row(const RowPass& pass) {
          (has_fp8_groups(pass.rounding) && pass.encoding == Encoding::floats);
 }
 
-/// `in_shared` tells a source that it has dynamic shared memory for its row.
+/// Makes this block's row, or its slice of it.
 template <class Source>
-__global__ void __launch_bounds__(Source::most_threads, Source::blocks_per_multiprocessor)
-    row_kernel(const __grid_constant__ RowPass pass, bool in_shared) {
-  release_next_kernel();
-  if (!pass.settled) wait_for_previous_kernel();
-  const float input_scale =
-      Source::may_round && uses_input_scale(pass.rounding) ? pass.constants->input_scale : 1;
-  Source source(pass, in_shared);
+__device__ __forceinline__ void round_and_store(const RowPass& pass, Source& source, float input_scale) {
   float largest = 0;
   float token_scale = 1;
   if (Source::may_round && needs_whole_row(pass)) {
@@ -148,6 +133,18 @@ __global__ void __launch_bounds__(Source::most_threads, Source::blocks_per_multi
     }
     store_run(run, pass, source, position);
   }
+}
+
+/// `in_shared` tells a source that it has dynamic shared memory for its row.
+template <class Source>
+__global__ void __launch_bounds__(Source::most_threads, Source::blocks_per_multiprocessor)
+    row_kernel(const __grid_constant__ RowPass pass, bool in_shared) {
+  release_next_kernel();
+  if (!pass.settled) wait_for_previous_kernel();
+  const float input_scale =
+      Source::may_round && uses_input_scale(pass.rounding) ? pass.constants->input_scale : 1;
+  Source source(pass, in_shared);
+  round_and_store(pass, source, input_scale);
 }
 
 }  // namespace garfish::detail::gpu

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <initializer_list>
 
 #include "backend/row_pass.hpp"
 #include "core/sizes.hpp"
@@ -14,8 +13,6 @@
 
 namespace garfish::detail::gpu {
 namespace {
-
-constexpr double clocks_per_us = 1750;
 
 /// Clocks of a multiprocessor that a main loop spends on one tile, and that one warp needs for one stage.
 struct LoopCosts {
@@ -46,24 +43,6 @@ constexpr double paired_ratio = 0.98;
 constexpr double pairing_us = 2;
 /// The share of a stage's time that passes before a patch's loop is up to speed.
 constexpr double filling_stages = 0.426;
-
-/// Limits that overlap, but not perfectly. The higher the power, the nearer this is to the largest.
-double soft_maximum(std::initializer_list<double> limits, double power) {
-  double sum = 0;
-  for (const double limit : limits) sum += std::pow(limit, power);
-  return std::pow(sum, 1 / power);
-}
-
-/// The work of converting a tile, against that for symmetric int4 and bf16.
-double conversion_work(const Kernel& kernel, const Scheme& scheme) {
-  if (scheme.is_dense()) return 2.14;  // Nothing is converted, but four times the bytes come from L2.
-  if (kernel.input.is_fp8()) return 1.15;
-  if (scheme.weight_type == WeightType::fp8) return 1.7;
-  if (!has_integer_codes(scheme)) return scheme.weight_type == WeightType::nvfp4 ? 1.35 : 1.25;
-  const double width = scheme.weight_bits() == 8 ? 1.15 : 1;
-  if (kernel.records == fine_records) return 1.45 * width;
-  return kernel.records == symmetric_records && kernel.activation_dtype == DType::bf16 ? width : 1.14 * width;
-}
 
 /// How the busiest multiprocessor gets through its patches.
 struct Occupancy {
@@ -106,6 +85,22 @@ double adding_us(const KernelTactic& tactic, const Geometry& geometry, double co
 }
 
 }  // namespace
+
+double soft_maximum(std::initializer_list<double> limits, double power) {
+  double sum = 0;
+  for (const double limit : limits) sum += std::pow(limit, power);
+  return std::pow(sum, 1 / power);
+}
+
+double conversion_work(const Kernel& kernel, const Scheme& scheme) {
+  if (scheme.is_dense()) return 2.14;  // Nothing is converted, but four times the bytes come from L2.
+  if (kernel.input.is_fp8()) return 1.15;
+  if (scheme.weight_type == WeightType::fp8) return 1.7;
+  if (!has_integer_codes(scheme)) return scheme.weight_type == WeightType::nvfp4 ? 1.35 : 1.25;
+  const double width = scheme.weight_bits() == 8 ? 1.15 : 1;
+  if (kernel.records == fine_records) return 1.45 * width;
+  return kernel.records == symmetric_records && kernel.activation_dtype == DType::bf16 ? width : 1.14 * width;
+}
 
 double estimate_us(const KernelTactic& tactic, const PackedLayout& layout, const GpuProperties& gpu,
                    std::int64_t tokens) {

@@ -4,20 +4,12 @@
 #include <atomic>
 
 #include "core/errors.hpp"
-#include "cuda/rows/row_passes.hpp"
 #include "cuda/tactics/cublas_executor.hpp"
 #include "cuda/tactics/expanding_executor.hpp"
 #include "cuda/tactics/kernel_executor.hpp"
 
 namespace garfish::detail::gpu {
 namespace {
-
-/// Any call may have a norm, or come before one, so every tactic leaves room for a row pass.
-int shared_budget(const GpuProperties& gpu, int blocks_per_multiprocessor) {
-  constexpr int reserved_bytes = 1024;  // The system keeps this much of each block's share.
-  const int bytes = gpu.shared_bytes_per_multiprocessor - row_pass_shared_bytes;
-  return std::min(bytes / blocks_per_multiprocessor - reserved_bytes, gpu.shared_bytes_per_block);
-}
 
 void add_kernel_tactics(Executors& executors, const GpuProperties& gpu, const PackedLayout& layout,
                         const LoadedKernel& kernel, Target target, bool batch_invariant) {
@@ -62,9 +54,9 @@ std::unique_ptr<const Executor> try_expanding(const GpuProperties& gpu, const Pa
 }  // namespace
 
 Executors list_executors(const GpuProperties& gpu, const PackedLayout& layout, const LinearOptions& options) {
-  const Target target = gpu.capability == 90 && !options.portable ? Target::hopper : Target::portable;
+  const Target target = target_of(gpu, options);
   Executors executors;
-  for (const LoadedKernel& kernel : load_kernels(gpu, layout, target)) {
+  for (const LoadedKernel& kernel : load_kernels(gpu, layout, target, Family::linear)) {
     add_kernel_tactics(executors, gpu, layout, kernel, target, options.batch_invariant);
   }
   if (options.batch_invariant) return executors;

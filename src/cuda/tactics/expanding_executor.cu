@@ -7,7 +7,7 @@
 #include "cuda/cublas/library.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/tactics/cost_model.hpp"
-#include "cuda/tactics/geometry.hpp"
+#include "cuda/tactics/kernel_operands.hpp"
 
 namespace garfish::detail::gpu {
 namespace {

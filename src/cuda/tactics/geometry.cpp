@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/sizes.hpp"
+#include "cuda/rows/row_passes.hpp"
 
 namespace garfish::detail::gpu {
 namespace {
@@ -43,35 +44,18 @@ int count_arriving_lanes() {
   return lanes;
 }
 
-/// As many stages as fit. That may be too few to run on, and the partial sums may not fit at all.
+/// The partial sums may not fit at all.
 SharedLayout lay_out_shared(const KernelTactic& tactic, const PackedLayout& layout, int patch_tiles,
                             int box_tokens) {
-  const int depth = tactic.stage_depth();
-  const InputForm input = tactic.kernel.input;
-  const int box_bytes = box_tokens * box_row_bytes;
-  const int tiles = tactic.kernel.has_fixed_tile ? tactic.tile_capacity() : patch_tiles;
-  const bool has_group_scales = input.is_fp8() && has_fp8_groups(layout.spec.scheme.input_rounding);
-  const int activation_bytes = tile_boxes(input) * box_bytes;
-  const int weight_bytes = tiles * layout.tile_bytes;
-  const int scale_bytes = layout.has_tile_scales() ? tiles * tile_scale_bytes : 0;
-  const int group_scale_bytes = has_group_scales ? box_tokens * int{sizeof(float)} : 0;
-  const int factor_bytes = input.applies_pre_scale ? tile_pre_scale_bytes : group_scale_bytes;
-  const int room = tactic.shared_budget - ring_offset - patch_tiles * tile_epilogue_bytes;
-  const int stages =
-      std::min(room / (depth * (activation_bytes + weight_bytes + scale_bytes + factor_bytes)), max_stages);
-  int end = ring_offset;
-  const auto region = [&](int depth_bytes) {
-    return RingRegion{std::exchange(end, end + stages * depth * depth_bytes), depth * depth_bytes,
-                      depth_bytes};
-  };
-  return {.stages = stages,
-          .box_bytes = box_bytes,
-          .activations = region(activation_bytes),
-          .weights = region(weight_bytes),
-          .tile_scales = region(scale_bytes),
-          .input_factors = region(factor_bytes),
-          .epilogue_offset = std::max(end, ring_offset + partial_sum_bytes(tactic, patch_tiles)),
-          .arriving_lanes = count_arriving_lanes()};
+  const StageShape stage{.input = tactic.kernel.input,
+                         .stage_depth = tactic.stage_depth(),
+                         .tiles = tactic.kernel.has_fixed_tile ? tactic.tile_capacity() : patch_tiles,
+                         .box_tokens = box_tokens};
+  SharedLayout shared =
+      lay_out_ring(layout, stage, ring_offset, tactic.shared_budget - patch_tiles * tile_epilogue_bytes);
+  shared.epilogue_offset =
+      std::max(shared.epilogue_offset, ring_offset + partial_sum_bytes(tactic, patch_tiles));
+  return shared;
 }
 
 /// The fewest blocks that hold the channels, or more if those would leave multiprocessors idle. An idle one
@@ -125,6 +109,38 @@ int count_stages_in_flight(const KernelTactic& tactic, const SharedLayout& share
 
 }  // namespace
 
+int shared_budget(const GpuProperties& gpu, int blocks_per_multiprocessor) {
+  constexpr int reserved_bytes = 1024;  // The system keeps this much of each block's share.
+  const int bytes = gpu.shared_bytes_per_multiprocessor - row_pass_shared_bytes;
+  return std::min(bytes / blocks_per_multiprocessor - reserved_bytes, gpu.shared_bytes_per_block);
+}
+
+SharedLayout lay_out_ring(const PackedLayout& layout, const StageShape& stage, int begin, int end) {
+  const auto [input, depth, tiles, box_tokens] = stage;
+  const int box_bytes = box_tokens * box_row_bytes;
+  const bool has_group_scales = input.is_fp8() && has_fp8_groups(layout.spec.scheme.input_rounding);
+  const int activation_bytes = tile_boxes(input) * box_bytes;
+  const int weight_bytes = tiles * layout.tile_bytes;
+  const int scale_bytes = layout.has_tile_scales() ? tiles * tile_scale_bytes : 0;
+  const int group_scale_bytes = has_group_scales ? box_tokens * int{sizeof(float)} : 0;
+  const int factor_bytes = input.applies_pre_scale ? tile_pre_scale_bytes : group_scale_bytes;
+  const int stages = std::min(
+      (end - begin) / (depth * (activation_bytes + weight_bytes + scale_bytes + factor_bytes)), max_stages);
+  int next = begin;
+  const auto region = [&](int depth_bytes) {
+    const int stage_bytes = stage.stage_depth * depth_bytes;
+    return RingRegion{std::exchange(next, next + stages * stage_bytes), stage_bytes, depth_bytes};
+  };
+  return {.stages = stages,
+          .box_bytes = box_bytes,
+          .activations = region(activation_bytes),
+          .weights = region(weight_bytes),
+          .tile_scales = region(scale_bytes),
+          .input_factors = region(factor_bytes),
+          .epilogue_offset = next,
+          .arriving_lanes = count_arriving_lanes()};
+}
+
 Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t tokens) {
   const std::int64_t token_blocks = ceil_div(tokens, tactic.kernel.tokens);
   const auto [channel_blocks, channel_tiles] =
@@ -171,29 +187,6 @@ bool fits(const KernelTactic& tactic, const PackedLayout& layout) {
   // A `wgmma` loop holds a stage until it has started on the next, so it cannot run on fewer than two.
   return shared.stages >= 2 &&
          shared.epilogue_offset + patch_tiles * tile_epilogue_bytes <= tactic.shared_budget;
-}
-
-PackedWeights kernel_view(const PackedLayout& layout, const std::byte* packed, bool settled) {
-  PackedWeights weights{
-      .tiles = packed,
-      .epilogues = layout.epilogues(packed),
-      .tile_scales = layout.tile_scales(packed),
-      .pre_scale = reinterpret_cast<const std::uint16_t*>(packed + layout.narrow_pre_scale_offset),
-      .input_tile_stride = layout.input_tile_stride,
-      .channel_tile_stride = layout.channel_tile_stride,
-      .pair_stride = layout.pair_stride,
-      .parity_stride = layout.parity_stride,
-      .channel_tiles = layout.channel_tiles,
-      .tile_bytes = layout.tile_bytes,
-      .scale_bytes = layout.has_tile_scales() ? tile_scale_bytes : 0,
-      .record_offsets = {},
-      .zero_kind = layout.spec.scheme.zero_kind,
-      .settled = settled};
-  for (int step = 0; step < tile_steps; ++step) {
-    weights.record_offsets[step] =
-        layout.tile_code_bytes + step * layout.tile_records / tile_steps * layout.record_bytes;
-  }
-  return weights;
 }
 
 }  // namespace garfish::detail::gpu

@@ -8,6 +8,20 @@
 
 namespace garfish::detail::gpu {
 
+/// Bytes of shared memory for a block. Any call may have a norm, or come before one, so this leaves room for
+/// a row pass.
+int shared_budget(const GpuProperties& gpu, int blocks_per_multiprocessor);
+
+struct StageShape {
+  InputForm input;
+  int stage_depth;
+  int tiles;  ///< Channel tiles.
+  int box_tokens;
+};
+
+/// As many stages as fit between two offsets, which may be too few to run on. `epilogue_offset` is their end.
+SharedLayout lay_out_ring(const PackedLayout& layout, const StageShape& stage, int begin, int end);
+
 /// A product kernel, and the choices that it leaves to run time.
 struct KernelTactic {
   LoadedKernel kernel;
@@ -50,8 +64,5 @@ void leave_room(Geometry& geometry);
 
 /// Whether the tactic can run the layer, for every number of tokens.
 bool fits(const KernelTactic& tactic, const PackedLayout& layout);
-
-/// The packed buffer of a call as kernels take it.
-PackedWeights kernel_view(const PackedLayout& layout, const std::byte* packed, bool settled);
 
 }  // namespace garfish::detail::gpu

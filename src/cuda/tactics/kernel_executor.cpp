@@ -6,20 +6,10 @@
 #include "core/sizes.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/tactics/cost_model.hpp"
+#include "cuda/tactics/kernel_operands.hpp"
 
 namespace garfish::detail::gpu {
 namespace {
-
-Activations activations_of(const ProductInput& input) {
-  const ConstMatrix& x = input.rows;
-  const int element_bytes = bit_width(x.dtype) / 8;
-  return {.data = static_cast<const std::byte*>(x.data),
-          .stride_bytes = x.row_stride * element_bytes,
-          .tokens = static_cast<int>(x.rows),
-          .row_bytes = static_cast<int>(x.columns) * element_bytes,
-          .group_scales = input.group_scales,
-          .group_stride = round_up(x.rows, group_token_multiple)};
-}
 
 /// One copy leaves no gap between boxes, and cannot see a row end inside of one. Group scales come an input
 /// tile at a time.
@@ -29,30 +19,9 @@ bool can_copy_whole_stages(const Kernel& kernel, const ProductParams& params) {
          params.x.row_bytes % box_row_bytes == 0 && params.x.group_scales == nullptr;
 }
 
-bool has_aligned_pairs(const ConstMatrix& matrix) {
-  return is_aligned(matrix.data, 4) && matrix.row_stride % 2 == 0;
-}
-
-StorePath store_path_of(const Matrix& y, const Finish& finish) {
-  if (y.dtype == DType::f32) return StorePath::any;
-  if (finish.halves == Halves::gated && finish.has_sigmoid() && finish.residual.data == nullptr)
-    return StorePath::sigmoid_gate;
-  const bool takes_pairs = finish.halves == Halves::none && !finish.activates() && y.columns % 2 == 0 &&
-                           has_aligned_pairs(y) && has_aligned_pairs(finish.residual);
-  return takes_pairs ? StorePath::pairs : StorePath::any;
-}
-
 Destination destination_of(const Product& product) {
-  const Matrix& y = product.y;
-  Destination destination{.data = y.data,
-                          .stride = y.row_stride,
-                          .columns = static_cast<int>(y.columns),
-                          .alpha = product.alpha,
-                          .factors = {product.x.token_scales, product.device_alpha},
-                          .is_f32 = y.dtype == DType::f32,
-                          .path = store_path_of(y, product.finish),
-                          .finish = product.finish,
-                          .exchange = {}};
+  Destination destination = gpu::destination_of(
+      product.y, product.finish, {product.x.token_scales, product.device_alpha}, product.alpha);
   if (product.exchange != nullptr) {
     destination.stride = product.exchange->slice_columns;
     destination.columns = round_up(destination.columns, tile_channels);

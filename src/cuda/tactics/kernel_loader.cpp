@@ -36,8 +36,10 @@ Result with_built_format(const Scheme& scheme, const Function& function) {
   return scheme.is_dense() ? if_built(Dense{}) : if_built(Fp8{});
 }
 
-std::vector<Kernel> compiled_kernels(const Scheme& scheme, Target target) {
-  return with_built_format<std::vector<Kernel>>(scheme, [target]<class Format>(Format) {
+std::vector<Kernel> compiled_kernels(const Scheme& scheme, Target target, Family family) {
+  return with_built_format<std::vector<Kernel>>(scheme, [=]<class Format>(Format) {
+    if (family == Family::routed)
+      return target == Target::hopper ? routed_hopper_kernels<Format>() : routed_portable_kernels<Format>();
     if (target == Target::portable) return portable_kernels<Format>();
     std::vector<Kernel> kernels = hopper_kernels<Format>();
     if constexpr (is_one_of<Format, Int4, Fp8>)
@@ -64,7 +66,7 @@ bool can_run(const Kernel& kernel, const PackedLayout& layout) {
   return kernel.records == record_kind(layout) && (!kernel.input.applies_pre_scale || can_pre_scale);
 }
 
-LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, Target target) {
+LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, bool runs_in_clusters) {
   LoadedKernel loaded{kernel};
   const int registers = load_kernel(kernel.function, gpu.shared_bytes_per_block);
   if (kernel.moves_registers && registers < kernel.launch_registers()) {
@@ -73,7 +75,7 @@ LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, Target target)
          "; build Garfish without a limit on registers");
   }
   loaded.clusters_at_once[1] = gpu.multiprocessors;
-  if (target != Target::hopper) return loaded;
+  if (!runs_in_clusters) return loaded;
   for (const int size : std::span(splits).subspan(1)) {
     const Launch one_block_each{.grid = dim3(static_cast<unsigned>(size)),
                                 .threads = kernel.threads(),
@@ -87,16 +89,18 @@ LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, Target target)
 
 }  // namespace
 
-std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLayout& layout, Target target) {
+std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLayout& layout, Target target,
+                                       Family family) {
   static std::mutex mutex;
   static std::map<std::tuple<CUcontext, int, const void*>, LoadedKernel> cache;
   const std::scoped_lock lock(mutex);
 
   std::vector<LoadedKernel> kernels;
-  for (const Kernel& kernel : compiled_kernels(layout.spec.scheme, target)) {
+  for (const Kernel& kernel : compiled_kernels(layout.spec.scheme, target, family)) {
     if (!can_run(kernel, layout)) continue;
     const std::tuple key(current_context(), gpu.multiprocessors, kernel.function);
-    if (!cache.contains(key)) cache.emplace(key, load(gpu, kernel, target));
+    if (!cache.contains(key))
+      cache.emplace(key, load(gpu, kernel, target == Target::hopper && family == Family::linear));
     kernels.push_back(cache.at(key));
   }
   return kernels;

@@ -12,6 +12,13 @@ namespace garfish::detail::gpu {
 
 enum class Target { hopper, portable };
 
+inline Target target_of(const GpuProperties& gpu, const LinearOptions& options) {
+  return gpu.capability == 90 && !options.portable ? Target::hopper : Target::portable;
+}
+
+/// Instances of `product_kernel`, or of `routed_kernel`.
+enum class Family { linear, routed };
+
 /// A kernel that is ready to launch on one GPU.
 struct LoadedKernel : Kernel {
   /// By cluster size: how many fit the GPU with a multiprocessor for each block. 0 where there are no
@@ -20,7 +27,8 @@ struct LoadedKernel : Kernel {
 };
 
 /// The kernels that can run this layer, loaded onto the current GPU. Throws if its format was not built.
-std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLayout& layout, Target target);
+std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLayout& layout, Target target,
+                                       Family family);
 
 /// The same for the kernel that writes quantized weights as dense rows.
 const void* load_expand_kernel(const LayerSpec& spec);

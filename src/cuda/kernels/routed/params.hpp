@@ -1,0 +1,105 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/kernels/params.hpp"
+#include "weights/routes.hpp"
+
+// What the host and `routed_kernel` agree on.
+
+namespace garfish::detail::gpu {
+
+/// Up to so many routes, each block sorts them for itself, which is quicker than a kernel that does it for
+/// all.
+inline constexpr int most_warp_sorted_routes = warp_lanes;
+/// Rows in one copy through the tensor map of activations.
+inline constexpr int routed_box_tokens = 32;
+/// Up to so many tokens, most of a box would be other experts' rows, so those of a block are copied one by
+/// one.
+inline constexpr int most_unboxed_tokens = 64;
+
+/// How the channel tiles are cut into patches, once the GPU knows how many token blocks there are.
+struct TileCut {
+  int tiles;
+  int unit;  ///< A patch has a multiple of so many tiles, unless it is the last.
+  int units;
+  int least_parts;
+  int blocks;  ///< Of the grid.
+
+  /// As many as need no more rounds of the grid than the fewest would.
+  [[nodiscard]] constexpr int parts(int token_blocks) const {
+    const unsigned rounds = ceil_div(static_cast<unsigned>(token_blocks * least_parts), blocks);
+    return std::min(static_cast<int>(rounds * blocks / token_blocks), units);
+  }
+
+  [[nodiscard]] constexpr Range part(int parts, int index) const {
+    const Range range = EvenSplit(units, parts)[index];
+    return {range.begin * unit, std::min(range.count * unit, tiles - range.begin * unit)};
+  }
+};
+
+/// A patch, as the scheduler tells it to the block's other warps. One with no rows is the end, and has this
+/// block's slice of the `Handover` in place of channel tiles, in bytes.
+struct alignas(16) RoutedPatch {
+  Range channel_tiles;
+  Range rows;
+  int expert;
+  bool reads_once;  ///< No other patch has the same weights.
+};
+
+/// Short patches need several slots to keep the ring full.
+inline constexpr int queue_slots = 4;
+
+/// The start of the queue of patches in shared memory. Its slots follow. Each is a `RoutedPatch`, the
+/// `ChannelEpilogue`s of its tiles, and the row of x for each of its rows.
+struct QueueHead {
+  std::uint64_t filled[queue_slots];
+  std::uint64_t empty[queue_slots];
+  // The table of a call with few routes.
+  TokenBlock blocks[most_warp_sorted_routes];
+  int route_of_row[most_warp_sorted_routes];
+};
+
+struct QueueLayout {
+  int offset;
+  int slot_bytes;
+  int sources_offset;  ///< Within a slot.
+};
+
+/// DRAM would idle from the up product's last load until the down product has started and found its patches.
+/// So each block of the up product ends by asking L2 for a slice of the weights that the down product begins
+/// with.
+struct Handover {
+  const std::byte* weights;  ///< The first expert's.
+  int expert_bytes;
+  int token_blocks;  ///< That the down product's first patches reach. 0 hands nothing over.
+  int slice_bytes;   ///< The most.
+};
+
+struct RoutedParams {
+  /// Its weights are the first expert's. Of its schedule, only the split and the stages count. Partial sums
+  /// have room of their own, before the ring.
+  ProductParams product;
+  std::int64_t expert_stride;
+  int input_tiles;
+  Routes routes;
+  RouteTable table;
+  BlockCut block_cut;
+  TileCut tile_cut;
+  QueueLayout queue;
+  Handover handover;
+  bool is_sorted;
+  /// This is the up product. It lets the next kernel start only after its own wait, so that the down product
+  /// can read the routing, and load weights, before it waits.
+  bool is_first;
+  bool gathers;       ///< x has a row for each token, and not for each route.
+  bool copies_boxes;  ///< Activations come through the tensor map.
+};
+
+struct RoutedMaps {
+  CUtensorMap activations;
+  CUtensorMap weights;  ///< A copy is a `TileCut::unit` of row-major tiles.
+};
+
+}  // namespace garfish::detail::gpu
