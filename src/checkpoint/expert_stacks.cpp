@@ -54,14 +54,22 @@ Stack identify(const StoredTensor& tensor, std::string_view module) {
 /// transformers saves some of the families that transpose without doing so. One stack may be square, but the
 /// two together leave no doubt: H is the last dimension of the first and the middle one of the second.
 bool are_transposed(const std::vector<Stack>& stacks, const ExpertFamily& family) {
-  const auto dimension = [&](std::string_view projection, std::size_t axis) -> std::int64_t {
+  if (family.stack_order == StackOrder::plain) return false;
+  const auto values_of = [&](std::string_view projection) -> const Stack* {
     const auto values = std::ranges::find_if(stacks, [&](const Stack& stack) {
       return stack.projection == projection && stack.part == "weight" && stack.tensor->shape.size() == 3;
     });
-    return values == stacks.end() ? 0 : values->tensor->shape[axis];
+    return values == stacks.end() ? nullptr : &*values;
   };
-  return family.stack_order != StackOrder::plain &&
-         dimension(fused_projection, 2) != dimension(down_projection, 1);
+  const Stack* first = values_of(fused_projection);
+  const Stack* second = values_of(down_projection);
+  if (first != nullptr && second != nullptr) return first->tensor->shape[2] != second->tensor->shape[1];
+  if (const Stack* alone = first != nullptr ? first : second; alone != nullptr && alone->is_parameter) {
+    alone->tensor->reject(
+        ErrorCode::unsupported,
+        "may or may not be transposed, and the other projection has no such stack to tell by");
+  }
+  return false;
 }
 
 bool is_one_scale(const Stack& stack, const StoredTensor& tensor) {

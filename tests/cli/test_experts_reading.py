@@ -154,6 +154,13 @@ def test_the_orientation_of_dense_stacks(expect, model_type, stack, width):
     expect(mixture, mixture.stacked(DENSE, stack=stack))
 
 
+def test_a_dense_stack_alone_does_not_tell_its_orientation(refusal):
+    mixture = Mixture.of(make.dense, width=32).with_config(model_type="qwen3_vl_moe")
+    tensors = mixture.stacked(DENSE)
+    tensors[f"{MODULE}.down_proj.weight_packed"] = tensors.pop(f"{MODULE}.down_proj")
+    assert "gate_up_proj' may or may not be transposed" in refusal(mixture, tensors)
+
+
 def test_a_stack_that_is_transposed_against_its_family(refusal):
     mixture = Mixture.of(make.dense, width=32)
     assert "does not make an expert" in refusal(mixture, mixture.stacked(DENSE, stack=transposed_stack))
