@@ -83,10 +83,14 @@ std::string refusal_of(std::span<const Weights> layers, Stream stream) {
   return "";
 }
 
+/// Rows are what other libraries can take. Keeping columns is far quicker, which counts where each of a
+/// model's experts gets its gate.
+enum class CodeOrder { by_rows, as_given };
+
 /// Stacks the parts of layers on the host that can be fused.
 class Fuser {
  public:
-  explicit Fuser(std::span<const Weights> layers) : layers_(layers) {
+  Fuser(std::span<const Weights> layers, CodeOrder order) : layers_(layers), order_(order) {
     for (const Weights& layer : layers) outputs_ += layer.outputs();
     check_layer(layers.front().scheme, outputs_, layers.front().inputs());
   }
@@ -141,7 +145,7 @@ class Fuser {
     const int bits = bit_width(dtype);
     std::int64_t rows = 0;
     bool by_rows = true;
-    bool by_columns = true;
+    bool by_columns = part != &Weights::codes || order_ == CodeOrder::as_given;
     for (const Weights& layer : layers_) {
       const ConstMatrix& from = layer.*part;
       const bool has_signed_codes = part == &Weights::codes && is_signed_integer(from.dtype);
@@ -236,19 +240,24 @@ class Fuser {
   }
 
   std::span<const Weights> layers_;
+  CodeOrder order_;
   std::int64_t outputs_ = 0;
   Weights result_;
 };
+
+Weights fuse_into(CodeOrder order, std::span<const Weights> layers, Stream stream) {
+  const std::string refusal = refusal_of(layers, stream);
+  require(refusal.empty(), refusal);
+  std::vector<Weights> on_host;
+  for (const Weights& layer : layers) on_host.push_back(layer.to(Device::cpu(), stream));
+  return Fuser(on_host, order).fused().to(layers.front().device(), stream);
+}
 
 }  // namespace
 }  // namespace detail
 
 Weights fuse(std::span<const Weights> layers, Stream stream) {
-  const std::string refusal = detail::refusal_of(layers, stream);
-  detail::require(refusal.empty(), refusal);
-  std::vector<Weights> on_host;
-  for (const Weights& layer : layers) on_host.push_back(layer.to(Device::cpu(), stream));
-  return detail::Fuser(on_host).fused().to(layers.front().device(), stream);
+  return detail::fuse_into(detail::CodeOrder::by_rows, layers, stream);
 }
 
 bool can_fuse(std::span<const Weights> layers, Stream stream) {
@@ -259,7 +268,7 @@ Weights gated(const Weights& gate, const Weights& up, const Gate& formula, Strea
   detail::require(gate.outputs() == up.outputs(), "the gate has ", gate.outputs(),
                   " outputs but the up projection has ", up.outputs());
   detail::check_gate(formula, 2 * gate.outputs());
-  Weights joined = fuse(std::array{gate, up}, stream);
+  Weights joined = detail::fuse_into(detail::CodeOrder::as_given, std::array{gate, up}, stream);
   joined.gate = formula;
   return joined;
 }

@@ -292,5 +292,11 @@ TEST(Slicing, RefusesWhatTheLayerLacks) {
   EXPECT_THAT([&] { shard(whole, Axis::inputs, 2, 2); }, refuses(ErrorCode::invalid_argument, "from 0 to 1"));
 }
 
+TEST(Fuse, GivesCodesInRowsWhateverTheyWere) {
+  Weights by_columns = random_weights({{}, 64, 64});
+  by_columns.codes = by_columns.codes.transposed();
+  EXPECT_EQ(fuse(std::array{by_columns, by_columns}).codes.column_stride, 1);
+}
+
 }  // namespace
 }  // namespace garfish::testing
