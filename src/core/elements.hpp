@@ -98,7 +98,7 @@ GARFISH_HOST_DEVICE void store_float(const Matrix& matrix, std::int64_t row, std
 /// For integers of 4 or 8 bits. Other types of those widths give their bits.
 GARFISH_HOST_DEVICE int load_integer(const ConstMatrix& matrix, std::int64_t row, std::int64_t column) {
   const int field = load_bits(matrix.data, matrix.dtype, element_index(matrix, row, column));
-  const int sign_bit = 1 << (bit_width(matrix.dtype) - 1);
+  const int sign_bit = bit_width(matrix.dtype) == 8 ? 128 : 8;
   return is_signed_integer(matrix.dtype) ? (field ^ sign_bit) - sign_bit : field;
 }
 

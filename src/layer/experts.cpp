@@ -1,9 +1,12 @@
 #include "garfish/experts.hpp"
 
+#include <algorithm>
+
 #include "core/errors.hpp"
 #include "layer/experts_plan.hpp"
 #include "layer/operands.hpp"
 #include "layer/packing.hpp"
+#include "tuning/ranges.hpp"
 #include "weights/mixture.hpp"
 
 namespace garfish {
@@ -166,7 +169,9 @@ bool Experts::is_tuned(std::int64_t tokens) const {
 std::vector<Tactic> Experts::tactics(std::int64_t tokens) const {
   check_token_count(tokens);
   std::vector<Tactic> result;
-  for (const detail::Executor* each : plan_->table.ranked(tokens)) result.push_back(Tactic(each->name()));
+  // The ranking no longer changes from there on, and the cost model's counts of patches could overflow.
+  for (const detail::Executor* each : plan_->table.ranked(std::min(tokens, detail::max_tuned_tokens)))
+    result.push_back(Tactic(each->name()));
   return result;
 }
 

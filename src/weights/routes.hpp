@@ -97,7 +97,7 @@ struct BlockCut {
   /// Of the expert's rows. The block after the last begins at their end.
   [[nodiscard]] constexpr int first_row(int rows, int block) const {
     const int steps = ceil_div(rows, step);
-    const int count = blocks(rows);
+    const int count = ceil_div(rows, most_rows);
     return std::min((steps / count * block + std::min(block, steps % count)) * step, rows);
   }
 };

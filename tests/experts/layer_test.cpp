@@ -91,6 +91,7 @@ TEST_P(ExpertsLayer, NeedsLittleMoreWorkspaceThanTheRoutesRows) {
   const double rows_bytes = 4096.0 * 8 * (2048 + 768) * 2;
   EXPECT_LE(static_cast<double>(large.workspace_size(4096)), 1.01 * rows_bytes);
   EXPECT_EQ(large.workspace_size(0), 0);
+  EXPECT_EQ(large.tactics(1 << 30).front(), large.tactic(1 << 30));
   for (std::int64_t tokens = 1; tokens < 300; ++tokens)
     ASSERT_LE(large.with_tactic(large.tactic(tokens)).workspace_size(tokens), large.workspace_size(300));
 }

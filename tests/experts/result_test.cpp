@@ -42,7 +42,7 @@ TEST_P(ExpertsResult, IsWithinTheBoundForEveryScheme) {
 
 TEST_P(ExpertsResult, HasEachExpertsOwnOrderPreScaleAndInputScale) {
   for (const char* name : {"w4a16", "w4a8", "nvfp4"}) {
-    Scheme scheme = Scheme::parse(name);
+    const Scheme scheme = Scheme::parse(name);
     const LayerSpec model{.scheme = scheme,
                           .inputs = 1,
                           .scale_dtype = scheme.scale_dtype(DType::f32),

@@ -23,8 +23,8 @@ __device__ __forceinline__ RouteTable::Counts sum_before(RouteTable::Counts own,
   if (lane_index() == warp_lanes - 1) warp_sums[warp] = within;
   __syncthreads();
   const RouteTable::Counts other = lane_index() < warp ? warp_sums[lane_index()] : RouteTable::Counts{};
-  return {__reduce_add_sync(all_lanes, other.blocks) + within.blocks - own.blocks,
-          __reduce_add_sync(all_lanes, other.rows) + within.rows - own.rows};
+  return {static_cast<int>(__reduce_add_sync(all_lanes, other.blocks)) + within.blocks - own.blocks,
+          static_cast<int>(__reduce_add_sync(all_lanes, other.rows)) + within.rows - own.rows};
 }
 
 /// Counts each expert's routes: those before `slice_begin` in `earlier`, and the others in `later`.

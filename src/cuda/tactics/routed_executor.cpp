@@ -65,7 +65,7 @@ class RoutedExecutor final : public ExpertsExecutor {
     const DeviceScope scope(gpu_.index);
     RoutedParams params = params_of(product, tactic, geometry);
     RoutedMaps maps{};
-    if (params.copies_boxes) maps.activations = encode_->activations(params.product);
+    if (encode_ && params.copies_boxes) maps.activations = encode_->activations(params.product);
     if (encode_ && !is_tiled(layout.spec.scheme)) {
       maps.weights =
           encode_->row_major_weights(layout, params.product.weights.tiles, geometry.tile_cut.unit,

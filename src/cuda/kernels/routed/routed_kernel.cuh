@@ -65,7 +65,7 @@ __device__ __forceinline__ void compute(const RoutedParams& params, const PatchQ
   const auto source_of = [&](int row) { return queue.sources()[row]; };
   WarpTokenFactors<Loop::traits.tokens, decltype(source_of)> token_factors(product.y.factors, patch,
                                                                            source_of);
-  Accumulator accumulators[Loop::traits.warp_tiles][Loop::traits.octets()] = {};
+  Accumulator accumulators[Loop::traits.warp_tiles][Loop::traits.tokens / octet_tokens] = {};
   loop.multiply(accumulators, ring);
   token_factors.apply(accumulators);
 
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(routed_traits<Weights, Loop>.threads(),
                                   routed_traits<Weights, Loop>.blocks_per_multiprocessor)
     routed_kernel(const __grid_constant__ RoutedParams params, const __grid_constant__ RoutedMaps maps) {
   constexpr LoopTraits traits = routed_traits<Weights, Loop>;
-  using Rows = RowLoader<Loop::traits>;
+  using Rows = RowLoader<traits>;
   static_assert(2 + Rows::warps == routed_loader_warps);
   constexpr int scheduler_warp = traits.consumer_warps;
   constexpr int weights_warp = scheduler_warp + 1;

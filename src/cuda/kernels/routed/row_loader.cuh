@@ -12,6 +12,10 @@ namespace garfish::detail::gpu {
 
 /// The warps that load each patch's activations. TMA cannot gather, so they copy rows by `cp.async`, unless
 /// those are many and lie side by side. A patch's other tokens are stale bytes, whose sums are never stored.
+///
+/// No proxy fence stands between those copies and `wgmma`, as is usual in Hopper kernels that gather: the
+/// barrier only completes once their bytes are in shared memory. The tests' replays under load would show
+/// otherwise.
 template <LoopTraits Traits>
 class RowLoader {
  public:
@@ -85,22 +89,8 @@ class RowLoader {
       }
     };
     if constexpr (Traits.has_fixed_tile) {
-      // Rows that lie eight apart have the same swizzle, so their places differ by constants.
-      constexpr int burst = Ends ? 1 : (has_boxes ? 4 : 2);
-      std::uint32_t to = swizzled(start + first_row_ * box_row_bytes);
-#pragma unroll 1
-      for (int row = first_row_; row < rows; row += burst * teams, to += burst * teams * box_row_bytes) {
-        unsigned own[burst];
-#pragma unroll
-        for (int each = 0; each < burst; ++each) own[each] = sources[row + each * teams];
-#pragma unroll
-        for (int each = 0; each < burst; ++each) {
-#pragma unroll
-          for (int box = 0; box < boxes; ++box)
-            copy(row + each * teams < rows, to + (box * Traits.tokens + each * teams) * box_row_bytes,
-                 own[each], box);
-        }
-      }
+      constexpr int usual_burst = has_boxes ? 4 : 2;
+      copy_in_bursts<Ends ? 1 : usual_burst>(start, sources, rows, copy);
     } else {
 #pragma unroll 1
       for (int row = first_row_; row < rows; row += teams >> depth_bits()) {
@@ -109,6 +99,26 @@ class RowLoader {
         for (int box = 0; box < boxes; ++box)
           copy(true, swizzled(start + box * params_.product.shared.box_bytes + row * box_row_bytes), source,
                box);
+      }
+    }
+  }
+
+  /// A team's rows lie eight apart. So they have the same swizzle, and their places differ by constants.
+  template <int Burst, class Copy>
+  __device__ __forceinline__ void copy_in_bursts(std::uint32_t start, const int* sources, int rows,
+                                                 const Copy& copy) const {
+    std::uint32_t to = swizzled(start + first_row_ * box_row_bytes);
+#pragma unroll 1
+    for (int row = first_row_; row < rows; row += Burst * teams, to += Burst * teams * box_row_bytes) {
+      unsigned own[Burst];
+#pragma unroll
+      for (int each = 0; each < Burst; ++each) own[each] = sources[row + each * teams];
+#pragma unroll
+      for (int each = 0; each < Burst; ++each) {
+#pragma unroll
+        for (int box = 0; box < boxes; ++box)
+          copy(row + each * teams < rows, to + (box * Traits.tokens + each * teams) * box_row_bytes,
+               own[each], box);
       }
     }
   }

@@ -101,7 +101,7 @@ class Scheduler {
   [[nodiscard]] __device__ __forceinline__ RoutedPatch handover_slice() const {
     const Handover& handover = params_.handover;
     const auto grid = static_cast<int>(gridDim.x);
-    const int token_blocks = std::min(std::min(block_count_, handover.token_blocks), grid);
+    const int token_blocks = std::min({block_count_, handover.token_blocks, grid});
     if (token_blocks == 0) return {};
     const int slices = grid / token_blocks;
     const int bytes = std::min(round_up(ceil_div(handover.expert_bytes, slices), 128), handover.slice_bytes);

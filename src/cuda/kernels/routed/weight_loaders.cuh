@@ -48,11 +48,7 @@ struct TmaWeights {
           if constexpr (is_row_major<Format>) {
             // The map has no dimension left for the expert, but its boxes run on through all of them.
             const int box = static_cast<int>(offset / box_row_bytes) + input_tile * Format::bits / 8;
-#pragma unroll 1
-            for (int tile = 0; tile < tiles; tile += params.tile_cut.unit) {
-              copy_box(ring.weights(depth) + tile * weights.tile_bytes, &maps.weights, box,
-                       patch.channel_tiles.begin + tile, barrier, policy);
-            }
+            copy_units(params, maps, ring.weights(depth), box, patch.channel_tiles, barrier, policy);
           } else {
             copy_bulk(ring.weights(depth), from, tile_bytes, barrier, policy);
           }
@@ -72,6 +68,16 @@ struct TmaWeights {
     throttle.wait_for_all();  // Any sooner, this would hold up the product's own last loads.
     prefetch_bulk(params.handover.weights + end.expert * params.expert_stride + end.channel_tiles.begin,
                   end.channel_tiles.count);
+  }
+
+ private:
+  static __device__ __forceinline__ void copy_units(const RoutedParams& params, const RoutedMaps& maps,
+                                                    std::byte* to, int box, Range tiles,
+                                                    std::uint64_t* barrier, std::uint64_t policy) {
+#pragma unroll 1
+    for (int tile = 0; tile < tiles.count; tile += params.tile_cut.unit)
+      copy_box(to + tile * params.product.weights.tile_bytes, &maps.weights, box, tiles.begin + tile, barrier,
+               policy);
   }
 };
 
