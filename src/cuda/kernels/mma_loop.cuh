@@ -35,7 +35,10 @@ class MmaLoop {
                                      .blocks_per_multiprocessor = 2,
                                      .has_fixed_tile = false,
                                      .is_persistent = Count == Patches::many,
-                                     .moves_registers = false};
+                                     .moves_registers = false,
+                                     // Clang takes the defaults of these two for dynamic initializers.
+                                     .least_tokens = Tokens,
+                                     .token_step = Tokens};
   using Accumulators = Accumulator[warp_tiles][octets];
 
   __device__ __forceinline__ MmaLoop(const ProductParams& params, const Patch& patch, int warp)
