@@ -23,6 +23,7 @@ nanobind_add_module(garfish_extension STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN 
   src/gate.cpp
   src/interpreter.cpp
   src/linear.cpp
+  src/model.cpp
   src/module.cpp
   src/packing.cpp
   src/scheme.cpp

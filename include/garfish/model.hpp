@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,15 +16,21 @@
 #include "garfish/quantize.hpp"
 #include "garfish/scheme.hpp"
 #include "garfish/tensor_file.hpp"
+#include "garfish/weights.hpp"
 
 // Whole Hugging Face models. An output folder has no config.json until it is complete. It may exist already
 // if it is empty.
 
 namespace garfish {
 
+namespace detail {
+struct PlannedModel;
+class ModelOutput;
+}  // namespace detail
+
 struct QuantizeModelOptions {
-  /// Any without real offsets or a static scale of the activations. Where its groups or blocks do not divide
-  /// a layer, that layer gets others that do, or stays dense.
+  /// Any without real offsets. Where its groups or blocks do not divide a layer, that layer gets others that
+  /// do, or stays dense. A static scale of the activations must be given to `ModelWriter::write`.
   Scheme scheme{.zero_kind = ZeroKind::point};
   QuantizeMethod method = QuantizeMethod::search;
   /// Layers to quantize besides those known from the architecture. A pattern is a shell glob for one or more
@@ -32,8 +40,11 @@ struct QuantizeModelOptions {
   std::vector<std::string> skip;
   Device device;
   IfExists if_exists = IfExists::fail;
-  /// Called before each layer is quantized. If it throws, the work is abandoned.
+  /// Called before each layer is quantized without data. If it throws, the work is abandoned.
   std::function<void(std::string_view layer, std::size_t done, std::size_t total)> progress;
+  /// Unless it is empty, exactly these layers are quantized, with these schemes. That is for writing weights
+  /// that are quantized already; `scheme`, `include` and `skip` then play no part.
+  std::map<std::string, Scheme> layer_schemes = {};
 };
 
 /// What became of one 2-D tensor, or of one expert's matrix in a stack.
@@ -42,7 +53,7 @@ struct LayerReport {
   std::int64_t outputs = 0;
   std::int64_t inputs = 0;
   std::optional<Scheme> scheme;  ///< Absent if it stayed dense.
-  std::string note;              ///< Why it stayed dense or got another scheme, if it did.
+  std::string note;              ///< Why it stayed dense or got another scheme, or its writer's remark.
   std::int64_t bytes_before = 0;
   std::int64_t bytes_after = 0;
   double relative_error = 0;  ///< The Frobenius norm of the change in the weights over that of the weights.
@@ -56,8 +67,67 @@ struct ModelReport {
   std::vector<std::string> omitted_files;  ///< Other copies of the model, and what its training left.
 };
 
-/// Writes the safetensors model in `model_folder` as a compressed-tensors checkpoint, with its other tensors
-/// and files. One layer is in memory at a time. gpt-oss in mxfp4a16 gets the format of its own files.
+/// What quantizing a safetensors model would do with each layer, decided from its headers alone.
+/// Cheap to copy, and safe to share between threads.
+class GARFISH_API ModelPlan {
+ public:
+  explicit ModelPlan(const std::filesystem::path& model_folder, const QuantizeModelOptions& options = {});
+
+  /// These have no error yet, and their dense size as `bytes_after`.
+  [[nodiscard]] const std::vector<LayerReport>& layers() const;
+  /// Sets of layers that servers join into one, which has a single scale of each tensor-wide kind: NVFP4's
+  /// global scale, FP8's scale per tensor and `Weights::input_scale`. Only layers with such a scale are here.
+  [[nodiscard]] const std::vector<std::vector<std::string>>& shared_scales() const;
+  /// Quantizes a layer that has a scheme, without data, on the options' device. The result is on the host,
+  /// has no bias, and has the tensor-wide scale of its set.
+  [[nodiscard]] Weights quantize(std::string_view layer) const;
+
+ private:
+  friend class ModelWriter;
+
+  std::shared_ptr<const detail::PlannedModel> model_;
+};
+
+/// Writes a model as a compressed-tensors checkpoint, with its other tensors and files, from layers that the
+/// caller may quantize by any method. gpt-oss in mxfp4a16 gets the format of its own files.
+/// Nothing appears in the output folder before `commit`, even if the process is killed.
+/// One thread may use it at a time. What is on a GPU is read after the work on the default stream.
+class GARFISH_API ModelWriter {
+ public:
+  /// Refuses an unusable output at once.
+  ModelWriter(const std::filesystem::path& model_folder, const std::filesystem::path& output_folder,
+              const QuantizeModelOptions& options = {});
+  ModelWriter(const ModelWriter&) = delete;
+  ModelWriter(ModelWriter&&) = delete;
+  ModelWriter& operator=(const ModelWriter&) = delete;
+  ModelWriter& operator=(ModelWriter&&) = delete;
+  ~ModelWriter();
+
+  [[nodiscard]] const ModelPlan& plan() const { return plan_; }
+
+  /// Stores one of the plan's quantized layers. Each may come once, in any order and from any device.
+  ///
+  /// `weights` have the plan's scheme, and the types and layout that `quantize` gives for the stored matrix.
+  /// Their bias, if any, replaces the layer's. Layers that share NVFP4's global scale must have the same.
+  /// `note` is added to the layer's report. So is `relative_error`, which by default is measured against the
+  /// stored matrix; give it if the matrix was changed before it was quantized.
+  void write(std::string_view layer, const Weights& weights, std::string_view note = {},
+             std::optional<double> relative_error = {});
+
+  /// Gives new values to a tensor that is copied, such as a norm's weight or a bias. `values` is of f32, f16
+  /// or bf16, has the tensor's last dimension as its columns, and is rounded to the tensor's type.
+  void replace(std::string_view tensor, const ConstMatrix& values);
+
+  /// Writes what `ModelPlan::quantize` gives for each layer that has not been written, and puts the output in
+  /// place. Whether or not it succeeds, the writer takes nothing more.
+  ModelReport commit();
+
+ private:
+  ModelPlan plan_;
+  std::unique_ptr<detail::ModelOutput> output_;
+};
+
+/// Commits a `ModelWriter` at once, so every layer is quantized without data. One is in memory at a time.
 GARFISH_API ModelReport quantize_model(const std::filesystem::path& model_folder,
                                        const std::filesystem::path& output_folder,
                                        const QuantizeModelOptions& options = {});

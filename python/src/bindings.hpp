@@ -27,6 +27,7 @@ void bind_norm(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_expert_weights(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
+void bind_model(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_experts(nb::module_& module);
 void bind_router(nb::module_& module);

@@ -67,6 +67,7 @@ void bind(nb::module_& module) {
   bind_weights(module);
   bind_expert_weights(module);
   bind_checkpoint(module);
+  bind_model(module);
   bind_packing(module);
   bind_linear(module);
   bind_experts(module);

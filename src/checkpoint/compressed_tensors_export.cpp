@@ -42,13 +42,21 @@ nlohmann::json describe_weights(const Scheme& scheme) {
 
 nlohmann::json describe_inputs(InputRounding rounding) {
   if (rounding == InputRounding::none) return nullptr;
+  if (rounding == InputRounding::nvfp4) {
+    // "local" means that the groups' scales are computed in each call, under a stored global scale.
+    nlohmann::json inputs = describe_weights(Scheme::parse("nvfp4"));
+    inputs["dynamic"] = "local";
+    return inputs;
+  }
   const bool is_grouped = rounding == InputRounding::fp8_per_group;
+  const bool is_static = rounding == InputRounding::fp8_static;
+  const char* ungrouped = is_static ? "tensor" : "token";
   return {{"type", "float"},
           {"num_bits", 8},
           {"symmetric", true},
-          {"strategy", is_grouped ? "group" : "token"},
+          {"strategy", is_grouped ? "group" : ungrouped},
           {"group_size", is_grouped ? nlohmann::json(fp8_group_inputs) : nullptr},
-          {"dynamic", true}};
+          {"dynamic", !is_static}};
 }
 
 /// An entry of `config_groups`, without its targets.
@@ -65,10 +73,8 @@ void check_exportable(const Scheme& scheme) {
   check_quantized_layer(scheme, 1, 1);
   if (scheme.zero_kind == ZeroKind::offset)
     fail(ErrorCode::unsupported, "a checkpoint cannot hold real offsets; use zero points");
-  if (uses_input_scale(scheme.input_rounding)) {
-    fail(ErrorCode::unsupported, "a static scale of the activations takes calibration data; use ",
-         scheme.input_rounding == InputRounding::nvfp4 ? "nvfp4a16" : "scales per token or per group");
-  }
+  if (scheme.input_rounding == InputRounding::fp8_static && scheme.group_outputs > 1)
+    fail(ErrorCode::unsupported, "servers take no static scale of the activations beside blocks of weights");
   if (scheme.input_rounding == InputRounding::fp8_per_group_pow2)
     fail(ErrorCode::unsupported,
          "a checkpoint cannot ask for scales that are powers of two; use fp8_per_group");

@@ -11,7 +11,7 @@
 
 namespace garfish::detail::compressed_tensors {
 
-/// Throws unless the format can hold layers of this scheme, made without calibration data.
+/// Throws unless the format can hold layers of this scheme.
 void check_exportable(const Scheme& scheme);
 
 /// A layer's tensors, apart from its bias.

@@ -14,6 +14,8 @@ namespace {
 constexpr std::string_view shape_suffix = ".weight_shape";
 constexpr std::string_view zeros_suffix = ".weight_zero_point";
 constexpr std::string_view global_scale_suffix = ".weight_global_scale";
+constexpr std::string_view input_scale_suffix = ".input_scale";
+constexpr std::string_view input_global_scale_suffix = ".input_global_scale";
 
 std::int64_t words_for(std::int64_t fields, const Scheme& scheme) {
   return ceil_div(fields * scheme.weight_bits(), 32);
@@ -74,6 +76,10 @@ std::vector<TensorHeader> ExportedLayer::tensors() const {
         {concat(name, zeros_suffix), "I32", {words_for(outputs, scheme), scheme.group_count(inputs)}});
   if (scheme.weight_type == WeightType::nvfp4)
     headers.push_back({concat(name, global_scale_suffix), "F32", {1}});
+  if (scheme.input_rounding == InputRounding::fp8_static)
+    headers.push_back({concat(name, input_scale_suffix), "F32", {1}});
+  if (scheme.input_rounding == InputRounding::nvfp4)
+    headers.push_back({concat(name, input_global_scale_suffix), "F32", {1}});
   return headers;
 }
 
@@ -82,13 +88,20 @@ void ExportedLayer::write(const Weights& weights, SafetensorsWriter& writer) con
   const auto write_values = [&](std::string_view suffix, const auto& values) {
     writer.write(concat(name, suffix), std::as_bytes(std::span(values)));
   };
+  require(weights.scales.dtype == scheme.scale_dtype(dense_dtype), "its scales are ",
+          garfish::name(weights.scales.dtype), " but must be ", garfish::name(dense_dtype),
+          ", as the model's matrix is");
   write_rows(codes_header(*this), weights.codes, writer);
   write_rows(scales_header(*this), weights.scales, writer);
   if (has_integer_codes(scheme)) write_values(shape_suffix, std::array{outputs, inputs});
   if (scheme.zero_kind == ZeroKind::point) write_values(zeros_suffix, zero_words(view));
-  // The format's global scale divides.
+  if (scheme.input_rounding == InputRounding::fp8_static)
+    write_values(input_scale_suffix, std::array{weights.input_scale});
+  // The format's global scales divide.
   if (scheme.weight_type == WeightType::nvfp4)
     write_values(global_scale_suffix, std::array{1 / view.channel_scale_of(0)});
+  if (scheme.input_rounding == InputRounding::nvfp4)
+    write_values(input_global_scale_suffix, std::array{1 / weights.input_scale});
 }
 
 }  // namespace garfish::detail::compressed_tensors

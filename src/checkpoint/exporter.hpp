@@ -27,7 +27,7 @@ class Exporter {
   [[nodiscard]] virtual std::vector<TensorHeader> new_tensors() const = 0;
   /// Those that are copied.
   [[nodiscard]] virtual std::vector<StoredTensor> kept_tensors() const = 0;
-  /// Takes the quantized layers in the plan's order, on the host and laid out as `quantize` leaves them.
+  /// Takes each quantized layer once, in any order, on the host and laid out as `quantize` leaves them.
   /// Returns the bytes that this one takes.
   virtual std::int64_t write(const LayerReport& layer, const Weights& weights, SafetensorsWriter& writer) = 0;
 };

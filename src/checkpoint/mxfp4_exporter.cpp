@@ -14,19 +14,25 @@ namespace {
 constexpr Scheme mxfp4{WeightType::mxfp4, 32};
 constexpr std::int64_t block_bytes = mxfp4.group_size / 2;
 
-/// The contiguous bytes of a matrix whose rows come from each of these in turn.
-std::vector<std::byte> interleaved_rows(const std::vector<Weights>& halves, ConstMatrix Weights::* part) {
-  const ConstMatrix& first = halves.front().*part;
-  const int bits = bit_width(first.dtype);
-  const std::int64_t row_bytes = first.columns * bits / 8;
-  const std::int64_t count = std::ssize(halves);
-  std::vector<std::byte> bytes(count * first.rows * row_bytes);
-  for (std::int64_t row = 0; row < count * first.rows; ++row) {
-    const ConstMatrix& from = halves[row % count].*part;
+using Bytes = std::vector<std::byte>;
+
+Bytes contiguous_bytes(const ConstMatrix& matrix) {
+  const int bits = bit_width(matrix.dtype);
+  const std::int64_t row_bytes = matrix.columns * bits / 8;
+  Bytes bytes(matrix.rows * row_bytes);
+  for (std::int64_t row = 0; row < matrix.rows; ++row) {
     std::memcpy(&bytes[row * row_bytes],
-                static_cast<const std::byte*>(from.data) + row / count * from.row_stride * bits / 8,
-                row_bytes);
+                static_cast<const std::byte*>(matrix.data) + row * matrix.row_stride * bits / 8, row_bytes);
   }
+  return bytes;
+}
+
+/// A row of each in turn.
+Bytes interleaved_rows(const Bytes& gate, const Bytes& up, std::int64_t rows) {
+  const std::int64_t row_bytes = std::ssize(gate) / rows;
+  Bytes bytes(2 * gate.size());
+  for (std::int64_t row = 0; row < 2 * rows; ++row)
+    std::memcpy(&bytes[row * row_bytes], &(row % 2 == 0 ? gate : up)[row / 2 * row_bytes], row_bytes);
   return bytes;
 }
 
@@ -83,24 +89,35 @@ class Mxfp4Exporter final : public Exporter {
     return kept;
   }
 
-  /// The plan has each gate just before its up projection, and the experts in ascending order.
   std::int64_t write(const LayerReport& layer, const Weights& weights, SafetensorsWriter& writer) override {
-    pending_.push_back(weights);
-    if (!layer.name.ends_with(gate_projection)) {
-      const std::string stack = concat(experts_module_of(layer.name), ".",
-                                       pending_.size() == 2 ? fused_projection : down_projection);
-      writer.append(stack + "_blocks", interleaved_rows(pending_, &Weights::codes));
-      writer.append(stack + "_scales", interleaved_rows(pending_, &Weights::scales));
-      pending_.clear();
-    }
+    write_part(layer, "_blocks", contiguous_bytes(weights.codes), writer);
+    write_part(layer, "_scales", contiguous_bytes(weights.scales), writer);
     return layer.outputs * mxfp4.group_count(layer.inputs) * (block_bytes + 1);
   }
 
  private:
+  void write_part(const LayerReport& layer, std::string_view suffix, Bytes bytes, SafetensorsWriter& writer) {
+    const ExpertMatrixName matrix = ExpertMatrixName::of(layer.name).value_or(ExpertMatrixName());
+    const std::int64_t expert = std::stoll(std::string(matrix.number));
+    const bool is_down = matrix.projection == down_projection;
+    const std::string stack = concat(matrix.list, ".", is_down ? down_projection : fused_projection, suffix);
+    if (!is_down) {
+      const auto other = waiting_halves_.extract({stack, expert});
+      if (other.empty()) {
+        waiting_halves_[{stack, expert}] = std::move(bytes);
+        return;
+      }
+      bytes = matrix.projection == gate_projection ? interleaved_rows(bytes, other.mapped(), layer.outputs)
+                                                   : interleaved_rows(other.mapped(), bytes, layer.outputs);
+    }
+    writer.write_slice(stack, expert, bytes);
+  }
+
   const StoredModel* model_;
   std::vector<std::string> stacks_;
   std::map<std::string, Shape> down_shapes_;  ///< [H,I], by module.
-  std::vector<Weights> pending_;
+  /// Of each expert's gate and up projection, the one that came first, by stack and expert.
+  std::map<std::pair<std::string, std::int64_t>, Bytes> waiting_halves_;
 };
 
 }  // namespace

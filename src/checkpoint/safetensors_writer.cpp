@@ -69,13 +69,14 @@ void SafetensorsWriter::write(std::string_view name, const ConstMatrix& values) 
   write(name, bytes);
 }
 
-void SafetensorsWriter::append(std::string_view name, std::span<const std::byte> bytes) {
+void SafetensorsWriter::write_slice(std::string_view name, std::int64_t index,
+                                    std::span<const std::byte> bytes) {
   Slot& target = slot(name);
-  require(target.appended + std::ssize(bytes) <= target.size, "tensor ", detail::quoted(name),
+  require((index + 1) * std::ssize(bytes) <= target.size, "tensor ", detail::quoted(name),
           " was declared with only ", target.size, " bytes");
-  file_->write(data_start_ + target.offset + target.appended, bytes);
-  target.appended += std::ssize(bytes);
-  target.written = target.appended == target.size;
+  file_->write(data_start_ + target.offset + index * std::ssize(bytes), bytes);
+  target.sliced_bytes += std::ssize(bytes);
+  target.written = target.sliced_bytes == target.size;
 }
 
 void SafetensorsWriter::copy(const StoredTensor& tensor) {

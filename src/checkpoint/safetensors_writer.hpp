@@ -23,8 +23,8 @@ class SafetensorsWriter {
   void write(std::string_view name, std::span<const std::byte> bytes);
   /// From a contiguous matrix of the tensor's type, on the host.
   void write(std::string_view name, const ConstMatrix& values);
-  /// Stores the next bytes of a tensor that comes in pieces.
-  void append(std::string_view name, std::span<const std::byte> bytes);
+  /// Stores one of the equal slices of a stack. Each must come once.
+  void write_slice(std::string_view name, std::int64_t index, std::span<const std::byte> bytes);
   /// Stores a tensor of another file under the same name.
   void copy(const StoredTensor& tensor);
 
@@ -36,7 +36,7 @@ class SafetensorsWriter {
     std::string type;
     std::int64_t offset = 0;
     std::int64_t size = 0;
-    std::int64_t appended = 0;
+    std::int64_t sliced_bytes = 0;
     bool written = false;
   };
 

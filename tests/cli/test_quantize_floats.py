@@ -76,7 +76,7 @@ def test_no_block_or_group_is_short(garfish, model, tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "words"),
     [
-        ("nvfp4", "calibration data; use nvfp4a16"),
+        ("nvfp4", "(--calibrate), or use nvfp4a16"),
         ("w4a8 --input-rounding fp8_static", "fp8_per_token|fp8_per_group"),
         ("fp8 --method minmax", "minmax"),
         ("fp8 --scale-per tensor --group-size 128", "only in blocks or as a whole tensor"),
