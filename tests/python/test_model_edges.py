@@ -198,11 +198,9 @@ def test_quantized_embeddings(command, tmp_path, model_type, tied, table, copies
 
 
 class LlamaThatKeepsACopy(transformers.LlamaForCausalLM):
-    @classmethod
-    def from_pretrained(cls, *arguments, **options):
-        model, report = super().from_pretrained(*arguments, **options)
-        model.register_buffer("doubled", 2 * model.model.layers[0].mlp.up_proj.weight.detach())
-        return model, report
+    def eval(self):
+        self.register_buffer("doubled", 2 * self.model.layers[0].mlp.up_proj.weight.detach())
+        return super().eval()
 
 
 def test_no_stand_in_survives_loading(command, tmp_path):

@@ -209,7 +209,7 @@ def test_every_producer(source, tmp_path):
     [
         (lambda tensors: tensors.pop("model.norm.weight"), "lacks tensors .*'model.norm.weight'"),
         (lambda tensors: [tensors.pop(name) for name in list(tensors) if UP in name], f"lacks .*{UP}.weight"),
-        (lambda tensors: tensors.update({"extra\x1b": torch.ones(1)}), r"does not use: 'extra\\x1b'"),
+        (lambda tensors: tensors.update({"model.norm.\x1b": torch.ones(1)}), r"does not use: '.*\\x1b'"),
         (lambda tensors: tensors.update({f"{UP}.bias": torch.ones(256)}), f"does not use: '{UP}.bias'"),
     ],
 )
@@ -234,7 +234,6 @@ def test_a_bias_of_zeros_and_tensors_of_the_cache_are_let_pass(folder):
         ({"num_hidden_layers": 1}, ValueError, r"does not use: 'model\.layers\.1\."),
         ({"mlp_bias": True}, ValueError, "lacks .*down_proj.bias"),
         ({"architectures": ["pipeline"]}, ValueError, "'pipeline' is no model .* model_class"),
-        ({"num_local_experts": 8}, NotImplementedError, "mixture-of-experts"),
     ],
 )
 def test_a_config_that_does_not_fit_is_an_error(folder, settings, error, message):

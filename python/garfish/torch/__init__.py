@@ -1,5 +1,7 @@
 """Garfish layers for PyTorch, and for models of transformers."""
 
+from typing import TYPE_CHECKING
+
 from garfish.torch._conversion import quantize_, tune_
 from garfish.torch._experts import Experts
 from garfish.torch._experts_operator import ExpertsOperator, choose_experts
@@ -7,7 +9,10 @@ from garfish.torch._formulas import find_gate
 from garfish.torch._linear import Linear
 from garfish.torch._operator import Operator, RmsNorm
 from garfish.torch._parallel import Communicator, RowParallelLinear
-from garfish.torch._pretrained import from_pretrained
+from garfish.torch._pretrained import from_pretrained, patch_transformers
+
+if TYPE_CHECKING:
+    from garfish.torch._quantizer import GarfishConfig as GarfishConfig
 
 __all__ = [
     "Communicator",
@@ -20,6 +25,16 @@ __all__ = [
     "choose_experts",
     "find_gate",
     "from_pretrained",
+    "patch_transformers",
     "quantize_",
     "tune_",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`GarfishConfig` needs transformers, which is optional and takes seconds to import."""
+    if name != "GarfishConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from garfish.torch._quantizer import GarfishConfig
+
+    return GarfishConfig

@@ -20,6 +20,11 @@ def is_customized(module: torch.nn.Module) -> bool:
     return "forward" in module.__dict__ or bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def is_conv1d(module: torch.nn.Module) -> bool:
+    """Whether it is the linear layer of GPT-2, which holds its weights as [K,N]."""
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
 def weights_of(dense: torch.nn.Linear, scheme: Scheme | str, method: str) -> Weights:
     if is_customized(dense):
         raise ValueError("the layer has hooks or a patched forward, which a quantized one would lack")

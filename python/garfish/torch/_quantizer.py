@@ -1,8 +1,47 @@
-"""Tells transformers what a model with Garfish layers can do."""
+"""Joins Garfish to transformers. Importing this imports transformers, and wraps two methods of its models.
+
+transformers' hooks for quantizers would not do for loading: they show neither the checkpoint's tensors nor
+the report of those that were missing, and they are taken for the formats that transformers knows.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from garfish._core import Scheme
+from garfish.torch._arguments import Request
+from garfish.torch._loading import load
+
+
+@dataclasses.dataclass
+class GarfishConfig(QuantizationConfigMixin):
+    """As the `quantization_config` of transformers' `from_pretrained`, loads the model onto Garfish.
+
+    With a `scheme`, a dense model is quantized as `garfish quantize` would with that `method`, `include` and
+    `skip`, one layer at a time. Without one, the checkpoint must be quantized already.
+
+    `weight_only` keeps activations in 16 bits whatever the scheme asks. With `fuse`, projections that share
+    an input become one layer where that is exact, and blocks of a known form apply their gates, norms and
+    residuals inside the layers' calls. `batch_invariant` gives a row the same bits in any batch.
+    """
+
+    quant_method: str = dataclasses.field(default="garfish", init=False, repr=False)
+    scheme: Scheme | str | None = None
+    _: dataclasses.KW_ONLY
+    method: str = "search"
+    include: Sequence[str] = ()
+    skip: Sequence[str] = ()
+    weight_only: bool = False
+    fuse: bool = True
+    batch_invariant: bool = False
+
+    default: ClassVar["GarfishConfig | None"] = None
+    """For quantized checkpoints that are loaded without a config. `patch_transformers` sets it."""
 
 
 class GarfishQuantizer(HfQuantizer):
@@ -17,3 +56,25 @@ class GarfishQuantizer(HfQuantizer):
 
 def mark_as_quantized(model: PreTrainedModel) -> None:
     model.hf_quantizer = GarfishQuantizer(QuantizationConfigMixin(quant_method="garfish"))
+
+
+_own_from_pretrained = PreTrainedModel.from_pretrained.__func__
+
+
+@functools.wraps(_own_from_pretrained)
+def _from_pretrained(
+    cls: type[PreTrainedModel],
+    pretrained_model_name_or_path: Any,  # noqa: ANN401
+    *arguments: object,
+    **options: Any,  # noqa: ANN401
+) -> Any:  # noqa: ANN401
+    name, given = pretrained_model_name_or_path, options.get("quantization_config")
+    settings = GarfishConfig.default if given is None and name is not None else given
+    if isinstance(settings, GarfishConfig):
+        request = Request(cls, name, arguments, options)
+        if given is not None or request.is_for_garfish():
+            return load(request, settings, functools.partial(_own_from_pretrained, cls, None, *arguments))
+    return _own_from_pretrained(cls, name, *arguments, **options)
+
+
+PreTrainedModel.from_pretrained = classmethod(_from_pretrained)

@@ -1,6 +1,6 @@
-"""Brings a checkpoint's experts into a model of transformers, by way of `_pretrained`'s stand-ins."""
+"""Brings a checkpoint's experts into a model of transformers, by way of stand-ins."""
 
-import copy
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,11 +8,13 @@ import torch
 from garfish._core import Checkpoint, Expert, ExpertsSpec, ExpertWeights, Weights
 from garfish.torch._conversion import naming
 from garfish.torch._experts import Experts
+from garfish.torch._report import refuse, would_change_the_result
 from garfish.torch._stacks import Layout, dense_experts, experts_form, layout_of
-from garfish.torch._tensors import copy_of, dtype_name, finished, stand_in
+from garfish.torch._stand_ins import stand_in_for_stack
+from garfish.torch._tensors import copy_of, dtype_name, finished
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import PreTrainedModel
 
 # Granite's own files have the stacks under these names, beside the router, and no module named "experts".
 _GRANITE_STACKS = ("input_linear", "output_linear")
@@ -42,7 +44,9 @@ class StoredExperts:
             self.spec = spec = ExpertsSpec.of(self.weights, dtype_name(dtype))
         module = layer if _has_own_module(layer) else f"{layer}.experts"
         shapes = layout.shapes(spec.mixture.experts, spec.hidden_size, spec.intermediate_size)
-        self.stand_ins = {f"{module}.{name}": stand_in(shape, dtype) for name, shape in shapes.items()}
+        self.stand_ins = {
+            f"{module}.{name}": stand_in_for_stack(shape, dtype) for name, shape in shapes.items()
+        }
 
     def pack(self, model: torch.nn.Module, name: str, device: torch.device, batch_invariant: bool) -> Experts:
         """The checkpoint's formula comes from the model's type, so the code at `name` must confirm it."""
@@ -60,20 +64,33 @@ class StoredExperts:
 
 
 def stored_experts(
-    checkpoint: Checkpoint,
-    model_class: "type[PreTrainedModel]",
-    config: "PreTrainedConfig",
-    dtype: torch.dtype,
+    checkpoint: Checkpoint, skeleton: "PreTrainedModel", dtype: torch.dtype
 ) -> dict[str, StoredExperts]:
-    if not checkpoint.expert_layers:
-        return {}
-    # Stand-ins of any other shape would have transformers allocate the stacks, so a model is asked first.
-    with torch.device("meta"):
-        skeleton = model_class(copy.deepcopy(config))
+    """Stand-ins of another layout than the model's would have transformers allocate the stacks."""
     layouts = [layout for module in dense_experts(skeleton).values() if (layout := layout_of(module))]
-    if not layouts:
-        raise ValueError(f"the checkpoint has experts, but {model_class.__name__} has no stacks for them")
-    return {layer: StoredExperts(checkpoint, layer, dtype, layouts[0]) for layer in checkpoint.expert_layers}
+    if layouts:
+        return {each: StoredExperts(checkpoint, each, dtype, layouts[0]) for each in checkpoint.expert_layers}
+    needed = [
+        each for each in checkpoint.expert_layers if would_change_the_result(f"{each}.weight", skeleton)
+    ]
+    refuse(needed, f"{type(skeleton).__name__} has no stacks for the checkpoint's experts")
+    return {}
+
+
+def find_experts(model: torch.nn.Module, experts: Mapping[str, StoredExperts]) -> dict[str, str]:
+    """The model's name for each module of experts that it uses, by its name in the checkpoint."""
+    holders = {
+        frozenset(parameter.data_ptr() for parameter in module.parameters()): name
+        for name, module in dense_experts(model).items()
+    }
+    places, lost = {}, []
+    for layer, stored in experts.items():
+        if name := holders.get(frozenset(each.read().data_ptr() for each in stored.stand_ins.values())):
+            places[layer] = name
+        elif any(each.was_read for each in stored.stand_ins.values()):
+            lost.append(layer)
+    refuse(lost, f"{type(model).__name__} has no stacks of {model.dtype} for experts")
+    return places
 
 
 def _adapted(stored: ExpertWeights, dtype: torch.dtype, layout: Layout) -> ExpertWeights:

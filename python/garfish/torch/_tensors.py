@@ -1,7 +1,6 @@
 """Passes tensors to the core, and weights back."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -38,9 +37,15 @@ def copy_of(array: Array) -> torch.Tensor:
     return torch.from_dlpack(array).clone(memory_format=torch.contiguous_format)
 
 
-def stand_in(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """A tensor of any size that takes the memory of one number, and is known by that number's address."""
-    return torch.full((), math.nan, dtype=dtype, device="cpu").expand(shape)
+def values_of(weights: Weights) -> torch.Tensor:
+    """The [N,K] matrix of float32 by which the layer multiplies, with any pre-scale."""
+    values = torch.from_dlpack(weights.dequantize())
+    return values if weights.pre_scale is None else values.mul_(copy_of(weights.pre_scale))
+
+
+def with_bias(weights: Weights, bias: torch.Tensor) -> Weights:
+    parts = {name: getattr(weights, name) for name in PARTS} | {"bias": finished(bias)}
+    return Weights(weights.scheme, **parts, input_scale=weights.input_scale, inputs=weights.inputs)
 
 
 def tensor_names(weights: Weights) -> tuple[str, ...]:
