@@ -13,7 +13,7 @@ from garfish._core import Expert, ExpertWeights, Scheme, TuningReport, Weights
 from garfish.torch._blocks import find_mlps, fuse_blocks, fuse_mlp
 from garfish.torch._experts import Experts
 from garfish.torch._fusion import families, install_fused
-from garfish.torch._linear import DEFAULT_SCHEME, Linear, is_customized, quantized, weights_of
+from garfish.torch._linear import DEFAULT_SCHEME, Linear, is_conv1d, is_customized, quantized, weights_of
 from garfish.torch._packed import PackedModule
 from garfish.torch._stacks import ExpertsForm, dense_experts, experts_form, routers_in
 
@@ -53,7 +53,7 @@ def quantize_(
     leave_dense(
         "layers with hooks or a patched forward", [name for name in chosen if is_customized(chosen[name])]
     )
-    stacks = [name for name, module in chosen.items() if not isinstance(module, torch.nn.Linear)]
+    stacks = [name for name, module in chosen.items() if not _is_linear(module)]
     forms = {name: form for name in stacks if (form := experts_form(model, name))}
     leave_dense("experts whose formula cannot be proved", [name for name in stacks if name not in forms])
     if not chosen:
@@ -159,12 +159,13 @@ def _quantized_experts(
     return ExpertWeights(form.mixture, read)
 
 
-def _convertible(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """Linear layers and experts.
+def _is_linear(module: torch.nn.Module) -> bool:
+    """A subclass of `torch.nn.Linear` may compute anything, or be there to lend its weights to its parent."""
+    return type(module) is torch.nn.Linear or is_conv1d(module)
 
-    Subclasses of `torch.nn.Linear` are left out, since they may compute anything, or lend their weights to
-    their parent.
-    """
+
+def _convertible(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Linear layers and experts."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     routers = (router.modules() for module in model.modules() for router in routers_in(module))
     spared = {model}.union(*routers, *(_heads_and_adapters(module) for module in model.modules()))
@@ -173,7 +174,7 @@ def _convertible(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
         name: module
         for name, module in model.named_modules()
         if module not in spared
-        and (type(module) is torch.nn.Linear or name in experts)
+        and (_is_linear(module) or name in experts)
         and all(uses[id(parameter)] == 1 for parameter in module.parameters() if parameter.ndim > 1)
         and not any(part.lower().startswith("lora") for part in name.split("."))
     }

@@ -73,6 +73,14 @@ class Experts(PackedModule[ExpertWeights, ExpertsOperator]):
 
         return ExpertWeights(self.mixture, read)
 
+    def _parameter_count(self) -> int:
+        """That of the dense module."""
+        up, down = self._operator.spec.up, self._operator.spec.down
+        return self.mixture.experts * sum(
+            spec.outputs * (spec.inputs + (f"{side}.bias" in self._tensor_names))
+            for side, spec in zip(_PROJECTIONS, (up, down), strict=True)
+        )
+
     def extra_repr(self) -> str:
         schemes = self.up_scheme if self.up_scheme == self.down_scheme else (self.up_scheme, self.down_scheme)
         sizes = f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}"

@@ -1,10 +1,12 @@
 """Runs projections that share an input as one layer, in a model whose code still calls them one by one."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from garfish._core import Weights
+from garfish.torch._dense_view import LikeLinear
 from garfish.torch._linear import Linear, PendingNorm, is_customized
 
 # How transformers names such projections, and the end of their parent's name. That leaves out
@@ -54,16 +56,18 @@ def _version_of(x: torch.Tensor) -> int | None:
 
 
 def _leaves_input_alone(parent: torch.nn.Module) -> bool:
-    """Whether only the code of transformers runs between the parts' calls. It never changes their input."""
+    """Whether only transformers and LoRA run between the parts' calls. Neither changes their input."""
     hooks = torch.nn.modules.module
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
         return False
     if "forward" in parent.__dict__ and not _is_from(type(parent.forward), ("garfish.",)):
         return False
+    packages = ("transformers.", "torch.nn.", "garfish.", "peft.tuners.lora.")
     return _is_from(type(parent).forward, ("transformers.models.",)) and all(
-        _is_from(type(child).forward, ("transformers.", "torch.nn.", "garfish.")) and not is_customized(child)
+        _is_from(type(inner).forward, packages) and not is_customized(inner)
         for child in parent.children()
-        if not isinstance(child, Linear)
+        for inner in child.modules()
+        if not isinstance(inner, Linear)
     )
 
 
@@ -111,10 +115,8 @@ class SharedProduct:
         return x.result.y
 
 
-class FusedPart(torch.nn.Module):
+class FusedPart(LikeLinear):
     """One projection's columns of a fused layer's result."""
-
-    weight = Linear.weight
 
     def __init__(self, product: SharedProduct, first_output: int, outputs: int) -> None:
         super().__init__()
@@ -126,8 +128,32 @@ class FusedPart(torch.nn.Module):
     def forward(self, x: torch.Tensor | PendingNorm) -> torch.Tensor:
         return self.product.of(x, self.first_output).narrow(-1, self.first_output, self.out_features)
 
+    def weights(self) -> Weights:
+        """Unpacks its part of the weights, without loss."""
+        whole = self.product.layer.weights().with_gate(None)
+        return whole.slice("outputs", self.first_output, self.first_output + self.out_features)
+
     def extra_repr(self) -> str:
         return f"outputs {self.first_output} to {self.first_output + self.out_features} of fused_proj"
+
+    def _placeholder(self) -> torch.Tensor:
+        return self.product.layer._placeholder()[: self.out_features]
+
+    def _has_bias(self) -> bool:
+        return self.product.layer._has_bias()
+
+    def _values(self, name: str) -> torch.Tensor:
+        return self.product.layer._values(name).narrow(0, self.first_output, self.out_features).clone()
+
+    def _drop_packed_weights(self) -> None:
+        del self.product
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:  # noqa: ANN401
+        """As a packed layer does, it refuses what it cannot hold even if loading is not strict."""
+        *_, error_msgs = others
+        error_msgs += [
+            f"cannot load {key} into a fused layer" for key in state_dict if key.startswith(prefix)
+        ]
 
 
 def has_foreign_hooks(module: torch.nn.Module) -> bool:
@@ -144,7 +170,7 @@ def has_input_hooks(module: torch.nn.Module) -> bool:
 
 def install_fused(model: torch.nn.Module, layer: Linear, outputs: Mapping[str, int]) -> None:
     """Puts `layer` beside the projections that `outputs` names, and makes each stand for its part of it."""
-    product = SharedProduct(layer)
+    product, layer.is_shared = SharedProduct(layer), True
     parent = model.get_submodule(next(iter(outputs)).rpartition(".")[0])
     parent.fused_proj = layer
     parent.register_forward_pre_hook(product.open)

@@ -1,5 +1,6 @@
 """The module that takes the place of `torch.nn.Linear`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,10 +8,19 @@ import torch
 
 from garfish import _core
 from garfish._core import Gate, LayerSpec, Scheme, Weights
+from garfish.torch._dense_view import LikeLinear
 from garfish.torch._dispatch import WithoutBackward
 from garfish.torch._operator import Operator, RmsNorm
 from garfish.torch._packed import PackedModule
-from garfish.torch._tensors import dtype_name, finished, from_tensors, tensor_names, to_tensors
+from garfish.torch._tensors import (
+    copy_of,
+    dtype_name,
+    finished,
+    from_tensors,
+    tensor_names,
+    to_tensors,
+    values_of,
+)
 
 DEFAULT_SCHEME = "w4a16"
 
@@ -28,7 +38,8 @@ def is_conv1d(module: torch.nn.Module) -> bool:
 def weights_of(dense: torch.nn.Linear, scheme: Scheme | str, method: str) -> Weights:
     if is_customized(dense):
         raise ValueError("the layer has hooks or a patched forward, which a quantized one would lack")
-    return quantized(dense.weight, dense.bias, scheme, method)
+    weight = dense.weight.detach().T.contiguous() if is_conv1d(dense) else dense.weight
+    return quantized(weight, dense.bias, scheme, method)
 
 
 def quantized(weight: torch.Tensor, bias: torch.Tensor | None, scheme: Scheme | str, method: str) -> Weights:
@@ -55,20 +66,20 @@ class PendingNorm:
         """Where the parts of a fused layer keep the product that they share."""
 
 
-class Linear(PackedModule[Weights, Operator]):
+class Linear(PackedModule[Weights, Operator], LikeLinear):
     """`torch.nn.Linear` for inference, with packed weights in PyTorch's memory.
 
     `state_dict`, pickling and `deepcopy` unpack them, so what is saved does not depend on Garfish's version.
     """
-
-    weight = None
-    """There is no dense matrix. Models that read its type, such as T5, first ask whether it is a tensor."""
 
     gate: Gate | None = None
     """That of the weights."""
 
     ungated = False
     """Whether a plain call leaves the gate out, for a model whose own code applies it."""
+
+    is_shared = False
+    """Whether it holds several projections, which other modules stand for."""
 
     def __init__(
         self,
@@ -158,5 +169,26 @@ class Linear(PackedModule[Weights, Operator]):
         return to_tensors(self.weights())
 
     def _from_tensors(self, tensors: Mapping[str, torch.Tensor]) -> Weights:
-        outputs = self.out_features * (2 if self.gate and not self.ungated else 1)
-        return from_tensors(tensors, self.scheme, outputs, self.in_features).with_gate(self.gate)
+        return from_tensors(tensors, self.scheme, self._outputs(), self.in_features).with_gate(self.gate)
+
+    def _outputs(self) -> int:
+        """The weights' rows, of which a gate makes half as many features."""
+        return self.out_features * (1 if self.gate is None or self.ungated else 2)
+
+    def _placeholder(self) -> torch.Tensor:
+        return self.packed.new_full((), math.nan, dtype=self.dtype).expand(self._outputs(), self.in_features)
+
+    def _has_bias(self) -> bool:
+        return "bias" in self._tensor_names
+
+    def _values(self, name: str) -> torch.Tensor:
+        weights = self.weights()
+        values = copy_of(weights.bias) if name == "bias" and weights.bias is not None else values_of(weights)
+        return values.to(self.dtype)
+
+    def _drop_packed_weights(self) -> None:
+        if type(self) is not Linear or self.is_shared or self._outputs() != self.out_features:
+            raise RuntimeError(
+                "the weights of a gated, fused or row-parallel layer cannot be changed in place"
+            )
+        del self.packed, self._operator

@@ -96,6 +96,8 @@ class PackedModule(torch.nn.Module, abc.ABC, Generic[_Weights, _Operator]):
         unexpected_keys += [prefix + name for name in tensors if name not in self._tensor_names]
         if missing := [prefix + name for name in self._tensor_names if name not in tensors]:
             missing_keys += missing
+            if tensors:  # PEFT does not load strictly, and would drop a bias or an adapter without a word.
+                error_msgs.append(f"cannot load {prefix}{next(iter(tensors))} without {missing[0]}")
             return
         try:
             weights = self._from_tensors({name: tensors[name] for name in self._tensor_names})

@@ -1,4 +1,4 @@
-"""Joins Garfish to transformers. Importing this imports transformers, and wraps two methods of its models.
+"""Joins Garfish to transformers. Importing this imports transformers, and wraps some methods of its models.
 
 transformers' hooks for quantizers would not do for loading: they show neither the checkpoint's tensors nor
 the report of those that were missing, and they are taken for the formats that transformers knows.
@@ -15,7 +15,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from garfish._core import Scheme
 from garfish.torch._arguments import Request
+from garfish.torch._dense_view import LikeLinear
+from garfish.torch._experts import Experts
 from garfish.torch._loading import load
+from garfish.torch._packed import PackedModule
+from garfish.torch._report import refuse, would_change_the_result
 
 
 @dataclasses.dataclass
@@ -59,6 +63,8 @@ def mark_as_quantized(model: PreTrainedModel) -> None:
 
 
 _own_from_pretrained = PreTrainedModel.from_pretrained.__func__
+_own_num_parameters = PreTrainedModel.num_parameters
+_own_load_adapter = PreTrainedModel.load_adapter
 
 
 @functools.wraps(_own_from_pretrained)
@@ -77,4 +83,29 @@ def _from_pretrained(
     return _own_from_pretrained(cls, name, *arguments, **options)
 
 
+@functools.wraps(_own_num_parameters)
+def _num_parameters(
+    model: PreTrainedModel, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    count: int = _own_num_parameters(model, only_trainable, exclude_embeddings)
+    for module in () if only_trainable else model.modules():
+        if isinstance(module, Experts):
+            count += module._parameter_count()
+        elif isinstance(module, LikeLinear) and not getattr(module, "is_shared", False):
+            count += sum(each.numel() for each in (module.weight, module.bias) if each is not None)
+    return count
+
+
+@functools.wraps(_own_load_adapter)
+def _load_adapter(model: PreTrainedModel, *arguments: object, **options: object) -> object:
+    """transformers only logs the tensors for which it finds no parameter, such as those of packed experts."""
+    report = _own_load_adapter(model, *arguments, **options)
+    if report is not None and any(isinstance(module, PackedModule) for module in model.modules()):
+        lost = [name for name in report.unexpected_keys if would_change_the_result(name, model)]
+        refuse(lost, "the adapter has tensors that Garfish's layers cannot take")
+    return report
+
+
 PreTrainedModel.from_pretrained = classmethod(_from_pretrained)
+PreTrainedModel.num_parameters = _num_parameters
+PreTrainedModel.load_adapter = _load_adapter
