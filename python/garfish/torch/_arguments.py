@@ -172,7 +172,7 @@ class Request:
         places = list(wanted.values()) if isinstance(wanted, Mapping) else [wanted]
         if "disk" in places or len(devices := set(map(torch.device, places))) != 1:
             raise ValueError(f"device_map is {wanted!r}, but {_ONE_DEVICE}")
-        return devices.pop()
+        return torch.empty(0, device=devices.pop()).device  # "cuda" gets its index.
 
     def dtype(self, config: PreTrainedConfig) -> torch.dtype:
         wanted = self.options.get("dtype") or self.options.get("torch_dtype") or "auto"

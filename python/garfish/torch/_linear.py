@@ -42,13 +42,17 @@ def weights_of(dense: torch.nn.Linear, scheme: Scheme | str, method: str) -> Wei
     return quantized(weight, dense.bias, scheme, method)
 
 
+def refuse_without_calibration(scheme: Scheme) -> None:
+    if scheme.input_rounding in ("fp8_static", "nvfp4"):
+        raise ValueError(f"the activations of {scheme} need calibration; give garfish.quantize their scale")
+
+
 def quantized(weight: torch.Tensor, bias: torch.Tensor | None, scheme: Scheme | str, method: str) -> Weights:
     scheme = _core.model_scheme(scheme, method) if isinstance(scheme, str) else scheme
     addend = None if bias is None else finished(bias)
     if scheme.is_dense:
         return Weights(scheme, finished(weight), bias=addend)
-    if scheme.input_rounding in ("fp8_static", "nvfp4"):
-        raise ValueError(f"the activations of {scheme} need calibration; give garfish.quantize their scale")
+    refuse_without_calibration(scheme)
     if weight.dtype == torch.float32:
         raise ValueError(
             "the layer is torch.float32, but quantized layers take torch.bfloat16 or torch.float16"

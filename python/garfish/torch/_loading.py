@@ -16,10 +16,11 @@ from garfish._core import Checkpoint, Weights
 from garfish.torch._blocks import fuse_blocks
 from garfish.torch._conversion import install_experts, naming, replace_layers
 from garfish.torch._linear import Linear, is_conv1d
+from garfish.torch._planned import PlannedCheckpoint
 from garfish.torch._report import check_report, refuse
 from garfish.torch._stand_ins import Place, StandIn, Unread, copies_of_stand_ins, find_places
 from garfish.torch._stored_experts import find_experts, stored_experts, tensor_prefixes
-from garfish.torch._tensors import copy_of, values_of, with_bias
+from garfish.torch._tensors import copy_of, finished, values_of, with_bias
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -33,7 +34,7 @@ def load(request: "Request", settings: "GarfishConfig", own_from_pretrained: Cal
     device = request.device()
     config, model_options = request.config()
     dtype = request.dtype(config)
-    checkpoint, shapes = _open(request, settings)
+    checkpoint, shapes = _open(request, settings, device)
     with torch.device("meta"):
         skeleton = request.model_class(copy.deepcopy(config), *request.arguments, **model_options)
     stand_ins = _stand_ins_for(checkpoint.layers, shapes, skeleton, dtype)
@@ -79,10 +80,18 @@ def load(request: "Request", settings: "GarfishConfig", own_from_pretrained: Cal
     return (model, report) if request.options.get("output_loading_info") else model
 
 
-def _open(request: "Request", settings: "GarfishConfig") -> tuple[Checkpoint, dict[str, list[int]]]:
+def _open(
+    request: "Request", settings: "GarfishConfig", device: torch.device
+) -> tuple[Checkpoint, dict[str, list[int]]]:
+    """The checkpoint, and N and K of its layers."""
+    if settings.scheme is not None:
+        planned = PlannedCheckpoint(request.folder, settings, device)
+        return planned, planned.shapes
     checkpoint = Checkpoint(request.folder, weight_only=settings.weight_only)
     if not _is_quantized(checkpoint):
-        raise NotImplementedError(f"{request.location.name!r} is not quantized; quantize it first")
+        raise NotImplementedError(
+            f"{request.location.name!r} is not quantized; quantize it first, or give a GarfishConfig a scheme"
+        )
     return checkpoint, _core.layer_shapes(request.folder)
 
 
@@ -148,7 +157,7 @@ def _weights_at(
     if len(rows) != weights.outputs:
         weights = weights.slice("outputs", rows.start, rows.stop)
     # The bias of BERT's head is stored under another name, and tied to the layer's.
-    return with_bias(weights, bias) if weights.bias is None and bias is not None else weights
+    return with_bias(weights, finished(bias)) if weights.bias is None and bias is not None else weights
 
 
 def _untie(model: "PreTrainedModel", layers: Collection[str]) -> None:

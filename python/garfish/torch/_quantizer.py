@@ -29,9 +29,9 @@ class GarfishConfig(QuantizationConfigMixin):
     With a `scheme`, a dense model is quantized as `garfish quantize` would with that `method`, `include` and
     `skip`, one layer at a time. Without one, the checkpoint must be quantized already.
 
-    `weight_only` keeps activations in 16 bits whatever the scheme asks. With `fuse`, projections that share
-    an input become one layer where that is exact, and blocks of a known form apply their gates, norms and
-    residuals inside the layers' calls. `batch_invariant` gives a row the same bits in any batch.
+    `weight_only` keeps activations in 16 bits whatever the checkpoint asks. With `fuse`, projections that
+    share an input become one layer where that is exact, and blocks of a known form apply their gates,
+    norms and residuals inside the layers' calls. `batch_invariant` gives a row the same bits in any batch.
     """
 
     quant_method: str = dataclasses.field(default="garfish", init=False, repr=False)
@@ -47,15 +47,21 @@ class GarfishConfig(QuantizationConfigMixin):
     default: ClassVar["GarfishConfig | None"] = None
     """For quantized checkpoints that are loaded without a config. `patch_transformers` sets it."""
 
+    def __post_init__(self) -> None:
+        if self.scheme is None and (self.include or self.skip):
+            raise ValueError("include and skip choose the layers of a dense model, so they need a scheme")
+        if self.scheme is not None and self.weight_only:
+            raise ValueError("weight_only is for quantized checkpoints; choose a scheme such as 'fp8a16'")
+
 
 class GarfishQuantizer(HfQuantizer):
-    """Such a model can be compiled, but neither trained nor saved as a checkpoint."""
+    """Such a model can be compiled and saved, but not trained."""
 
     is_compileable = True
     is_trainable = False
 
     def is_serializable(self) -> bool:
-        return False
+        return True
 
 
 def mark_as_quantized(model: PreTrainedModel) -> None:

@@ -24,6 +24,11 @@ def _has_own_module(layer: str) -> bool:
     return layer.rpartition(".")[2] == "experts"
 
 
+def module_of(layer: str) -> str:
+    """The name that a checkpoint's experts have as a module."""
+    return layer if _has_own_module(layer) else f"{layer}.experts"
+
+
 def tensor_prefixes(checkpoint: Checkpoint) -> tuple[str, ...]:
     """How the names of the experts' tensors begin."""
     return tuple(
@@ -42,7 +47,7 @@ class StoredExperts:
         self.dtype, self.weights = dtype, _adapted(checkpoint.experts(layer), dtype, layout)
         with naming([layer]):
             self.spec = spec = ExpertsSpec.of(self.weights, dtype_name(dtype))
-        module = layer if _has_own_module(layer) else f"{layer}.experts"
+        module = module_of(layer)
         shapes = layout.shapes(spec.mixture.experts, spec.hidden_size, spec.intermediate_size)
         self.stand_ins = {
             f"{module}.{name}": stand_in_for_stack(shape, dtype) for name, shape in shapes.items()

@@ -43,8 +43,8 @@ def values_of(weights: Weights) -> torch.Tensor:
     return values if weights.pre_scale is None else values.mul_(copy_of(weights.pre_scale))
 
 
-def with_bias(weights: Weights, bias: torch.Tensor) -> Weights:
-    parts = {name: getattr(weights, name) for name in PARTS} | {"bias": finished(bias)}
+def with_bias(weights: Weights, bias: SupportsDLPack | None) -> Weights:
+    parts = {name: getattr(weights, name) for name in PARTS} | {"bias": bias}
     return Weights(weights.scheme, **parts, input_scale=weights.input_scale, inputs=weights.inputs)
 
 
