@@ -121,8 +121,8 @@ def replace_layers(
         mark_as_quantized(model)
 
 
-def install_experts(model: torch.nn.Module, experts: Mapping[str, Experts]) -> None:
-    """Puts them in the place of modules whose form has been proved."""
+def install_experts(model: torch.nn.Module, experts: Mapping[str, torch.nn.Module]) -> None:
+    """Puts them, each with its `mixture`, in the place of modules whose form has been proved."""
     for name, module in experts.items():
         model.set_submodule(name, module.train(model.get_submodule(name).training))
         if module.mixture.weights_on_input:

@@ -96,7 +96,7 @@ def _children(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 def _rows_of(module: torch.nn.Module, stand_in: StandIn) -> range | None:
-    if not (_is_plain_linear(module) or is_conv1d(module)):
+    if not (is_plain_linear(module) or is_conv1d(module)):
         return None
     weight = module.weight.T if is_conv1d(module) else module.weight
     if weight.stride() != (1, 0) or weight.shape[1] != stand_in.inputs:
@@ -104,7 +104,7 @@ def _rows_of(module: torch.nn.Module, stand_in: StandIn) -> range | None:
     return range(weight.storage_offset(), weight.storage_offset() + len(weight))
 
 
-def _is_plain_linear(module: torch.nn.Module) -> bool:
+def is_plain_linear(module: torch.nn.Module) -> bool:
     """A subclass with a `forward` of its own may compute anything. Falcon's only spells the product out."""
     return type(module).forward is torch.nn.Linear.forward or type(module).__name__ == "FalconLinear"
 

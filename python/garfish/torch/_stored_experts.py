@@ -54,6 +54,10 @@ class StoredExperts:
         }
 
     def pack(self, model: torch.nn.Module, name: str, device: torch.device, batch_invariant: bool) -> Experts:
+        self.check_formula(model, name)
+        return Experts(self.weights, self.dtype, device, batch_invariant=batch_invariant)
+
+    def check_formula(self, model: torch.nn.Module, name: str) -> None:
         """The checkpoint's formula comes from the model's type, so the code at `name` must confirm it."""
         mixture, gate, form = self.spec.mixture, self.spec.up.gate, experts_form(model, name)
         if form is None:
@@ -65,7 +69,6 @@ class StoredExperts:
                 f"the model's code has {form.mixture} with the gate {form.gate},"
                 f" but the checkpoint has {mixture} with {gate}"
             )
-        return Experts(self.weights, self.dtype, device, batch_invariant=batch_invariant)
 
 
 def stored_experts(
