@@ -68,7 +68,7 @@ void add_output(CLI::App& app, Output& output, const std::string& kind, const st
 }
 
 void add_checkpoint(CLI::App& app, std::string& checkpoint) {
-  app.add_option("CKPT", checkpoint, "A checkpoint's folder, or its safetensors file")
+  app.add_option("CKPT", checkpoint, "A checkpoint's folder, its safetensors file, or its name on the hub")
       ->required()
       ->type_name("");
 }
@@ -127,9 +127,9 @@ void add_options(CLI::App& app, OptionsChoice& options) {
 }
 
 void add_workloads(CLI::App& app, WorkloadChoice& layers, const std::string& model_option) {
-  app.add_option(model_option, layers.model,
-                 fmt::format("A checkpoint's folder, or one of {} (default: the first)",
-                             fmt::join(model_names(), ", ")))
+  app.add_option(
+         model_option, layers.model,
+         fmt::format("A checkpoint, or one of {} (default: the first)", fmt::join(model_names(), ", ")))
       ->type_name("MODEL");
   add_checkpoint_options(app, layers.checkpoint_options);
   add_repeatable(app, "--shape", layers.shapes, "NxK", "A layer with N outputs and K inputs");
@@ -147,12 +147,21 @@ void add_workloads(CLI::App& app, WorkloadChoice& layers, const std::string& mod
 }
 
 void describe(CLI::App& app, QuantizeCommand& command) {
-  app.add_option("MODEL_DIR", command.model, "The folder of a Hugging Face safetensors model")
+  app.add_option("MODEL", command.model,
+                 "A Hugging Face safetensors model: its folder, or its name on the hub")
       ->required()
       ->type_name("");
   add_output(app, command.output, "OUT_DIR", "The checkpoint's folder");
-  add_scheme(app, command.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4a16|mxfp4a16",
-             {InputRounding::fp8_per_token, InputRounding::fp8_per_group});
+  add_scheme(app, command.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4|nvfp4a16|mxfp4a16",
+             {InputRounding::fp8_static, InputRounding::fp8_per_token, InputRounding::fp8_per_group});
+  const auto calibrate = [&command](const std::string& file) {
+    command.calibrates = true;
+    if (!file.empty()) command.text_file = file;
+  };
+  app.add_option_function<std::string>("--calibrate", calibrate,
+                                       "Lose less, by running the model on this text or on its own writing")
+      ->expected(0, 1)
+      ->type_name("[TEXT_FILE]");
   const auto methods =
       named(quantize_method_names, {QuantizeMethod::absmax, QuantizeMethod::minmax, QuantizeMethod::search});
   add_choice(app, "--method", command.method, methods, "How each group's range is chosen (default search)");
@@ -163,6 +172,19 @@ void describe(CLI::App& app, QuantizeCommand& command) {
                  "Layers to leave dense, such as down_proj or layers.0");
   add_repeatable(app, "--include", command.include, "PATTERN",
                  "Linear layers that are not recognized, such as '*_proj'");
+}
+
+void describe(CLI::App& app, CompareCommand& command) {
+  app.add_option("DENSE", command.dense, "A causal language model: its folder, or its name on the hub")
+      ->required()
+      ->type_name("");
+  app.add_option("QUANTIZED", command.quantized, "A checkpoint of the same model")->required()->type_name("");
+  app.add_option("--text", command.text_file, "What both predict (default: the dense model's own writing)")
+      ->type_name("FILE");
+  app.add_option("--windows", command.windows,
+                 "Windows of 1024 tokens (default: up to 20 of a file, or else 4)")
+      ->check(CLI::Range(1, 1 << 20).description(""))
+      ->type_name("N");
 }
 
 void describe(CLI::App& app, InspectCommand& command) {
@@ -274,6 +296,7 @@ std::optional<Arguments> parse_arguments(int count, const char* const* values) {
   program.require_subcommand(0, 1);
   add_command<QuantizeCommand>(program, arguments, "quantize",
                                "Write a model as a compressed-tensors checkpoint");
+  add_command<CompareCommand>(program, arguments, "compare", "Measure what a model lost by quantization");
   add_command<InspectCommand>(program, arguments, "inspect",
                               "List a checkpoint's layers, and what is unsupported");
   add_command<RunCommand>(program, arguments, "run", "Apply a checkpoint's layers to inputs from a file");

@@ -8,8 +8,8 @@
 
 namespace garfish::cli {
 
-using Command = std::variant<InfoCommand, QuantizeCommand, InspectCommand, RunCommand, DequantizeCommand,
-                             VerifyCommand, BenchCommand, TuneCommand, SampleModelCommand>;
+using Command = std::variant<InfoCommand, QuantizeCommand, CompareCommand, InspectCommand, RunCommand,
+                             DequantizeCommand, VerifyCommand, BenchCommand, TuneCommand, SampleModelCommand>;
 
 struct Arguments {
   Command command;

@@ -22,6 +22,8 @@
 
 namespace garfish::cli {
 
+class Host;
+
 struct Output {
   std::string path;
   bool force = false;
@@ -82,8 +84,18 @@ struct QuantizeCommand {
   QuantizeMethod method = QuantizeModelOptions().method;
   std::vector<std::string> include;
   std::vector<std::string> skip;
+  bool calibrates = false;
+  std::optional<std::string> text_file;  ///< Without one, the model writes its own text.
 };
-void execute(const QuantizeCommand& command, Device device);
+void execute(const QuantizeCommand& command, Device device, const Host& host);
+
+struct CompareCommand {
+  std::string dense;
+  std::string quantized;
+  std::optional<std::string> text_file;
+  std::optional<int> windows;
+};
+void execute(const CompareCommand& command, Device device, const Host& host);
 
 struct InspectCommand {
   CheckpointChoice checkpoint;

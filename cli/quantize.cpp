@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <map>
+#include <span>
 
-#include "commands.hpp"
+#include "host.hpp"
 #include "terminal.hpp"
 
 namespace garfish::cli {
@@ -26,25 +27,43 @@ std::string for_all_experts(std::string_view layer) {
   return fmt::format("{}*{}", layer.substr(0, start + list.size()), layer.substr(end));
 }
 
+/// A note that only some of the experts have comes with their number.
+std::string notes_of(const std::vector<const LayerReport*>& experts) {
+  std::map<std::string_view, std::size_t> counts;
+  for (const LayerReport* layer : experts) {
+    if (!layer->note.empty()) ++counts[layer->note];
+  }
+  std::vector<std::string> notes;
+  for (const auto& [note, count] : counts)
+    notes.push_back(count == experts.size() ? std::string(note)
+                                            : fmt::format("{}: {}", counted(count, "expert"), note));
+  return fmt::format("{}", fmt::join(notes, "; "));
+}
+
 /// One row for each projection of all a module's experts, with their bytes together and their largest error.
 std::vector<LayerReport> with_experts_folded(const std::vector<LayerReport>& layers) {
-  std::vector<LayerReport> rows;
+  std::vector<std::vector<const LayerReport*>> sets;
   std::map<std::string, std::size_t> places;
   for (const LayerReport& layer : layers) {
-    const auto [entry, is_new] = places.try_emplace(for_all_experts(layer.name), rows.size());
-    if (is_new || entry->first == layer.name) {
-      rows.emplace_back(layer).name = entry->first;
-      continue;
+    const auto [entry, is_new] = places.try_emplace(for_all_experts(layer.name), sets.size());
+    if (is_new) sets.emplace_back();
+    sets[entry->second].push_back(&layer);
+  }
+  std::vector<LayerReport> rows;
+  for (const std::vector<const LayerReport*>& set : sets) {
+    LayerReport& row = rows.emplace_back(*set.front());
+    row.name = for_all_experts(row.name);
+    row.note = notes_of(set);
+    for (const LayerReport* other : std::span(set).subspan(1)) {
+      row.bytes_before += other->bytes_before;
+      row.bytes_after += other->bytes_after;
+      row.relative_error = std::max(row.relative_error, other->relative_error);
     }
-    LayerReport& row = rows[entry->second];
-    row.bytes_before += layer.bytes_before;
-    row.bytes_after += layer.bytes_after;
-    row.relative_error = std::max(row.relative_error, layer.relative_error);
   }
   return rows;
 }
 
-ModelReport quantize_with_progress(const QuantizeCommand& command, Device device) {
+ModelReport quantize_with_progress(const QuantizeCommand& command, Device device, const Host& host) {
   Progress progress;
   const auto show = [&](std::string_view layer, std::size_t done, std::size_t total) {
     // A line for each matrix would make tens of thousands, so the first expert stands for its module.
@@ -60,7 +79,9 @@ ModelReport quantize_with_progress(const QuantizeCommand& command, Device device
                                      .if_exists = command.output.if_exists(),
                                      .progress = show};
   announce(device);
-  return quantize_model(command.model, command.output.path, options);
+  ModelWriter writer(command.model, command.output.path, options);
+  if (command.calibrates) host.calibrate(writer, command, device);
+  return writer.commit();
 }
 
 void print_layers(const std::vector<LayerReport>& layers) {
@@ -94,8 +115,8 @@ void print_summary(const ModelReport& report) {
 
 }  // namespace
 
-void execute(const QuantizeCommand& command, Device device) {
-  const ModelReport report = quantize_with_progress(command, device);
+void execute(const QuantizeCommand& command, Device device, const Host& host) {
+  const ModelReport report = quantize_with_progress(command, device, host);
   print_layers(with_experts_folded(report.layers));
   print_line("");
   print_summary(report);

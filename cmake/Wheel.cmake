@@ -5,9 +5,8 @@ set_target_properties(garfish PROPERTIES VERSION ${PROJECT_VERSION_MAJOR}.${PROJ
 # It opens cuBLASLt and NCCL at run time: from NVIDIA's packages beside ours, or else from the toolkit.
 set_property(TARGET garfish PROPERTY INSTALL_RPATH
   $ORIGIN/../nvidia/cu13/lib $ORIGIN/../nvidia/nccl/lib ${CUDAToolkit_LIBRARY_DIR})
-set_target_properties(garfish_extension garfish_cli PROPERTIES INSTALL_RPATH $ORIGIN)
+set_target_properties(garfish_extension garfish_program_extension PROPERTIES INSTALL_RPATH $ORIGIN)
 
-install(TARGETS garfish garfish_extension garfish_cli
-  RUNTIME DESTINATION garfish
-  LIBRARY DESTINATION garfish NAMELINK_SKIP)
-install(FILES ${PROJECT_BINARY_DIR}/python/garfish/_core.pyi DESTINATION garfish)
+install(TARGETS garfish garfish_extension garfish_program_extension LIBRARY DESTINATION garfish NAMELINK_SKIP)
+install(FILES ${PROJECT_BINARY_DIR}/python/garfish/_core.pyi ${PROJECT_BINARY_DIR}/python/garfish/_program.pyi
+  DESTINATION garfish)

@@ -37,6 +37,14 @@ target_link_libraries(garfish_extension PRIVATE garfish)
 nanobind_add_stub(garfish_python MODULE garfish._core OUTPUT ${package}/_core.pyi INCLUDE_PRIVATE
   PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS garfish_extension)
 
-if(TARGET garfish_cli)
-  file(CREATE_LINK ${PROJECT_BINARY_DIR}/garfish ${package}/garfish SYMBOLIC)
+if(TARGET garfish_program)
+  nanobind_add_module(garfish_program_extension STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN garfish
+    ${PROJECT_SOURCE_DIR}/cli/python_module.cpp)
+  garfish_compile_options(garfish_program_extension)
+  set_target_properties(garfish_program_extension PROPERTIES
+    OUTPUT_NAME _program LIBRARY_OUTPUT_DIRECTORY ${package})
+  target_link_libraries(garfish_program_extension PRIVATE garfish_program)
+  nanobind_add_stub(garfish_program_stub MODULE garfish._program OUTPUT ${package}/_program.pyi
+    PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS garfish_extension garfish_program_extension)
+  add_dependencies(garfish_python garfish_program_stub)
 endif()

@@ -1,14 +1,17 @@
-"""The garfish command, which is a compiled program beside this file."""
+"""The garfish command. It is the compiled program, with Python for what that cannot do alone."""
 
 import os
 import signal
 import sys
-from pathlib import Path
+
+from garfish import _host, _program
 
 
 def main() -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that.
-    os.execv(Path(__file__).with_name("garfish"), ["garfish", *sys.argv[1:]])
+    # Python would ignore the one, and keep the other waiting until the program returns.
+    for number in (signal.SIGPIPE, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+    sys.exit(_program.run([b"garfish", *map(os.fsencode, sys.argv[1:])], _host))
 
 
 if __name__ == "__main__":

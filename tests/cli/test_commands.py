@@ -211,3 +211,17 @@ def test_an_unknown_word_is_a_usage_error(garfish, option):
     result = garfish.on(None).attempt("bench", option, "nonsense")
     assert result.returncode == 2
     assert option in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "package"),
+    [
+        ("compare dense quantized", "garfish[transformers]"),
+        ("quantize dense -o out --calibrate", "garfish[transformers]"),
+        ("quantize dense --calibrate text.txt -o out", "garfish[transformers]"),
+        ("inspect owner/name", "for a model on the hub, use the garfish command of the Python package"),
+    ],
+)
+def test_what_needs_python_names_the_package(garfish, tmp_path, arguments, package):
+    assert package in garfish.error(*arguments.split(), cwd=tmp_path)
+    assert list(tmp_path.iterdir()) == []

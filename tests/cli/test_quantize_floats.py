@@ -77,7 +77,7 @@ def test_no_block_or_group_is_short(garfish, model, tmp_path):
     ("scheme", "words"),
     [
         ("nvfp4", "(--calibrate), or use nvfp4a16"),
-        ("w4a8 --input-rounding fp8_static", "fp8_per_token|fp8_per_group"),
+        ("w4a8 --input-rounding fp8_static", "(--calibrate), or use scales per token"),
         ("fp8 --method minmax", "minmax"),
         ("fp8 --scale-per tensor --group-size 128", "only in blocks or as a whole tensor"),
     ],

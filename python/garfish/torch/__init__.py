@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from garfish.torch._comparison import Comparison, compare
 from garfish.torch._conversion import quantize_, tune_
 from garfish.torch._experts import Experts
 from garfish.torch._experts_operator import ExpertsOperator, choose_experts
@@ -10,12 +11,14 @@ from garfish.torch._linear import Linear
 from garfish.torch._operator import Operator, RmsNorm
 from garfish.torch._parallel import Communicator, RowParallelLinear
 from garfish.torch._pretrained import from_pretrained, patch_transformers
+from garfish.torch._quantize_model import quantize_model
 
 if TYPE_CHECKING:
     from garfish.torch._quantizer import GarfishConfig as GarfishConfig
 
 __all__ = [
     "Communicator",
+    "Comparison",
     "Experts",
     "ExpertsOperator",
     "Linear",
@@ -23,10 +26,12 @@ __all__ = [
     "RmsNorm",
     "RowParallelLinear",
     "choose_experts",
+    "compare",
     "find_gate",
     "from_pretrained",
     "patch_transformers",
     "quantize_",
+    "quantize_model",
     "tune_",
 ]
 
