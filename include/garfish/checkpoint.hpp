@@ -48,7 +48,7 @@ class GARFISH_API ModelConfig {
 class GARFISH_API Checkpoint {
  public:
   /// Takes the model's folder, or its safetensors file. Checks the config against every layer's tensors, and
-  /// reads no weights. What this version cannot run exactly is refused by name.
+  /// reads no weights. What this version cannot run exactly is refused by name, unless it can be skipped.
   static Checkpoint open(const std::filesystem::path& path, const CheckpointOptions& options = {});
 
   /// The quantized linear layers, such as "model.layers.0.mlp.down_proj", ordered as `TensorFile::names`.
@@ -66,6 +66,11 @@ class GARFISH_API Checkpoint {
   /// One of them, with the formula of the model's type. Each expert is read to the host when it is asked for.
   /// The result may outlive this object.
   [[nodiscard]] ExpertWeights experts(std::string_view layer) const;
+
+  /// The layers and modules of experts that cannot be read, and are in no list above. Either the model does
+  /// not run them, as it does not its draft blocks, or a quantized model keeps them dense, in plain tensors.
+  /// Asking for one throws the reason.
+  [[nodiscard]] const std::vector<std::string>& skipped_layers() const;
 
   [[nodiscard]] ModelConfig config() const;
   [[nodiscard]] TensorFile tensors() const;
@@ -105,6 +110,9 @@ struct Inspection {
   /// Why no layer can be read, or empty. If it is set, none is listed.
   std::string unsupported = {};
   std::vector<InspectedLayer> layers = {};  ///< The quantized ones, the dense ones, and the experts.
+  /// Those of `Checkpoint::skipped_layers`, which are not among the others. Each has only a name and a
+  /// reason.
+  std::vector<InspectedLayer> skipped = {};
 };
 
 /// Describes a model, quantized or not. It reports what `Checkpoint::open` refuses as unsupported, and throws

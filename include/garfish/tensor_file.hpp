@@ -38,7 +38,7 @@ class GARFISH_API TensorFile {
   [[nodiscard]] std::vector<std::filesystem::path> files() const;
   /// Throws if there is no such tensor, or if it is not of f32, f16 or bf16.
   [[nodiscard]] Tensor read(std::string_view name) const;
-  /// The same for a tensor of int32 or int64.
+  /// The same for a tensor of int32, int64, int8 or uint8. Booleans come as uint8.
   [[nodiscard]] Tensor read_integers(std::string_view name) const;
 
  private:

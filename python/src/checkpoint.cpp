@@ -55,13 +55,16 @@ void bind_checkpoint(nb::module_& module) {
           [](const Checkpoint& checkpoint, const std::string& layer) { return checkpoint.experts(layer); },
           "layer"_a, WithoutGil(),
           "One of them, with the formula of the model's type. Each expert is read when it is asked for.")
+      .def_prop_ro("skipped_layers", &Checkpoint::skipped_layers,
+                   "The layers and modules of experts that cannot be read, and need not be. Asking for one\n"
+                   "raises the reason.")
       .def_prop_ro(
           "tensor_names", [](const Checkpoint& checkpoint) { return checkpoint.tensors().names(); },
           "The names of all tensors in the files.")
       .def("tensor", &read_tensor<&TensorFile::read>, "name"_a, WithoutGil(),
            "A tensor of f32, f16 or bf16, mapped read-only.")
       .def("integer_tensor", &read_tensor<&TensorFile::read_integers>, "name"_a, WithoutGil(),
-           "The same for one of int32 or int64.");
+           "The same for one of int32, int64, int8 or uint8. Booleans come as uint8.");
   module.def("layer_shapes", &layer_shapes, "path"_a, WithoutGil(),
              nb::sig("def layer_shapes(path: str | os.PathLike[str]) -> dict[str, list[int]]"),
              "N and K of each layer, from the headers alone. The package does not export this.");

@@ -19,6 +19,7 @@ garfish_objects(checkpoint
   imported_layer.cpp
   importing.cpp
   joined_layers.cpp
+  layer_naming.cpp
   layer_tensors.cpp
   model_folder.cpp
   modelopt.cpp
@@ -33,9 +34,12 @@ garfish_objects(checkpoint
   qweight.cpp
   safetensors.cpp
   safetensors_writer.cpp
+  setting_choice.cpp
   settings.cpp
+  shards.cpp
   stored_model.cpp
   tensor_views.cpp
-  unstacking.cpp)
+  unstacking.cpp
+  unused_parts.cpp)
 target_link_libraries(garfish_checkpoint PRIVATE garfish_nlohmann_json garfish_pcre2)
 garfish_link(garfish_pcre2)

@@ -33,8 +33,8 @@ class AwqImporter final : public Importer {
 
 }  // namespace
 
-std::unique_ptr<Importer> awq_importer(const Json& settings) {
-  return std::make_unique<AwqImporter>(settings);
+std::unique_ptr<Importer> awq_importer(const QuantizationConfig& config) {
+  return std::make_unique<AwqImporter>(config.settings);
 }
 
 }  // namespace garfish::detail

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "checkpoint/architecture.hpp"
 #include "checkpoint/settings.hpp"
 #include "formats/input_rounding.hpp"
 
@@ -124,55 +123,6 @@ bool Group::has_act_order() const {
   if (order == "group" || order == "dynamic" || order == "true") return true;
   if (order != "weight" && order != "static") expect_choice(setting, "false");
   return false;
-}
-
-Config::Config(const Json& settings)
-    : targets_(target_lists(settings)), ignored_({{settings["ignore"], {{}, {}}}}) {
-  expect_choice(settings["sparsity_config"]["format"], "dense");
-  if (const Json pruning = settings["moe_sparsity_config"]; pruning.is_present())
-    refuse(pruning, "pruned experts");
-}
-
-std::vector<std::pair<Json, Group>> Config::target_lists(const Json& settings) {
-  std::vector<std::pair<Json, Group>> lists;
-  for (const auto& [name, group] : settings["config_groups"].members())
-    lists.emplace_back(group["targets"], Group(group, settings["format"]));
-  return lists;
-}
-
-const Group* Config::group_of(const std::vector<std::string>& names) const {
-  return ignored_.find({names.front()}) != nullptr ? nullptr : targets_.find(names);
-}
-
-Config::Targets::Targets(const std::vector<std::pair<Json, Group>>& lists) {
-  std::map<std::string, const Group*> regexes;
-  for (const auto& [list, group] : lists) {
-    for (const Json& element : list.elements()) {
-      if (!element.is_present()) continue;
-      const std::string target = element.string();
-      if (target.starts_with(regex_marker)) {
-        regexes[target.substr(regex_marker.size())] = &group;
-      } else {
-        names_.insert_or_assign(target, group);
-      }
-    }
-  }
-  std::vector<Pattern> patterns;
-  for (const auto& [regex, group] : regexes) {
-    patterns.push_back({regex});
-    groups_of_patterns_.push_back(*group);
-  }
-  patterns_ = PatternList(patterns);
-}
-
-const Group* Config::Targets::find(const std::vector<std::string>& names) const {
-  for (const std::string& name : names) {
-    if (names_.contains(name)) return &names_.at(name);
-    if (const std::vector<std::size_t> places = patterns_.matching(name); !places.empty())
-      return &groups_of_patterns_[places.front()];
-  }
-  if (is_embedding(names.front()) && names_.contains("Embedding")) return &names_.at("Embedding");
-  return names_.contains("Linear") ? &names_.at("Linear") : nullptr;
 }
 
 }  // namespace garfish::detail::compressed_tensors

@@ -1,11 +1,5 @@
 #pragma once
 
-#include <map>
-#include <string>
-#include <utility>
-#include <vector>
-
-#include "checkpoint/patterns.hpp"
 #include "files/json.hpp"
 #include "garfish/scheme.hpp"
 
@@ -29,35 +23,6 @@ class Group {
  private:
   Json group_;
   Json format_;
-};
-
-/// Which group of a `quantization_config` each layer belongs to.
-class Config {
- public:
-  /// Refuses sparse storage, and pruned experts.
-  explicit Config(const Json& settings);
-
-  /// Null if the layer is ignored or is nobody's target. `names` are those of `LayerTensors`.
-  [[nodiscard]] const Group* group_of(const std::vector<std::string>& names) const;
-
- private:
-  /// The entries of `targets` or `ignore` lists, each with its group.
-  class Targets {
-   public:
-    explicit Targets(const std::vector<std::pair<Json, Group>>& lists);
-    /// Exact names come first, then regular expressions in alphabetical order, then the class.
-    [[nodiscard]] const Group* find(const std::vector<std::string>& names) const;
-
-   private:
-    std::map<std::string, Group> names_;
-    PatternList patterns_;
-    std::vector<Group> groups_of_patterns_;
-  };
-
-  static std::vector<std::pair<Json, Group>> target_lists(const Json& settings);
-
-  Targets targets_;
-  Targets ignored_;
 };
 
 }  // namespace garfish::detail::compressed_tensors

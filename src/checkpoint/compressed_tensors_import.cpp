@@ -1,8 +1,12 @@
 // compressed-tensors, which llm-compressor writes.
 
+#include <algorithm>
+#include <ranges>
+#include <tuple>
+
 #include "checkpoint/compressed_tensors_config.hpp"
 #include "checkpoint/importing.hpp"
-#include "checkpoint/producers.hpp"
+#include "checkpoint/setting_choice.hpp"
 #include "checkpoint/settings.hpp"
 #include "core/elements.hpp"
 #include "core/sizes.hpp"
@@ -73,28 +77,25 @@ ImportedLayer import_codes(LayerTensors& tensors, const Scheme& scheme, bool is_
   return layer;
 }
 
-class CompressedTensorsImporter final : public Importer {
+class GroupSetting final : public Setting {
  public:
-  explicit CompressedTensorsImporter(const Json& settings)
-      : config_(settings), status_(settings["quantization_status"]) {}
+  GroupSetting(const Json& group, const Json& settings)
+      : group_(group, settings["format"]), status_(settings["quantization_status"]) {}
+
+  void check_codes(LayerTensors& tensors) const override { std::ignore = take_codes(tensors); }
 
   [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
-    const Group& group = group_of(tensors);
-    // The status alone does not tell, as older files that are compressed say "frozen".
-    if (status_.choice_or("compressed") != "compressed" && tensors.has("weight") &&
-        tensors.take("weight").element_bits() > 8)
-      refuse(status_, "rounding weights that were saved uncompressed");
-    const bool is_packed = group.is_packed(tensors.has("weight_packed"));
-    ImportedLayer layer = import_codes(tensors, group.scheme(), is_packed);
-    if (layer.scheme.zero_kind == ZeroKind::point) layer.zeros = take_zeros(tensors, layer, !is_packed);
+    ImportedLayer layer = take_codes(tensors);
+    if (layer.scheme.zero_kind == ZeroKind::point)
+      layer.zeros = take_zeros(tensors, layer, !is_packed(tensors));
     if (!layer.zeros) tensors.disregard_if_zero(zeros_part);
-    if ((group.has_act_order() && layer.groups > 1) || tensors.has("weight_g_idx"))
+    if ((group_.has_act_order() && layer.groups > 1) || tensors.has("weight_g_idx"))
       take_group_indices(tensors, layer);
     return layer;
   }
 
   [[nodiscard]] Activations activations(LayerTensors& tensors) const override {
-    const InputRounding rounding = group_of(tensors).input_rounding();
+    const InputRounding rounding = group_.input_rounding();
     tensors.disregard_if_zero("input_zero_point");
     if (rounding == InputRounding::fp8_static) return {rounding, tensors.take_scalar("input_scale")};
     if (rounding == InputRounding::nvfp4) return {rounding, 1 / tensors.take_scalar("input_global_scale")};
@@ -102,26 +103,62 @@ class CompressedTensorsImporter final : public Importer {
   }
 
  private:
-  /// Each layer asks twice in a row, and matching patterns is most of the time that opening takes.
-  [[nodiscard]] const Group& group_of(const LayerTensors& tensors) const {
-    if (last_group_ == nullptr || last_layer_ != tensors.name()) {
-      last_group_ = config_.group_of(tensors.names());
-      last_layer_ = tensors.name();
-    }
-    if (last_group_ == nullptr) tensors.reject_as_unquantized();
-    return *last_group_;
+  [[nodiscard]] bool is_packed(const LayerTensors& tensors) const {
+    return group_.is_packed(tensors.has("weight_packed"));
   }
 
-  compressed_tensors::Config config_;
+  [[nodiscard]] ImportedLayer take_codes(LayerTensors& tensors) const {
+    // The status alone does not tell, as older files that are compressed say "frozen".
+    if (status_.choice_or("compressed") != "compressed" && tensors.has("weight") &&
+        tensors.take("weight").element_bits() > 8)
+      refuse(status_, "rounding weights that were saved uncompressed");
+    const bool has_packed_codes = is_packed(tensors);
+    return import_codes(tensors, group_.scheme(), has_packed_codes);
+  }
+
+  Group group_;
   Json status_;
-  mutable std::string last_layer_;
-  mutable const Group* last_group_ = nullptr;
 };
+
+/// Gives each entry of `targets` or `ignore` to one of the two functions.
+void read_list(const Json& list, const auto& add_name, const auto& add_pattern) {
+  for (const Json& element : list.elements()) {
+    if (!element.is_present()) continue;
+    const std::string text = element.string();
+    if (text.starts_with(regex_marker)) {
+      add_pattern(Pattern{text.substr(regex_marker.size())});
+    } else {
+      add_name(text);
+    }
+  }
+}
 
 }  // namespace
 
-std::unique_ptr<Importer> compressed_tensors_importer(const Json& settings) {
-  return std::make_unique<CompressedTensorsImporter>(settings);
+std::unique_ptr<Importer> compressed_tensors_importer(const QuantizationConfig& config) {
+  const Json& settings = config.settings;
+  expect_choice(settings["sparsity_config"]["format"], "dense");
+  if (const Json pruning = settings["moe_sparsity_config"]; pruning.is_present())
+    refuse(pruning, "pruned experts");
+
+  // The format's own reader prefers the later of two groups with the same target, and of different regular
+  // expressions the first in alphabetical order.
+  NamedSettings named;
+  const auto groups = settings["config_groups"].members();
+  for (const auto& [key, group] : groups | std::views::reverse) {
+    if (!group["weights"].is_present()) continue;  // Such a group is for attention.
+    const Setting* setting =
+        named.settings.emplace_back(std::make_unique<GroupSetting>(group, settings)).get();
+    read_list(
+        group["targets"], [&](const std::string& name) { named.by_name.emplace(name, setting); },
+        [&](const Pattern& pattern) { named.by_pattern.emplace_back(pattern, setting); });
+  }
+  std::ranges::stable_sort(named.by_pattern, {},
+                           [](const auto& entry) { return std::string_view(entry.first.text); });
+  read_list(
+      settings["ignore"], [&](const std::string& name) { named.excluded_names.insert(name); },
+      [&](const Pattern& pattern) { named.excluded_patterns.push_back(pattern); });
+  return choosing_importer(std::move(named), config.naming);
 }
 
 }  // namespace garfish::detail

@@ -9,9 +9,10 @@
 namespace garfish::detail {
 namespace {
 
-/// llm-compressor leaves a table for pruned experts behind even where it has pruned none.
+/// A dense model of a type that can have experts may store empty stacks. llm-compressor leaves an empty table
+/// for pruned experts behind where it has pruned none.
 bool is_leftover(const StoredTensor& tensor) {
-  return last_part(tensor.name) == "novices" && tensor.byte_count() == 0;
+  return tensor.byte_count() == 0;
 }
 
 /// The family's formula is that of its language model.
@@ -55,14 +56,7 @@ ExpertTensors::ExpertTensors(const std::string& module, const TensorMap& tensors
 }
 
 LayerTensors ExpertTensors::matrix(std::int32_t expert, const std::string& projection) const {
-  const std::string number = concat(expert);
-  std::vector<std::string> other_names = other_spellings({list_, number, projection});
-  // Settings may also be those of a projection in all experts, or of the whole module.
-  const std::string_view usual = usual_projection(projection);
-  other_names.push_back(concat(list_, ".", usual));
-  if (usual != down_projection) other_names.push_back(concat(list_, ".", fused_projection));
-  other_names.push_back(list_);
-  return {name_of(expert, projection), *matrices_, std::move(other_names)};
+  return {name_of(expert, projection), *matrices_};
 }
 
 std::string ExpertTensors::name_of(std::int32_t expert, std::string_view projection) const {

@@ -54,8 +54,8 @@ class Fp8Importer final : public Importer {
 
 }  // namespace
 
-std::unique_ptr<Importer> fp8_importer(const Json& settings) {
-  return std::make_unique<Fp8Importer>(settings);
+std::unique_ptr<Importer> fp8_importer(const QuantizationConfig& config) {
+  return std::make_unique<Fp8Importer>(config.settings);
 }
 
 }  // namespace garfish::detail

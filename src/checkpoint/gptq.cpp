@@ -1,5 +1,7 @@
 // AutoGPTQ and GPTQModel.
 
+#include <algorithm>
+
 #include "checkpoint/names.hpp"
 #include "checkpoint/patterns.hpp"
 #include "checkpoint/producers.hpp"
@@ -37,14 +39,21 @@ qweight::Format read_format(const Json& settings) {
 
 class GptqImporter final : public Importer {
  public:
-  explicit GptqImporter(const Json& settings) : settings_(settings), format_(read_format(settings)) {
+  explicit GptqImporter(const QuantizationConfig& config)
+      : settings_(config.settings), naming_(config.naming), format_(read_format(settings_)) {
     std::vector<Pattern> patterns;
-    for (const auto& [rule, own] : settings["dynamic"].members()) {
-      const bool has_sign = rule.starts_with("-:") || rule.starts_with("+:");
-      patterns.push_back({rule.substr(has_sign ? 2 : 0)});
-      rules_.push_back({rule.starts_with("-:"), own});
+    std::vector<Pattern> exclusions;
+    for (const auto& [rule, own] : settings_["dynamic"].members()) {
+      if (rule.starts_with("-:")) {
+        exclusions.push_back({rule.substr(2)});
+      } else {
+        patterns.push_back({rule.substr(rule.starts_with("+:") ? 2 : 0)});
+        rules_.push_back(own);
+      }
     }
     patterns_ = PatternList(patterns);
+    exclusions_ = PatternList(exclusions);
+    distinct_rules_ = distinct_entries(rules_);
   }
 
   [[nodiscard]] Activations activations(LayerTensors& /*tensors*/) const override {
@@ -53,34 +62,35 @@ class GptqImporter final : public Importer {
   }
 
   [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
-    std::vector<qweight::LayerSettings> candidates;
-    for (const std::size_t place : patterns_.matching_first(tensors.names())) {
-      const Rule& rule = rules_[place];
-      if (rule.excludes) tensors.reject_as_unquantized();
-      expect_plain_weights(rule.own);
-      candidates.push_back(qweight::LayerSettings::read(settings_, rule.own));
-    }
-    if (candidates.empty()) candidates.push_back(qweight::LayerSettings::read(settings_));
-    return qweight::import_layer(tensors, format_, candidates);
+    const std::vector<std::string> spellings = naming_.spellings(tensors.name());
+    std::vector<std::size_t> places = patterns_.matching_any(spellings);
+    // Readers differ on whether an exclusion or a rule wins. Where both match, the tensors show which did.
+    if (places.empty() && std::ranges::all_of(spellings, [&](const std::string& name) {
+          return exclusions_.any_matches(name);
+        }))
+      tensors.reject_as_unquantized();
+    if (places.empty() && !rules_.empty()) places = patterns_.matching_any(enclosing_names(spellings));
+    std::vector<Json> named(places.size());
+    std::ranges::transform(places, named.begin(), [&](std::size_t place) { return rules_[place]; });
+    return qweight::import_layer(
+        tensors, format_,
+        qweight::candidates_for(tensors, format_.packing, settings_, named, distinct_rules_));
   }
 
  private:
-  /// An entry of `dynamic`, which leaves layers dense or gives them settings of their own.
-  struct Rule {
-    bool excludes;
-    Json own;
-  };
-
   Json settings_;
+  LayerNaming naming_;
   qweight::Format format_;
-  std::vector<Rule> rules_;
-  PatternList patterns_;  ///< Of the rules.
+  std::vector<Json> rules_;  ///< The entries of `dynamic` that give layers settings of their own.
+  std::vector<Json> distinct_rules_;
+  PatternList patterns_;    ///< Of the rules.
+  PatternList exclusions_;  ///< Of the entries that leave layers dense.
 };
 
 }  // namespace
 
-std::unique_ptr<Importer> gptq_importer(const Json& settings) {
-  return std::make_unique<GptqImporter>(settings);
+std::unique_ptr<Importer> gptq_importer(const QuantizationConfig& config) {
+  return std::make_unique<GptqImporter>(config);
 }
 
 std::string gptq_file_stem(const Json& settings) {

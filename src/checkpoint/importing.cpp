@@ -85,8 +85,11 @@ ImportedLayer import_bytes(LayerTensors& tensors, const Scheme& scheme, std::str
   if (is_fp8 && holds_exponents(tensors.take(scales_part))) {
     layer.scales = widened(take_exponents(tensors, scales_part, layer));
   } else {
-    layer.scales = mapped_floats(tensors.take_floats(scales_part, {layer.scale_rows, layer.groups}),
-                                 layer.scale_rows, layer.groups);
+    // ModelOpt keeps the dimensions within a block, at a size of 1.
+    const bool has_block_dimensions = tensors.take(scales_part).shape.size() == 4;
+    const Shape grid = has_block_dimensions ? Shape{layer.scale_rows, 1, layer.groups, 1}
+                                            : Shape{layer.scale_rows, layer.groups};
+    layer.scales = mapped_floats(tensors.take_floats(scales_part, grid), layer.scale_rows, layer.groups);
   }
   return layer;
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "core/elements.hpp"
 #include "core/sizes.hpp"
@@ -17,11 +16,6 @@ Shape without_trailing_ones(Shape shape) {
 }
 
 }  // namespace
-
-LayerTensors::LayerTensors(std::string name, const TensorMap& tensors, std::vector<std::string> other_names)
-    : names_(std::move(other_names)), tensors_(&tensors) {
-  names_.insert(names_.begin(), std::move(name));
-}
 
 const StoredTensor& LayerTensors::take(std::string_view part) {
   disregard(part);
@@ -69,6 +63,18 @@ void LayerTensors::disregard_if_zero(std::string_view part) {
   if (tensor != nullptr && tensor->type != "I32" &&
       tensor->read().find_first_not_of('\0') == std::string::npos)
     disregard(part);
+}
+
+void LayerTensors::disregard_if(const std::function<bool(std::string_view name, const Shape& shape)>& test) {
+  for (const auto& [key, tensor] : tensors_->under(name())) {
+    if (test(key, tensor.shape)) taken_.insert(&tensor);
+  }
+}
+
+bool LayerTensors::has_untaken(std::string_view start) const {
+  return std::ranges::any_of(tensors_->under(name()), [&](const auto& entry) {
+    return entry.first.starts_with(name_of(start)) && !taken_.contains(&entry.second);
+  });
 }
 
 void LayerTensors::check_all_taken() const {

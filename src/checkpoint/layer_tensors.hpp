@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <set>
 #include <string>
 #include <string_view>
-#include <vector>
+#include <utility>
 
 #include "checkpoint/safetensors.hpp"
 
@@ -14,12 +15,10 @@ namespace garfish::detail {
 /// one that is not understood would usually change the result.
 class LayerTensors {
  public:
-  /// The layer must have at least one tensor. A config may know it by one of `other_names`.
-  LayerTensors(std::string name, const TensorMap& tensors, std::vector<std::string> other_names = {});
+  /// The layer must have at least one tensor.
+  LayerTensors(std::string name, const TensorMap& tensors) : name_(std::move(name)), tensors_(&tensors) {}
 
-  [[nodiscard]] const std::string& name() const { return names_.front(); }
-  /// Its own, and then the others.
-  [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
+  [[nodiscard]] const std::string& name() const { return name_; }
   /// Null if absent. The tensor does not count as taken.
   [[nodiscard]] const StoredTensor* find(std::string_view part) const {
     return tensors_->find(name_of(part));
@@ -40,6 +39,10 @@ class LayerTensors {
   void disregard(std::string_view part);
   /// Takes a tensor of zero points if it is there and says nothing, as older symmetric layers have.
   void disregard_if_zero(std::string_view part);
+  /// Takes all that pass the test, which gets the name that a tensor has in the layer.
+  void disregard_if(const std::function<bool(std::string_view name, const Shape& shape)>& test);
+  /// Whether a part whose name starts so has not been taken.
+  [[nodiscard]] bool has_untaken(std::string_view start) const;
   void check_all_taken() const;
 
   /// "'FILE': layer 'NAME'".
@@ -49,7 +52,7 @@ class LayerTensors {
  private:
   [[nodiscard]] std::string name_of(std::string_view part) const { return concat(name(), ".", part); }
 
-  std::vector<std::string> names_;
+  std::string name_;
   const TensorMap* tensors_;
   std::set<const StoredTensor*> taken_;
 };

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
+
+#include "checkpoint/shards.hpp"
 
 namespace garfish::detail {
 namespace {
@@ -29,38 +30,6 @@ std::string extension_of(std::string name) {
        is_present(folder / config_file_name) ? "" : concat(", and no ", config_file_name));
 }
 
-TensorMap read_shard(const Path& folder, const Json& entry) {
-  const std::string name = entry.string();
-  if (name.find_first_of(std::string_view("/\0", 2)) != std::string::npos || name == "..") {
-    entry.reject(ErrorCode::invalid_file,
-                 concat("names ", detail::quoted(name), ", not a file of its folder"));
-  }
-  std::error_code error;
-  if (!exists(folder / name, error) && !error) {
-    fail(ErrorCode::io, "the shard ", shown(folder / name), " is missing; download or copy it again");
-  }
-  return TensorMap::read(folder / name);
-}
-
-TensorMap read_shards(const Path& folder, const std::string& index_name) {
-  const Json weight_map = Json::read(folder / index_name)["weight_map"];
-  std::map<std::string, TensorMap> shards;
-  TensorMap::Entries entries;
-  for (const auto& [name, entry] : weight_map.members()) {
-    auto shard = shards.find(entry.string());
-    if (shard == shards.end()) shard = shards.emplace(entry.string(), read_shard(folder, entry)).first;
-    entries.emplace(name, shard->second.at(name));
-  }
-  if (entries.empty()) weight_map.reject(ErrorCode::invalid_file, "lists no tensors");
-  for (const auto& [file, shard] : shards) {
-    for (const auto& [name, tensor] : shard.entries()) {
-      if (!entries.contains(name))
-        tensor.reject(ErrorCode::invalid_file, concat("is not in ", shown(index_name)));
-    }
-  }
-  return {folder, std::move(entries)};
-}
-
 }  // namespace
 
 bool is_safetensors(const std::string& name) {
@@ -81,12 +50,13 @@ Json read_model_config(const Path& folder) {
   return Json::read(folder / config_file_name);
 }
 
-TensorMap read_model_tensors(const Path& folder, const std::string& other_stem) {
-  if (is_present(folder / weights_file_name)) return read_model_tensors_with(folder / weights_file_name);
-  if (is_present(folder / index_file_name)) return read_shards(folder, index_file_name);
+TensorMap read_model_tensors(const Path& folder, const UnusedParts& unused, const std::string& other_stem) {
+  if (is_present(folder / weights_file_name))
+    return read_model_tensors_with(folder / weights_file_name, unused);
+  if (is_present(folder / index_file_name)) return read_shards(folder / index_file_name, unused);
   for (const std::string& name : list_folder(folder)) {
-    if (name == other_stem + ".safetensors") return read_model_tensors_with(folder / name);
-    if (name == concat(other_stem, ".safetensors", index_suffix)) return read_shards(folder, name);
+    if (name == other_stem + ".safetensors") return read_model_tensors_with(folder / name, unused);
+    if (name == concat(other_stem, ".safetensors", index_suffix)) return read_shards(folder / name, unused);
   }
   fail_without_weights(folder);
 }
@@ -102,13 +72,13 @@ Path folder_of_model(const Path& path) {
   return path.has_parent_path() ? path.parent_path() : ".";
 }
 
-TensorMap read_model_tensors_with(const Path& file) {
+TensorMap read_model_tensors_with(const Path& file, const UnusedParts& unused) {
   const Path folder = folder_of_model(file);
-  if (file.native().ends_with(index_suffix)) return read_shards(folder, file.filename());
+  if (file.native().ends_with(index_suffix)) return read_shards(folder / file.filename(), unused);
   for (const std::string& name : list_folder(folder)) {
     if (!name.ends_with(concat(".safetensors", index_suffix))) continue;
     for (const auto& [tensor, shard] : Json::read(folder / name)["weight_map"].members()) {
-      if (shard.string() == file.filename()) return read_shards(folder, name);
+      if (shard.string() == file.filename()) return read_shards(folder / name, unused);
     }
   }
   return TensorMap::read(file);

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <tuple>
 
 #include "checkpoint/importing.hpp"
-#include "checkpoint/patterns.hpp"
-#include "checkpoint/producers.hpp"
+#include "checkpoint/setting_choice.hpp"
 #include "checkpoint/settings.hpp"
 #include "formats/input_rounding.hpp"
 
@@ -14,19 +15,26 @@ namespace {
 
 struct Algorithm {
   std::string_view name;
-  Scheme scheme;  ///< The group size of int4 is a setting.
+  Scheme scheme;  ///< Where integers have groups, their size is a setting.
   InputRounding rounding = InputRounding::none;
 };
 
 constexpr Scheme nvfp4{WeightType::nvfp4, 16};
+constexpr Scheme fp8_blocks{.weight_type = WeightType::fp8, .group_size = 128, .group_outputs = 128};
+constexpr Scheme int8_groups{WeightType::int8, 128};
 
 constexpr auto algorithms = std::to_array<Algorithm>({
     {"w4a16_awq", {WeightType::int4}},
     {"int4_awq", {WeightType::int4}},
     {"w4a8_awq", {WeightType::int4}, InputRounding::fp8_static},
     {"w8a16", {WeightType::int8, Scheme::whole_row}},
+    {"int8_pb_wo", int8_groups},
+    {"w8a16_fp8", fp8_per_tensor},
     {"fp8", fp8_per_tensor, InputRounding::fp8_static},
     {"fp8_per_channel_per_token", {WeightType::fp8, Scheme::whole_row}, InputRounding::fp8_per_token},
+    // "wo" is for weight-only, but ModelOpt labels all block FP8 so, and vLLM rounds its activations.
+    {"fp8_pb_wo", fp8_blocks, InputRounding::fp8_per_group},
+    {"fp8_block_scales", fp8_blocks, InputRounding::fp8_per_group},
     {"nvfp4", nvfp4, InputRounding::nvfp4},
     {"nvfp4_awq", nvfp4, InputRounding::nvfp4},
     {"w4a16_nvfp4", nvfp4},
@@ -67,50 +75,80 @@ ImportedLayer import_nvfp4(LayerTensors& tensors, const Json& group_size) {
   return layer;
 }
 
-class ModelOptImporter final : public Importer {
+ImportedLayer import_fp8_blocks(LayerTensors& tensors, const Json& group_size) {
+  if (group_size.is_present() && group_size.integer() != fp8_blocks.group_size)
+    refuse(group_size, concat("FP8 in blocks of ", group_size.integer()));
+  return import_bytes(tensors, fp8_blocks,
+                      tensors.has("weight_scale_inv") ? "weight_scale_inv" : "weight_scale");
+}
+
+class AlgorithmSetting final : public Setting {
  public:
-  explicit ModelOptImporter(const Json& settings) : settings_(settings) {
-    std::vector<Pattern> globs;
-    for (const Json& glob : settings.first_of({"exclude_modules", "ignore"}).elements()) {
-      if (glob.is_present()) globs.push_back({glob.string(), Pattern::Syntax::glob});
-    }
-    exclusions_ = PatternList(globs);
-  }
+  /// `own` is an entry of `quantized_layers`, or else the same as `common`.
+  AlgorithmSetting(Json own, const Json& common)
+      : settings_(std::move(own)), encoding_(settings_.backed_by(common)["weight_scale_encoding"]) {}
+
+  void check_codes(LayerTensors& tensors) const override { std::ignore = weights(tensors); }
 
   [[nodiscard]] ImportedLayer weights(LayerTensors& tensors) const override {
-    const Json settings = settings_of(tensors);
-    const Algorithm& algorithm = algorithm_in(settings);
-    if (settings["has_zero_point"].boolean_or(false)) refuse(settings["has_zero_point"], "zero points");
-    if (const Json encoding = settings.backed_by(settings_)["weight_scale_encoding"]; encoding.is_present())
-      refuse(encoding, concat("scales in the encoding ", detail::quoted(encoding.string())));
+    const Algorithm& algorithm = algorithm_in(settings_);
+    const Json group_size = settings_["group_size"];
+    if (settings_["has_zero_point"].boolean_or(false)) refuse(settings_["has_zero_point"], "zero points");
+    if (encoding_.is_present())
+      refuse(encoding_, concat("scales in the encoding ", detail::quoted(encoding_.string())));
+    if (algorithm.scheme == fp8_blocks) return import_fp8_blocks(tensors, group_size);
+    if (algorithm.scheme == int8_groups)
+      return import_bytes(tensors, {WeightType::int8, read_group_size(group_size)});
     if (algorithm.scheme.weight_bits() == 8) return import_bytes(tensors, algorithm.scheme);
-    if (algorithm.scheme == nvfp4) return import_nvfp4(tensors, settings["group_size"]);
+    if (algorithm.scheme == nvfp4) return import_nvfp4(tensors, group_size);
     // W4A8's second scale only serves to round the weights again, to FP8. `weight_scale` is the whole scale.
     if (algorithm.rounding != InputRounding::none) tensors.disregard("weight_scale_2");
-    return import_int4(tensors, settings["group_size"]);
+    return import_int4(tensors, group_size);
   }
 
   [[nodiscard]] Activations activations(LayerTensors& tensors) const override {
-    const InputRounding rounding = algorithm_in(settings_of(tensors)).rounding;
+    const InputRounding rounding = algorithm_in(settings_).rounding;
     return {rounding, uses_input_scale(rounding) ? tensors.take_scalar("input_scale") : 1};
   }
 
  private:
-  [[nodiscard]] Json settings_of(const LayerTensors& tensors) const {
-    const bool is_mixed = settings_["quant_algo"].choice() == "mixed_precision";
-    Json settings = is_mixed ? entry_for(settings_["quantized_layers"], tensors.names()) : settings_;
-    if (!settings.is_present() || exclusions_.any_matches(tensors.name())) tensors.reject_as_unquantized();
-    return settings;
-  }
-
   Json settings_;
-  PatternList exclusions_;
+  Json encoding_;
 };
+
+/// ModelOpt writes "MODULE*" for a module and all that is in it, and does not mean "layers.10" by
+/// "layers.1*".
+void add_exclusion(std::vector<Pattern>& patterns, std::string glob) {
+  if (glob.size() > 1 && glob.ends_with('*') && !glob.ends_with(".*")) {
+    glob.pop_back();
+    patterns.push_back({glob + ".*", Pattern::Syntax::glob});
+  }
+  patterns.push_back({std::move(glob), Pattern::Syntax::glob});
+}
 
 }  // namespace
 
-std::unique_ptr<Importer> modelopt_importer(const Json& settings) {
-  return std::make_unique<ModelOptImporter>(settings);
+std::unique_ptr<Importer> modelopt_importer(const QuantizationConfig& config) {
+  const Json& settings = config.settings;
+  NamedSettings named;
+  const auto add = [&](const Json& own) {
+    return named.settings.emplace_back(std::make_unique<AlgorithmSetting>(own, settings)).get();
+  };
+  if (settings["quant_algo"].choice_or("") == "mixed_precision") {
+    std::map<std::string, const Setting*> distinct;
+    for (const auto& [layer, entry] : settings["quantized_layers"].members()) {
+      if (!entry.is_present()) continue;
+      const Setting*& setting = distinct[text_of(entry)];
+      if (setting == nullptr) setting = add(entry);
+      named.by_name.emplace(layer, setting);
+    }
+  } else {
+    add(settings);
+  }
+  for (const Json& glob : settings.first_of({"exclude_modules", "ignore"}).elements()) {
+    if (glob.is_present()) add_exclusion(named.excluded_patterns, glob.string());
+  }
+  return choosing_importer(std::move(named), config.naming);
 }
 
 }  // namespace garfish::detail

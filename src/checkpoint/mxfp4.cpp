@@ -28,7 +28,7 @@ class Fp4ExpertsImporter final : public Importer {
 
 }  // namespace
 
-std::unique_ptr<Importer> mxfp4_importer(const Json& /*settings*/) {
+std::unique_ptr<Importer> mxfp4_importer(const QuantizationConfig& /*config*/) {
   return std::make_unique<Mxfp4Importer>();
 }
 

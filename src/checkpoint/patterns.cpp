@@ -7,6 +7,7 @@
 #include <ctime>
 #include <memory>
 #include <new>
+#include <set>
 
 #include "checkpoint/names.hpp"
 #include "core/errors.hpp"
@@ -179,11 +180,12 @@ std::vector<std::size_t> PatternList::matching(const std::string& name) const {
   return places;
 }
 
-std::vector<std::size_t> PatternList::matching_first(const std::vector<std::string>& names) const {
+std::vector<std::size_t> PatternList::matching_any(const std::vector<std::string>& names) const {
+  std::set<std::size_t> places;
   for (const std::string& name : names) {
-    if (std::vector<std::size_t> places = matching(name); !places.empty()) return places;
+    for (const std::size_t place : matching(name)) places.insert(place);
   }
-  return {};
+  return {places.begin(), places.end()};
 }
 
 }  // namespace garfish::detail

@@ -38,8 +38,8 @@ class PatternList {
 
   /// The places in the list of those that match, in ascending order.
   [[nodiscard]] std::vector<std::size_t> matching(const std::string& name) const;
-  /// The same for the first of these names that any pattern matches.
-  [[nodiscard]] std::vector<std::size_t> matching_first(const std::vector<std::string>& names) const;
+  /// The same for those that match any of these names.
+  [[nodiscard]] std::vector<std::size_t> matching_any(const std::vector<std::string>& names) const;
   [[nodiscard]] bool any_matches(const std::string& name) const { return !matching(name).empty(); }
 
  private:

@@ -10,7 +10,7 @@ namespace {
 
 struct Producer {
   std::string_view name;
-  std::unique_ptr<Importer> (*importer)(const Json& settings);
+  std::unique_ptr<Importer> (*importer)(const QuantizationConfig& config);
   /// The file that may hold its settings, in place of config.json or as well.
   std::string_view side_file = {};
 };
@@ -26,7 +26,9 @@ constexpr auto producers = std::to_array<Producer>({
 });
 
 std::string producer_in(const Json& settings, std::string_view usual) {
-  return settings.first_of({"quant_method", "method"}).choice_or(usual);
+  const std::string method = settings.first_of({"quant_method", "method"}).choice_or(usual);
+  // Some files have vLLM's names for ModelOpt's formats, such as "modelopt_fp4".
+  return method.starts_with("modelopt_") ? "modelopt" : method;
 }
 
 QuantizationConfig in_config(const Json& config) {
@@ -36,7 +38,10 @@ QuantizationConfig in_config(const Json& config) {
     // Older files of these two have no `quant_method`.
     std::string_view usual = settings["config_groups"].is_present() ? "compressed-tensors" : "";
     if (settings["quant_algo"].is_present()) usual = "modelopt";
-    return {producer_in(settings, usual), settings};
+    const std::string producer = producer_in(settings, usual);
+    // Some configs were given a copy of ModelOpt's side file, which has the settings one level down.
+    const bool is_wrapped = producer == "modelopt" && settings["quantization"].is_present();
+    return {producer, is_wrapped ? settings["quantization"] : settings};
   }
   return {};
 }
@@ -53,6 +58,7 @@ void check_same_format(const Json& settings, const Json& side_settings) {
 
 QuantizationConfig find_quantization(const Path& folder, const Json& config) {
   QuantizationConfig found = in_config(config);
+  found.naming = LayerNaming(config);
   for (const Producer& producer : producers) {
     const bool is_relevant = found.producer.empty() || found.producer == producer.name;
     if (!is_relevant || producer.side_file.empty() || !is_present(folder / producer.side_file)) continue;
@@ -60,7 +66,7 @@ QuantizationConfig find_quantization(const Path& folder, const Json& config) {
     if (side["quantization"].is_present()) side = side["quantization"];
     check_same_format(found.settings, side);
     return {found.producer.empty() ? producer_in(side, producer.name) : found.producer,
-            found.settings.is_present() ? found.settings.backed_by(side) : side};
+            found.settings.is_present() ? found.settings.backed_by(side) : side, found.naming};
   }
   if (found.producer.empty() && found.settings.is_present()) found.producer = "an unnamed method";
   return found;
@@ -80,7 +86,7 @@ std::unique_ptr<Importer> importer_for(const Path& folder, const QuantizationCon
   for (const Producer& producer : producers) {
     if (producer.name == quantization.producer) {
       expect_plain_weights(quantization.settings);
-      return producer.importer(quantization.settings);
+      return producer.importer(quantization);
     }
     readable += concat(readable.empty() ? "" : ", ", producer.name);
   }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "checkpoint/imported_layer.hpp"
+#include "checkpoint/layer_naming.hpp"
 #include "files/json.hpp"
 
 // A producer is a program that writes quantized checkpoints. Each has an importer and a row in producers.cpp.
@@ -31,24 +32,25 @@ class Importer {
   [[nodiscard]] virtual Activations activations(LayerTensors& /*tensors*/) const { return {}; }
 };
 
-std::unique_ptr<Importer> auto_round_importer(const Json& settings);
-std::unique_ptr<Importer> awq_importer(const Json& settings);
-std::unique_ptr<Importer> compressed_tensors_importer(const Json& settings);
-std::unique_ptr<Importer> fp8_importer(const Json& settings);
-std::unique_ptr<Importer> gptq_importer(const Json& settings);
-std::unique_ptr<Importer> modelopt_importer(const Json& settings);
-std::unique_ptr<Importer> mxfp4_importer(const Json& settings);
+/// How a model says that it was quantized.
+struct QuantizationConfig {
+  std::string producer;  ///< Its `quant_method`. Empty for a dense model.
+  Json settings;
+  LayerNaming naming = {};
+};
+
+std::unique_ptr<Importer> auto_round_importer(const QuantizationConfig& config);
+std::unique_ptr<Importer> awq_importer(const QuantizationConfig& config);
+std::unique_ptr<Importer> compressed_tensors_importer(const QuantizationConfig& config);
+std::unique_ptr<Importer> fp8_importer(const QuantizationConfig& config);
+std::unique_ptr<Importer> gptq_importer(const QuantizationConfig& config);
+std::unique_ptr<Importer> modelopt_importer(const QuantizationConfig& config);
+std::unique_ptr<Importer> mxfp4_importer(const QuantizationConfig& config);
 /// For the experts of a model whose other layers are of the method "fp8", as DeepSeek-V4 has them.
 std::unique_ptr<Importer> fp4_experts_importer();
 
 /// What AutoGPTQ calls the file of weights, without its extension. Empty if the settings do not tell.
 std::string gptq_file_stem(const Json& settings);
-
-/// How a model says that it was quantized.
-struct QuantizationConfig {
-  std::string producer;  ///< Its `quant_method`. Empty for a dense model.
-  Json settings;
-};
 
 /// From the model's config, which may be absent, and from the side files of its folder.
 QuantizationConfig find_quantization(const Path& folder, const Json& config);

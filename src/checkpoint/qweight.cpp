@@ -34,14 +34,17 @@ ImportedLayer describe_layer(LayerTensors& tensors, Packing packing, const Schem
           packing == Packing::awq ? rows : rows * Fields{scheme.weight_bits()}.count()};
 }
 
+bool fits(LayerTensors& tensors, Packing packing, const LayerSettings& settings) {
+  return zeros_shape(describe_layer(tensors, packing, settings.scheme)) == tensors.take("qzeros").shape;
+}
+
 /// Widths and group sizes are powers of two, so no two that fit the same shapes mean different weights. That
 /// is why the order of a config's rules, which transformers loses when it saves them, does not matter.
 LayerSettings pick_settings(LayerTensors& tensors, Packing packing,
                             const std::vector<LayerSettings>& candidates) {
   std::optional<LayerSettings> picked;
   for (const LayerSettings& settings : candidates) {
-    if (zeros_shape(describe_layer(tensors, packing, settings.scheme)) != tensors.take("qzeros").shape)
-      continue;
+    if (!fits(tensors, packing, settings)) continue;
     if (!picked) picked = settings;
     if (picked->symmetric != settings.symmetric) picked->symmetric.reset();
     picked->needs_group_indices = picked->needs_group_indices || settings.needs_group_indices;
@@ -170,6 +173,23 @@ LayerSettings LayerSettings::read(const Json& usual, const Json& own) {
            read_group_size(setting({"group_size", "q_group_size"}))},
           symmetric.is_present() ? std::optional(symmetric.boolean_or(true)) : std::nullopt,
           is_on("desc_act") && !is_on("static_groups") && !is_on("act_group_aware")};
+}
+
+std::vector<LayerSettings> candidates_for(LayerTensors& tensors, Packing packing, const Json& usual,
+                                          const std::vector<Json>& named, const std::vector<Json>& entries) {
+  std::vector<LayerSettings> candidates;
+  const auto add = [&](const Json& own) {
+    expect_plain_weights(own);
+    expect_choice(own.backed_by(usual)["data_type"], "int");
+    candidates.push_back(LayerSettings::read(usual, own));
+  };
+  std::ranges::for_each(named, add);
+  if (named.empty()) add({});
+  const auto is_fit = [&](const LayerSettings& settings) { return fits(tensors, packing, settings); };
+  if (entries.size() > max_settings_tried || std::ranges::any_of(candidates, is_fit)) return candidates;
+  add({});
+  std::ranges::for_each(entries, add);
+  return candidates;
 }
 
 ImportedLayer import_layer(LayerTensors& tensors, const Format& format,

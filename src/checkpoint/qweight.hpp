@@ -40,6 +40,12 @@ struct LayerSettings {
   static LayerSettings read(const Json& usual, const Json& own = {});
 };
 
+/// What the shapes of a layer may pick from. That is `named` if one of those fits. If not, the config may
+/// know the layer by another name, and all its `entries` for single layers are tried. An absent entry stands
+/// for the `usual` settings.
+std::vector<LayerSettings> candidates_for(LayerTensors& tensors, Packing packing, const Json& usual,
+                                          const std::vector<Json>& named, const std::vector<Json>& entries);
+
 /// The layer's shapes pick one of `candidates`, of which there is at least one.
 ImportedLayer import_layer(LayerTensors& tensors, const Format& format,
                            const std::vector<LayerSettings>& candidates);

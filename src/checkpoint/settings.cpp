@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "checkpoint/safetensors.hpp"
 #include "core/sizes.hpp"
@@ -49,7 +50,17 @@ void expect_plain_weights(const Json& settings) {
 Json entry_for(const Json& entries, const std::vector<std::string>& names) {
   const auto named =
       std::ranges::find_if(names, [&](const std::string& name) { return entries[name].is_present(); });
-  return entries[named == names.end() ? names.front() : *named];
+  return named == names.end() ? Json() : entries[*named];
+}
+
+std::vector<Json> distinct_entries(std::vector<Json> entries) {
+  std::set<std::string> texts;
+  std::erase_if(entries, [&](const Json& entry) { return !texts.insert(text_of(entry)).second; });
+  return entries;
+}
+
+std::string text_of(const Json& entry) {
+  return entry.is_present() ? entry.raw().dump() : "";
 }
 
 WeightType integer_type(const Json& bits) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -12,6 +13,9 @@
 
 namespace garfish::detail {
 
+/// The most settings that are tried on the tensors of one layer.
+inline constexpr std::size_t max_settings_tried = 64;
+
 [[noreturn]] void refuse(const Json& setting, std::string_view what);
 /// Refuses any choice but the usual one.
 void expect_choice(const Json& setting, std::string_view usual);
@@ -21,6 +25,10 @@ void expect_unrounded(const Json& activation_bits);
 void expect_plain_weights(const Json& settings);
 /// The member of an object of settings for single layers that has the first of these names.
 Json entry_for(const Json& entries, const std::vector<std::string>& names);
+/// Keeps one of the entries that say the same.
+std::vector<Json> distinct_entries(std::vector<Json> entries);
+/// Equal for entries that say the same.
+std::string text_of(const Json& entry);
 /// Refuses widths other than 4 and 8.
 WeightType integer_type(const Json& bits);
 /// A number of inputs, or -1 for a whole row.

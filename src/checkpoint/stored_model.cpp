@@ -9,6 +9,7 @@
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/names.hpp"
 #include "checkpoint/settings.hpp"
+#include "formats/input_rounding.hpp"
 #include "weights/view.hpp"
 
 namespace garfish::detail {
@@ -19,13 +20,6 @@ namespace {
 constexpr auto quantized_parts = std::to_array<std::string_view>(
     {"qweight", "qzeros", "g_idx", "weight_packed", "weight_shape", "weight_scale", "weight_scale_inv",
      "weight_scale_2", "weight_global_scale"});
-
-constexpr auto key_value_cache_parts =
-    std::to_array<std::string_view>({"k_scale", "v_scale", "kv_scale", "k_bias", "v_bias"});
-
-constexpr auto activation_parts =
-    std::to_array<std::string_view>({"input_scale", "input_zero_point", "input_global_scale",
-                                     "activation_scale", "output_scale", "output_zero_point"});
 
 bool announces_quantized_layer(const StoredTensor& tensor) {
   return std::ranges::count(quantized_parts, last_part(tensor.name)) > 0 ||
@@ -43,10 +37,17 @@ Json read_config_if_present(const Path& folder) {
   return is_present(folder / config_file_name) ? read_model_config(folder) : Json();
 }
 
-TensorMap read_tensors(const Path& path, const QuantizationConfig& quantization) {
-  if (is_safetensors(path) && !is_folder(path)) return read_model_tensors_with(path);
-  return read_model_tensors(folder_of_model(path),
+TensorMap read_tensors(const Path& path, const QuantizationConfig& quantization, const UnusedParts& unused) {
+  if (is_safetensors(path) && !is_folder(path)) return read_model_tensors_with(path, unused);
+  return read_model_tensors(folder_of_model(path), unused,
                             quantization.producer == "gptq" ? gptq_file_stem(quantization.settings) : "");
+}
+
+/// A norm over heads and their channels may have two dimensions too.
+bool is_dense_layer(const StoredTensor& tensor) {
+  const std::string_view layer = parent_of(tensor.name);
+  return is_weight_matrix(tensor) && tensor.byte_count() > 0 && !is_embedding(layer) &&
+         !last_part(layer).ends_with("norm");
 }
 
 /// ModelOpt's export folds the pre-scale into the norm before a layer where it can, whatever its config says.
@@ -72,12 +73,13 @@ void take_activations(LayerTensors& tensors, const Importer& importer, ImportedL
 ImportedLayer take_quantized(LayerTensors& tensors, const Importer& importer, bool weight_only) {
   ImportedLayer layer = importer.weights(tensors);
   take_vectors(tensors, layer);
-  if (weight_only) {
-    for (const std::string_view part : activation_parts) tensors.disregard(part);
-  } else {
-    take_activations(tensors, importer, layer);
-  }
-  for (const std::string_view part : key_value_cache_parts) tensors.disregard(part);
+  if (!weight_only) take_activations(tensors, importer, layer);
+  // Beside a scale that is in use, a zero point would change the result.
+  const bool has_input_scale = uses_input_scale(layer.scheme.input_rounding);
+  tensors.disregard_if([&](std::string_view name, const Shape& shape) {
+    if (has_input_scale && last_part(name) == "input_zero_point") return false;
+    return is_leftover_scale(name, shape) || (weight_only && is_activation_scale(name));
+  });
   tensors.check_all_taken();
   return layer;
 }
@@ -112,7 +114,8 @@ StoredModel::StoredModel(const Path& path)
     : folder_(folder_of_model(path)),
       config_(read_config_if_present(folder_)),
       quantization_(find_quantization(folder_, config_)),
-      tensors_(read_tensors(path, quantization_)),
+      unused_(config_),
+      tensors_(read_tensors(path, quantization_, unused_)),
       expert_layers_(find_expert_modules(tensors_)) {
   std::set<std::string, std::less<>> quantized;
   for (const auto& [name, tensor] : tensors_.entries()) {
@@ -122,8 +125,7 @@ StoredModel::StoredModel(const Path& path)
   quantized_layers_.assign(quantized.begin(), quantized.end());
   for (const auto& [name, tensor] : tensors_.entries()) {
     const std::string_view layer = parent_of(name);
-    if (is_weight_matrix(tensor) && !is_embedding(layer) && !quantized.contains(layer) &&
-        experts_module_of(name).empty())
+    if (is_dense_layer(tensor) && !quantized.contains(layer) && experts_module_of(name).empty())
       dense_layers_.emplace_back(layer);
   }
   sort_naturally(quantized_layers_);
@@ -132,19 +134,23 @@ StoredModel::StoredModel(const Path& path)
 
 std::unique_ptr<Importer> StoredModel::importer() const {
   std::unique_ptr<Importer> importer = producer().empty() ? nullptr : importer_for(folder_, quantization_);
-  check_supported_architecture(config_);
   // So that an unknown type is refused once, and not for each layer.
-  if (!expert_layers_.empty()) ExpertFamily::of(config_);
-  if (importer && quantized_layers_.empty() && expert_layers_.empty())
+  const auto can_skip_experts = [&](const std::string& name) {
+    return can_skip(name, ErrorCode::unsupported);
+  };
+  if (!std::ranges::all_of(expert_layers_, can_skip_experts)) ExpertFamily::of(config_);
+  const bool rounds_cache =
+      quantization_.settings.first_of({"kv_cache_scheme", "kv_cache_quant_algo"}).is_present();
+  if (importer && quantized_layers_.empty() && expert_layers_.empty() && !rounds_cache)
     fail(ErrorCode::invalid_file, shown(folder_), " has a quantization config but no quantized layer");
-  if (!importer && !quantized_layers_.empty()) fail_without_producer(quantized_layers_.front());
   return importer;
 }
 
-ImportedLayer StoredModel::import_quantized(const std::string& name, const Importer& importer,
+ImportedLayer StoredModel::import_quantized(const std::string& name, const Importer* importer,
                                             bool weight_only) const {
+  if (importer == nullptr) fail_without_producer(name);
   LayerTensors tensors(name, tensors_);
-  return take_quantized(tensors, importer, weight_only);
+  return take_quantized(tensors, *importer, weight_only);
 }
 
 ImportedLayer StoredModel::import_dense(const std::string& name) const {
@@ -162,6 +168,7 @@ ImportedExperts StoredModel::import_experts(const std::string& name, const Impor
   return {stored, family, [&](LayerTensors& tensors) {
             if (!is_quantized(tensors)) {
               ImportedLayer layer = take_dense(tensors);
+              tensors.disregard_if(is_leftover_scale);
               tensors.check_all_taken();
               return layer;
             }
@@ -171,6 +178,15 @@ ImportedExperts StoredModel::import_experts(const std::string& name, const Impor
             if (stored.views() != nullptr) check_stackable(tensors, layer.scheme, family);
             return layer;
           }};
+}
+
+bool StoredModel::can_skip(const std::string& layer, ErrorCode failure) const {
+  if (unused_.has(layer) || unused_.is_of_tied_head(layer, tensors_))
+    return failure == ErrorCode::unsupported || failure == ErrorCode::invalid_file;
+  return failure == ErrorCode::unsupported && !quantized_layers_.empty() &&
+         std::ranges::all_of(tensors_.under(layer), [](const auto& entry) {
+           return entry.second.element_bits() > 8 && !announces_quantized_layer(entry.second);
+         });
 }
 
 void StoredModel::check_stackable(const LayerTensors& tensors, const Scheme& scheme,

@@ -6,6 +6,7 @@
 
 #include "checkpoint/imported_experts.hpp"
 #include "checkpoint/producers.hpp"
+#include "checkpoint/unused_parts.hpp"
 
 namespace garfish::detail {
 
@@ -28,13 +29,17 @@ class StoredModel {
 
   /// Refuses what would stand in the way of every layer. Null for a dense model.
   [[nodiscard]] std::unique_ptr<Importer> importer() const;
-  /// The results refer to this object.
-  [[nodiscard]] ImportedLayer import_quantized(const std::string& name, const Importer& importer,
+  /// The results refer to this object. `importer` is null for a dense model.
+  [[nodiscard]] ImportedLayer import_quantized(const std::string& name, const Importer* importer,
                                                bool weight_only) const;
   [[nodiscard]] ImportedLayer import_dense(const std::string& name) const;
-  /// `importer` is null for a dense model.
   [[nodiscard]] ImportedExperts import_experts(const std::string& name, const Importer* importer,
                                                bool weight_only) const;
+
+  /// Whether a layer or module of experts whose import failed so can be left out. It can if it is unused. So
+  /// can one that a quantized model keeps dense in an unsupported form, as other code may run it from its
+  /// tensors.
+  [[nodiscard]] bool can_skip(const std::string& layer, ErrorCode failure) const;
 
  private:
   /// Refuses a matrix of stacked experts in a scheme whose arrangement there is not known.
@@ -44,6 +49,7 @@ class StoredModel {
   Path folder_;
   Json config_;
   QuantizationConfig quantization_;
+  UnusedParts unused_;
   TensorMap tensors_;
   std::vector<std::string> quantized_layers_;
   std::vector<std::string> dense_layers_;

@@ -23,6 +23,12 @@ struct detail::CheckpointState {
   StoredModel model;
   std::map<std::string, ImportedLayer, std::less<>> layers;
   std::map<std::string, ImportedExperts, std::less<>> experts;
+  std::map<std::string, Error, std::less<>> reasons_for_skipping;
+  // The model's lists, without the skipped layers.
+  std::vector<std::string> quantized_names;
+  std::vector<std::string> dense_names;
+  std::vector<std::string> expert_names;
+  std::vector<std::string> skipped_names;
 };
 
 namespace {
@@ -72,11 +78,39 @@ void describe(InspectedLayer& entry, const ImportedExperts& experts) {
   entry.projections.emplace(entry.projections.begin(), detail::gate_projection);
 }
 
-/// `describe(weight_only)` is tried again weight-only if it is refused, which may still tell the scheme.
+/// Adds a layer to one of the lists. `describe(entry, weight_only)` is tried again weight-only if it is
+/// refused, which may still tell the scheme.
 template <class Describe>
-void inspect_layer(InspectedLayer& entry, bool weight_only, const Describe& describe) {
-  entry.unsupported = refusal_of([&] { describe(weight_only); });
-  if (!entry.unsupported.empty()) refusal_of([&] { describe(true); });
+void inspect_layer(Inspection& result, const StoredModel& model, const std::string& name, bool weight_only,
+                   const Describe& describe) {
+  InspectedLayer entry{name};
+  try {
+    describe(entry, weight_only);
+  } catch (const Error& error) {
+    entry.unsupported = error.what();
+    if (model.can_skip(name, error.code())) return result.skipped.push_back(entry);
+    if (error.code() != ErrorCode::unsupported) throw;
+    refusal_of([&] { describe(entry, true); });
+  }
+  result.layers.push_back(entry);
+}
+
+/// Calls `import` for each name, and returns those that are not skipped.
+template <class Import>
+std::vector<std::string> import_each(detail::CheckpointState& state, const std::vector<std::string>& names,
+                                     const Import& import) {
+  std::vector<std::string> imported;
+  for (const std::string& name : names) {
+    try {
+      import(name);
+      imported.push_back(name);
+    } catch (const Error& error) {
+      if (!state.model.can_skip(name, error.code())) throw;
+      state.reasons_for_skipping.emplace(name, error);
+      state.skipped_names.push_back(name);
+    }
+  }
+  return imported;
 }
 
 /// Reads a layer, and blames its file for scales or zero points that mean nothing.
@@ -104,9 +138,12 @@ Expert read_expert(const ImportedExperts& experts, std::int32_t index) {
   return {matrices.front(), matrices.back()};
 }
 
-[[noreturn]] void fail_without(const StoredModel& model, std::string_view kind, std::string_view layer,
-                               const std::vector<std::string>& names) {
-  detail::fail(ErrorCode::invalid_argument, detail::shown(model.folder()), " has no ", kind, " ",
+[[noreturn]] void fail_without(const detail::CheckpointState& state, std::string_view kind,
+                               std::string_view layer, const std::vector<std::string>& names) {
+  if (const auto skipped = state.reasons_for_skipping.find(layer);
+      skipped != state.reasons_for_skipping.end())
+    detail::fail(skipped->second.code(), skipped->second.what());
+  detail::fail(ErrorCode::invalid_argument, detail::shown(state.model.folder()), " has no ", kind, " ",
                detail::quoted(layer), names.empty() ? "" : "; its first is " + detail::quoted(names.front()));
 }
 
@@ -116,39 +153,47 @@ Checkpoint Checkpoint::open(const std::filesystem::path& path, const CheckpointO
   auto state = std::make_shared<detail::CheckpointState>(path);
   const StoredModel& model = state->model;
   const std::unique_ptr<detail::Importer> importer = model.importer();
-  for (const std::string& name : model.quantized_layers())
-    state->layers.emplace(name, model.import_quantized(name, *importer, options.weight_only));
-  for (const std::string& name : model.dense_layers()) state->layers.emplace(name, model.import_dense(name));
-  for (const std::string& name : model.expert_layers())
+  state->quantized_names = import_each(*state, model.quantized_layers(), [&](const std::string& name) {
+    state->layers.emplace(name, model.import_quantized(name, importer.get(), options.weight_only));
+  });
+  state->dense_names = import_each(*state, model.dense_layers(), [&](const std::string& name) {
+    state->layers.emplace(name, model.import_dense(name));
+  });
+  state->expert_names = import_each(*state, model.expert_layers(), [&](const std::string& name) {
     state->experts.emplace(name, model.import_experts(name, importer.get(), options.weight_only));
+  });
+  detail::sort_naturally(state->skipped_names);
   return Checkpoint(std::move(state));
 }
 
 const std::vector<std::string>& Checkpoint::layers() const {
-  return state_->model.quantized_layers();
+  return state_->quantized_names;
 }
 
 const std::vector<std::string>& Checkpoint::dense_layers() const {
-  return state_->model.dense_layers();
+  return state_->dense_names;
 }
 
 Weights Checkpoint::weights(std::string_view layer) const {
   const auto entry = state_->layers.find(layer);
   if (entry == state_->layers.end())
-    fail_without(state_->model, "linear layer", layer, layers().empty() ? dense_layers() : layers());
+    fail_without(*state_, "linear layer", layer, layers().empty() ? dense_layers() : layers());
   return read_checked(entry->second, {entry->first, state_->model.tensors()});
 }
 
 const std::vector<std::string>& Checkpoint::expert_layers() const {
-  return state_->model.expert_layers();
+  return state_->expert_names;
 }
 
 ExpertWeights Checkpoint::experts(std::string_view layer) const {
   const auto entry = state_->experts.find(layer);
-  if (entry == state_->experts.end())
-    fail_without(state_->model, "module of experts", layer, expert_layers());
+  if (entry == state_->experts.end()) fail_without(*state_, "module of experts", layer, expert_layers());
   const std::shared_ptr<const ImportedExperts> experts(state_, &entry->second);
   return {experts->family.mixture, [experts](std::int32_t index) { return read_expert(*experts, index); }};
+}
+
+const std::vector<std::string>& Checkpoint::skipped_layers() const {
+  return state_->skipped_names;
 }
 
 ModelConfig Checkpoint::config() const {
@@ -177,22 +222,19 @@ Inspection inspect(const std::filesystem::path& path, const CheckpointOptions& o
   result.unsupported = refusal_of([&] { importer = model.importer(); });
   if (!result.unsupported.empty()) return result;
 
-  for (const std::string& name : model.quantized_layers()) {
-    InspectedLayer& entry = result.layers.emplace_back(InspectedLayer{name});
-    inspect_layer(entry, options.weight_only, [&](bool weight_only) {
-      describe(entry, model.import_quantized(name, *importer, weight_only), model.tensors());
-    });
-  }
-  for (const std::string& name : model.dense_layers()) {
-    InspectedLayer& entry = result.layers.emplace_back(InspectedLayer{name});
-    entry.unsupported = refusal_of([&] { describe(entry, model.import_dense(name), model.tensors()); });
-  }
-  for (const std::string& name : model.expert_layers()) {
-    InspectedLayer& entry = result.layers.emplace_back(InspectedLayer{name});
-    inspect_layer(entry, options.weight_only, [&](bool weight_only) {
-      describe(entry, model.import_experts(name, importer.get(), weight_only));
-    });
-  }
+  const auto inspect_each = [&](const std::vector<std::string>& names, const auto& describe_layer) {
+    for (const std::string& name : names)
+      inspect_layer(result, model, name, options.weight_only, describe_layer);
+  };
+  inspect_each(model.quantized_layers(), [&](InspectedLayer& entry, bool weight_only) {
+    describe(entry, model.import_quantized(entry.name, importer.get(), weight_only), model.tensors());
+  });
+  inspect_each(model.dense_layers(), [&](InspectedLayer& entry, bool /*weight_only*/) {
+    describe(entry, model.import_dense(entry.name), model.tensors());
+  });
+  inspect_each(model.expert_layers(), [&](InspectedLayer& entry, bool weight_only) {
+    describe(entry, model.import_experts(entry.name, importer.get(), weight_only));
+  });
   return result;
 }
 

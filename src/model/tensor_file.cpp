@@ -39,9 +39,12 @@ Tensor TensorFile::read(std::string_view name) const {
 
 Tensor TensorFile::read_integers(std::string_view name) const {
   const detail::StoredTensor& tensor = tensors_->at(name);
-  if (tensor.type != "I32" && tensor.type != "I64")
-    tensor.reject(ErrorCode::unsupported, detail::concat("is ", tensor.type, " but must be I32 or I64"));
-  return tensor.map_as(tensor.type == "I32" ? DType::int32 : DType::int64);
+  if (tensor.type == "I32") return tensor.map_as(DType::int32);
+  if (tensor.type == "I64") return tensor.map_as(DType::int64);
+  if (tensor.type == "I8") return tensor.map_as(DType::int8);
+  if (tensor.type == "U8" || tensor.type == "BOOL") return tensor.map_as(DType::uint8);
+  tensor.reject(ErrorCode::unsupported,
+                detail::concat("is ", tensor.type, " but must be I32 or I64, or else I8, U8 or BOOL"));
 }
 
 TensorFileWriter::TensorFileWriter(const std::filesystem::path& path, const std::vector<TensorSpec>& tensors,

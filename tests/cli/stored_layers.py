@@ -43,9 +43,10 @@ def save(tensors, path):
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
 
 
-def write_checkpoint(folder, settings, layers, **side_files):
+def write_checkpoint(folder, settings, layers, config=None, **side_files):
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": settings}))
+    config = {"model_type": "llama", "quantization_config": settings} | (config or {})
+    (folder / "config.json").write_text(json.dumps(config))
     for name, content in side_files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
     tensors = {

@@ -168,7 +168,7 @@ def test_activations_that_run_only_weight_only(garfish, write, layer, weights, i
         (PER_TENSOR, None, FP8 | {"group_size": 32}, "group size 32 is not supported"),
         (PER_TENSOR, None, INT8, "weight' is F8_E4M3 [200, 320] but"),
         (PER_TENSOR.changed(weight_scale=None), None, FP8, f"lacks the tensor '{UP}.weight_scale'"),
-        (PER_TENSOR.changed(input_scale=positive(1)), None, FP8, "input_scale' has no place"),
+        (PER_TENSOR.changed(input_scale=positive(320)), None, FP8, "input_scale' has no place"),
         (PER_BLOCK, None, BLOCKS | {"block_structure": [128]}, "must give a block's outputs and inputs"),
         (PER_BLOCK.changed(weight_scale=positive(3, 2)), None, BLOCKS, "is F32 [3, 2] but"),
         (GLOBAL.changed(weight_global_scale=None), None, NVFP4, "weight_global_scale'"),

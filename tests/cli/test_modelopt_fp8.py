@@ -24,6 +24,8 @@ W4A4 = NVFP4.changed(input_scale=np.float32([1e-3]))
 W4A8 = modelopt_int4().changed(weight_scale_2=np.float32([0.3]), input_scale=positive())
 INT8 = ct_integers(8, False, (1, 100))
 BLOCKS = fp8(positive(2, 3), (128, 128), name="weight_scale_inv")
+# ModelOpt's scales have the dimensions within a block too.
+MODELOPT_BLOCKS = fp8(positive(2, 1, 3, 1), (128, 128))
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
 
 
@@ -47,9 +49,14 @@ def export(tmp_path):
         (INT8.changed(weight_scale=INT8.parts["weight_scale"].ravel()), "W8A16", "w8a16", "none"),
         (STATIC.changed(k_scale=positive(), v_bias=positive(3)), "FP8", "fp8", "fp8_static"),
         (fp8(positive(200), (1, 320)), "FP8_PER_CHANNEL_PER_TOKEN", "fp8", "fp8_per_token"),
+        (STATIC, "W8A16_FP8", "fp8a16", "none"),
+        (MODELOPT_BLOCKS, "fp8_pb_wo", "fp8", "fp8_per_group"),
+        (fp8(positive(2, 3), (128, 128)), "FP8_PB_WO", "fp8", "fp8_per_group"),
+        (BLOCKS, "FP8_BLOCK_SCALES", "fp8", "fp8_per_group"),
         (W4A4, "nvfp4", "nvfp4", "nvfp4"),
         (W4A4.changed(pre_quant_scale=1 + positive(80)), "NVFP4_AWQ", "nvfp4", "nvfp4"),
         (NVFP4, "W4A16_NVFP4", "nvfp4a16", "none"),
+        (W4A4, "W4A16_NVFP4", "nvfp4a16", "none"),
     ],
 )
 def test_algorithms(export, expect_weights, run_layer, layer, algorithm, scheme, rounding):
@@ -87,10 +94,22 @@ def test_the_group_size_that_config_json_omits(garfish, tmp_path, expect_weights
     assert expect_weights(folder, short)["group_size"] == 128
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"},
+        {"quant_method": "modelopt", "quantization": {"quant_algo": "NVFP4"}},
+    ],
+)
+def test_configs_that_were_written_for_vllm(tmp_path, expect_weights, settings):
+    expect_weights(write_checkpoint(tmp_path / "model", settings, {UP: W4A4}), {UP: W4A4})
+
+
 def test_mixed_precision(garfish, export, expect_weights):
-    layers = {UP: STATIC, DOWN: W4A4, "fc": modelopt_int4(320, 128)}
+    layers = {UP: STATIC, DOWN: W4A4, "fc": modelopt_int4(320, 128), "out": ct_integers(8, False)}
     kinds = {UP: {"quant_algo": "FP8"}, DOWN: {"quant_algo": "NVFP4", "group_size": 16}}
     kinds["fc"] = {"quant_algo": "W4A16_AWQ", "group_size": 128}
+    kinds["out"] = {"quant_algo": "INT8_PB_WO", "group_size": 32}
     folder = export(layers, "MIXED_PRECISION", quantized_layers=kinds, exclude_modules=[".*", "f"])
     expect_weights(folder, layers)
     garfish("verify", folder, "--m", 2, "--tp", 3)
@@ -124,7 +143,7 @@ def test_a_nan_scale_passes_only_on_a_block_of_zeros(garfish, export, expect_wei
                 "W4A8_NVFP4_FP8",
                 "W4A8_MXFP4_FP8",
                 "W8A8_SQ_PER_CHANNEL",
-                "fp8_pb_wo",
+                "fp8_pb_real",
             )
         ],
         (W4A4, None, {}, "quant_algo' is missing"),
@@ -134,6 +153,13 @@ def test_a_nan_scale_passes_only_on_a_block_of_zeros(garfish, export, expect_wei
         (W4A4, "MIXED_PRECISION", {"quantized_layers": {}}, "leaves unquantized"),
         (W4A4.changed(svdquant_lora_a=gaussian(2, 80)), "NVFP4", {}, "svdquant_lora_a' has no place"),
         (W4A4.changed(weight_scale_2=None), "NVFP4", {}, f"lacks the tensor '{UP}.weight_scale_2'"),
+        (MODELOPT_BLOCKS, "FP8_PB_WO", {"group_size": 112}, "FP8 in blocks of 112"),
+        (
+            MODELOPT_BLOCKS.changed(weight_scale=positive(3, 1, 2, 1)),
+            "FP8_PB_WO",
+            {},
+            "need F32 [2, 1, 3, 1]",
+        ),
         (W4A8, "W4A16_AWQ", {}, "has no place"),
         (W4A8, "W4A8_AWQ", {"has_zero_point": True}, "zero points"),
         (W4A8, "W4A8_AWQ", {"group_size": 128}, "weight_scale' is F32 [70, 3] but"),

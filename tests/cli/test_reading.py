@@ -172,19 +172,3 @@ def test_damaged_downloads(garfish, model, output):
     assert "pytorch_model.bin' is not in the safetensors format" in error()
     (model / "config.json").write_text('{\n"model_type": "llama",\n}')
     assert "line 3" in error()
-
-
-def test_damaged_shards(garfish, model, output):
-    def error(weight_map):
-        index.write_text(json.dumps({"weight_map": weight_map}))
-        return garfish.error("quantize", model, "-o", output)
-
-    index = shard(model) / "model.safetensors.index.json"
-    good = json.loads(index.read_text())["weight_map"]
-    assert "part-9.safetensors' is missing" in error(good | {"x": "part-9.safetensors"})
-    assert "part-0.safetensors' lacks the tensor 'x'" in error(good | {"x": "part-0.safetensors"})
-    assert "not a file of its folder" in error(good | {"x": "../model/part-0.safetensors"})
-    assert "not a file of its folder" in error(good | {"x": str(model / "part-0.safetensors")})
-    assert "lists no tensors" in error({})
-    del good[f"{UP}.bias"]
-    assert f"'{UP}.bias' is not in 'model.safetensors.index.json'" in error(good)

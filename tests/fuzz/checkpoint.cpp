@@ -84,6 +84,7 @@ void fuzz(std::string_view input) {
   expect(inspection.layers.size() == checkpoint.layers().size() + checkpoint.dense_layers().size() +
                                          checkpoint.expert_layers().size(),
          "the inspection lists every layer");
+  expect(inspection.skipped.size() == checkpoint.skipped_layers().size(), "both skip the same layers");
   for (const InspectedLayer& layer : inspection.layers) {
     expect(layer.unsupported.empty(), "what opens is supported");
     (layer.mixture ? read_experts : read_layer)(checkpoint, layer);
