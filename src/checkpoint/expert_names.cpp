@@ -12,6 +12,8 @@ namespace {
 using Renaming = std::pair<std::string_view, std::string_view>;
 
 constexpr std::string_view list_name = "experts";
+/// Laguna's files have it beside the experts, but it is the router's.
+constexpr std::string_view router_bias = "e_score_correction_bias";
 constexpr std::string_view granite_module = "block_sparse_moe";
 
 constexpr auto projections = std::to_array<Renaming>({
@@ -37,6 +39,7 @@ std::string_view experts_module_of(std::string_view tensor) {
   for (std::size_t index = 0; index + 1 < parts.size(); ++index) {
     const std::string_view part = parts[index];
     const std::string_view next = parts[index + 1];
+    if (next == router_bias) break;
     if (part == list_name || (part == granite_module && (next == "input_linear" || next == "output_linear")))
       return tensor.substr(0, part.data() + part.size() - tensor.data());
   }

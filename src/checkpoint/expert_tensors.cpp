@@ -82,7 +82,7 @@ void ExpertTensors::check_complete(std::int32_t experts) const {
   }
   std::set<std::string_view> found;
   for (const auto& [name, tensor] : matrices_->under(list_)) {
-    if (is_leftover(tensor)) continue;
+    if (is_leftover(tensor) || experts_module_of(name).empty()) continue;
     const std::optional<ExpertMatrixName> matrix = ExpertMatrixName::of(parent_of(name));
     if (!matrix || std::ranges::count(projections_, matrix->projection) == 0)
       tensor.reject(ErrorCode::unsupported, "has no place in any supported layout of this model's experts");

@@ -1,4 +1,4 @@
-// What `Checkpoint` promises of experts. tests/cli/test_experts_reading.py has their layouts and formulas.
+// What `Checkpoint` promises of experts. Their layouts, schemes and formulas are tested in tests/cli.
 
 #include <numeric>
 

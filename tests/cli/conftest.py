@@ -6,6 +6,7 @@ from safetensors.numpy import save_file
 
 pytest.register_assert_rewrite("expert_files", "model_files")
 
+from expert_files import USUAL_NAMES, assert_outputs  # noqa: E402
 from model_files import load, write_model  # noqa: E402
 
 
@@ -63,3 +64,37 @@ def run_experts(garfish, tmp_path, output):
         return load(output)[f"{module}.y"]
 
     return run
+
+
+@pytest.fixture
+def expect_mixture(garfish, tmp_path, output, run_experts):
+    """Checks a mixture's weights and its outputs, and returns its folder."""
+
+    def check(mixture, tensors=None, names=USUAL_NAMES):
+        folder = mixture.write(tmp_path / "model", tensors)
+        garfish("dequantize", folder, "-o", output)
+        found = load(output)
+        for index, expert in enumerate(mixture.experts):
+            for name, matrix in zip(names, expert, strict=True):
+                if matrix:
+                    weights = found[f"{mixture.module}.{index}.{name}.weight"]
+                    np.testing.assert_allclose(weights, matrix.weights, rtol=2**-22)
+        inputs = mixture.inputs()
+        assert_outputs(
+            run_experts(folder, mixture.module, *inputs, "--weight-only"), mixture.outputs(*inputs)
+        )
+        return folder
+
+    return check
+
+
+@pytest.fixture
+def refusal_of(garfish, tmp_path):
+    """Why a mixture cannot be opened."""
+    return lambda mixture, tensors=None: garfish.error("verify", mixture.write(tmp_path / "refused", tensors))
+
+
+@pytest.fixture
+def last_layer(garfish):
+    """What `inspect` says of a model's last layer."""
+    return lambda folder: json.loads(garfish("inspect", folder, "--json"))["layers"][-1]

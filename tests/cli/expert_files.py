@@ -5,11 +5,14 @@ import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from stored_layers import E2M1, Stored, Typed, e4m3, nibbles, save, spread, words
+from stored_layers import E2M1, Stored, Typed, compressed_tensors, e4m3, group, nibbles, save, spread, words
 
 USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 NUMBERED_NAMES = ("w1", "w3", "w2")
 MODULE = "model.layers.0.mlp.experts"
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+INT4 = {"num_bits": 4, "group_size": 32, "symmetric": False}
+PACKED = compressed_tensors("pack-quantized", group(INT4))
 
 
 def sigmoid(values, slope=1.0):
@@ -34,6 +37,9 @@ def clamped(limit, slope=1.0, offset=0):
         return g * sigmoid(g, slope) * (np.clip(u, -limit, limit) + offset)
 
     return formula
+
+
+GPT_OSS = {"model_type": "gpt_oss", "hidden_act": "silu", "formula": clamped(7, 1.702, 1)}
 
 
 # Each of these makes a matrix whose weights are about 1/8.
@@ -218,6 +224,14 @@ class Mixture:
                 row = x[token].astype(np.float64) * before
                 y[token] += after * linear(down, self.formula(linear(gate, row), linear(up, row)))
         return y
+
+
+def modelopt(algorithm, **settings):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, **settings}
+
+
+def quantized(matrix, settings, **sizes):
+    return Mixture.of(matrix, **sizes).with_config(quantization_config=settings)
 
 
 def assert_outputs(y, exact):
