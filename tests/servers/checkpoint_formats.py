@@ -76,6 +76,10 @@ def fp8(n, k, dtype, per, scale_name="weight_scale", is_static=False, scale_shap
     return parts | inputs, codes.double() * spread(scales, rows, columns)
 
 
+def modelopt_blocks(n, k, dtype):
+    return fp8(n, k, dtype, "block", scale_shape=(n // 128, 1, k // 128, 1))
+
+
 def fp4(n, k, dtype, producer, is_calibrated=False):
     codes = torch.randint(16, (n, k))
     packed = words(codes).view(torch.uint8)
@@ -250,6 +254,7 @@ FORMATS = {
     "modelopt-fp8-output": Format(
         modelopt("FP8_PER_CHANNEL_PER_TOKEN"), partial(fp8, per="output", scale_shape=(-1,)), round_to_fp8
     ),
+    "modelopt-fp8-block": Format(modelopt("FP8_PB_WO"), modelopt_blocks, round_groups),
     "modelopt-int8": Format(modelopt("INT8_PB_WO", group_size=128), signed_bytes),
     "modelopt-nvfp4": Format(modelopt("NVFP4", group_size=16), partial(fp4, producer="modelopt")),
 }
