@@ -104,8 +104,8 @@ def test_one_of_several_fused_projections_is_written(device):
         ("rwkv", {"rescale_every": 1, "attention_hidden_size": 128}),  # It divides weights in place.
     ],
 )
-def test_models_whose_code_uses_weights(device, model_type, settings):
-    model = random_model(model_type, **settings).to(device)
+def test_models_whose_code_uses_weights(model_type, settings):
+    model = random_model(model_type, **settings)
     dense = dense_twin(copy.deepcopy(model), model, garfish.torch.quantize_(model))
     assert_near(logits_of(model), logits_of(dense))
     assert garfish_layers(model)

@@ -12,6 +12,7 @@ import huggingface_hub
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.initialization import meta_device_safe_creation_ops
 from transformers.integrations.peft import maybe_load_adapters
 
 from garfish import _core
@@ -207,6 +208,11 @@ class Request:
         except TypeError as error:
             raise ValueError(f"from_pretrained of {self.model_class.__name__} {error}") from None
         return config, rest
+
+    def skeleton(self, config: PreTrainedConfig, model_options: Mapping[str, Any]) -> PreTrainedModel:
+        """The model's modules, with no memory for their tensors."""
+        with torch.device("meta"), meta_device_safe_creation_ops():
+            return self.model_class(copy.deepcopy(config), *self.arguments, **model_options)
 
     def passed_on(self) -> dict[str, Any]:
         return {key: self.options[key] for key in _PASSED_ON if key in self.options}

@@ -4,7 +4,6 @@ Garfish reads the files. transformers builds the model from their dense tensors 
 quantized ones, and Garfish's layers then take the stand-ins' places.
 """
 
-import copy
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
@@ -35,8 +34,7 @@ def load(request: "Request", settings: "GarfishConfig", own_from_pretrained: Cal
     config, model_options = request.config()
     dtype = request.dtype(config)
     checkpoint, shapes = _open(request, settings, device)
-    with torch.device("meta"):
-        skeleton = request.model_class(copy.deepcopy(config), *request.arguments, **model_options)
+    skeleton = request.skeleton(config, model_options)
     stand_ins = _stand_ins_for(checkpoint.layers, shapes, skeleton, dtype)
     experts = stored_experts(checkpoint, skeleton, dtype)
     tensors = _dense_tensors(checkpoint)
