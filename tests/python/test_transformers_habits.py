@@ -60,6 +60,24 @@ def test_other_models_load_as_before(folder, tmp_path):
     assert not garfish_layers(AutoModelForCausalLM.from_pretrained(other))
 
 
+@pytest.mark.usefixtures("patched")
+def test_a_tool_that_passes_the_checkpoints_own_settings(folder, expected):
+    """lm-eval loads a model so."""
+    stored = transformers.AutoConfig.from_pretrained(folder).quantization_config
+    settings = transformers.quantizers.AutoQuantizationConfig.from_dict(stored)
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, gguf_file=None)
+    assert len(garfish_layers(model)) == 8
+    assert torch.equal(logits_of(model), expected)
+
+
+@pytest.mark.usefixtures("patched")
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_another_packages_config_is_obeyed(folder):
+    pytest.importorskip("compressed_tensors")
+    settings = transformers.CompressedTensorsConfig()
+    assert not garfish_layers(AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings))
+
+
 def test_nothing_changes_without_the_call(folder):
     pytest.importorskip("compressed_tensors")
     garfish.torch.from_pretrained(folder, device="cpu")

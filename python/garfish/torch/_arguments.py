@@ -77,6 +77,11 @@ _REFUSED = {
 }
 
 
+def is_read_by_garfish(quantization_config: Mapping[str, object]) -> bool:
+    """Older versions of ModelOpt wrote no `quant_method`."""
+    return quantization_config.get("quant_method") in _METHODS or "quant_algo" in quantization_config
+
+
 def expand_user(name: str | os.PathLike[str]) -> str:
     """Not through `Path`, which would make "./name" look like a name on the hub."""
     return os.path.expanduser(name)  # noqa: PTH111
@@ -156,8 +161,7 @@ class Request:
         stored, _ = PreTrainedConfig.get_config_dict(location.name, **location.file_options)
         for section in (stored, stored.get("text_config") or {}):
             if settings := section.get("quantization_config"):
-                # Older versions of ModelOpt wrote no `quant_method`.
-                return settings.get("quant_method") in _METHODS or "quant_algo" in settings
+                return is_read_by_garfish(settings)
         return any(location.has_file(file) for file in _METHODS.values() if file)
 
     @functools.cached_property

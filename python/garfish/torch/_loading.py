@@ -120,12 +120,14 @@ def _dense_tensors(checkpoint: Checkpoint) -> dict[str, Unread]:
         except (ValueError, NotImplementedError):  # Such as DeepSeek-V4's table from tokens to experts.
             return copy_of(checkpoint.integer_tensor(name))
 
+    def is_dense(name: str) -> bool:
+        parent, _, last = name.rpartition(".")
+        if name.startswith(experts):
+            return last == "e_score_correction_bias"  # It is the router's, but Laguna stores it here.
+        return parent not in layers or last == "bias"
+
     layers, experts = set(checkpoint.layers), tensor_prefixes(checkpoint)
-    return {
-        name: Unread(functools.partial(read, name))
-        for name in checkpoint.tensor_names
-        if not name.startswith(experts) and (name.rpartition(".")[0] not in layers or name.endswith(".bias"))
-    }
+    return {name: Unread(functools.partial(read, name)) for name in checkpoint.tensor_names if is_dense(name)}
 
 
 def _dequantized(checkpoint: Checkpoint, layer: str, stand_ins: Mapping[str, StandIn]) -> Unread:

@@ -4,17 +4,18 @@ transformers' hooks for quantizers would not do for loading: they show neither t
 the report of those that were missing, and they are taken for the formats that transformers knows.
 """
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
-from transformers.quantizers import HfQuantizer
+from transformers.quantizers import AutoQuantizationConfig, HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from garfish._core import Scheme
-from garfish.torch._arguments import Request
+from garfish.torch._arguments import Request, is_read_by_garfish
 from garfish.torch._dense_view import LikeLinear
 from garfish.torch._experts import Experts
 from garfish.torch._loading import load
@@ -69,8 +70,11 @@ def mark_as_quantized(model: PreTrainedModel) -> None:
 
 
 _own_from_pretrained = PreTrainedModel.from_pretrained.__func__
+_own_config_from_dict = AutoQuantizationConfig.from_dict
 _own_num_parameters = PreTrainedModel.num_parameters
 _own_load_adapter = PreTrainedModel.load_adapter
+
+_is_left_to_transformers = contextvars.ContextVar("is_left_to_transformers", default=False)
 
 
 @functools.wraps(_own_from_pretrained)
@@ -86,7 +90,20 @@ def _from_pretrained(
         request = Request(cls, name, arguments, options)
         if given is not None or request.is_for_garfish():
             return load(request, settings, functools.partial(_own_from_pretrained, cls, None, *arguments))
-    return _own_from_pretrained(cls, name, *arguments, **options)
+    token = _is_left_to_transformers.set(True)
+    try:
+        return _own_from_pretrained(cls, name, *arguments, **options)
+    finally:
+        _is_left_to_transformers.reset(token)
+
+
+@functools.wraps(_own_config_from_dict)
+def _config_from_dict(quantization_config_dict: dict[str, Any]) -> QuantizationConfigMixin:
+    """lm-eval calls this on a checkpoint's own settings, and gives the result to `from_pretrained`."""
+    default = None if _is_left_to_transformers.get() else GarfishConfig.default
+    if default is not None and is_read_by_garfish(quantization_config_dict):
+        return default
+    return _own_config_from_dict(quantization_config_dict)
 
 
 @functools.wraps(_own_num_parameters)
@@ -112,6 +129,7 @@ def _load_adapter(model: PreTrainedModel, *arguments: object, **options: object)
     return report
 
 
-PreTrainedModel.from_pretrained = classmethod(_from_pretrained)
+PreTrainedModel.from_pretrained = classmethod(_from_pretrained)  # type: ignore[arg-type]
+AutoQuantizationConfig.from_dict = staticmethod(_config_from_dict)
 PreTrainedModel.num_parameters = _num_parameters
 PreTrainedModel.load_adapter = _load_adapter

@@ -1,6 +1,7 @@
 """Passes tensors to the core, and weights back."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -44,7 +45,7 @@ def values_of(weights: Weights) -> torch.Tensor:
 
 
 def with_bias(weights: Weights, bias: SupportsDLPack | None) -> Weights:
-    parts = {name: getattr(weights, name) for name in PARTS} | {"bias": bias}
+    parts: dict[str, Any] = {name: getattr(weights, name) for name in PARTS} | {"bias": bias}
     return Weights(weights.scheme, **parts, input_scale=weights.input_scale, inputs=weights.inputs)
 
 
