@@ -69,7 +69,7 @@ class GptqImporter final : public Importer {
           return exclusions_.any_matches(name);
         }))
       tensors.reject_as_unquantized();
-    if (places.empty() && !rules_.empty()) places = patterns_.matching_any(enclosing_names(spellings));
+    if (places.empty() && !rules_.empty()) places = matching_enclosing(patterns_, spellings);
     std::vector<Json> named(places.size());
     std::ranges::transform(places, named.begin(), [&](std::size_t place) { return rules_[place]; });
     return qweight::import_layer(

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
+#include <utility>
 
+#include "checkpoint/architecture.hpp"
 #include "checkpoint/expert_names.hpp"
 #include "checkpoint/names.hpp"
 #include "core/errors.hpp"
@@ -18,11 +21,14 @@ void add_once(std::vector<std::string>& names, std::string name) {
   if (std::ranges::count(names, name) == 0) names.push_back(std::move(name));
 }
 
-/// Empty for a projection that servers do not join with another.
-std::string_view joined_projection(std::string_view projection) {
-  if (projection == gate_projection || projection == up_projection) return fused_projection;
-  return projection == "q_proj" || projection == "k_proj" || projection == "v_proj" ? "qkv_proj" : "";
-}
+/// Each projection that servers join with others, and their name for the result.
+constexpr auto joined_projections = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {gate_projection, fused_projection},
+    {up_projection, fused_projection},
+    {"q_proj", "qkv_proj"},
+    {"k_proj", "qkv_proj"},
+    {"v_proj", "qkv_proj"},
+});
 
 }  // namespace
 
@@ -35,17 +41,31 @@ std::string_view without_wrappers(std::string_view name) {
 }
 
 LayerNaming::LayerNaming(const Json& config)
-    : is_multimodal_(config.first_of({"text_config", "vision_config", "audio_config"}).is_present() ||
-                     config["model_type"].choice_or("").ends_with("_text")) {}
+    : has_towers_(config.first_of({"text_config", "vision_config", "audio_config"}).is_present()),
+      is_from_multimodal_(config["model_type"].choice_or("").ends_with("_text")) {}
 
 std::vector<std::string> LayerNaming::spellings(const std::string& layer) const {
   std::vector names{layer};
   if (const std::optional<ExpertMatrixName> matrix = ExpertMatrixName::of(layer)) {
     for (std::string& name : other_spellings(*matrix)) names.push_back(std::move(name));
   }
-  // Other language models have their blocks under "model" everywhere.
-  if (!is_multimodal_ && !layer.starts_with("backbone.") && !layer.starts_with("layers.")) return names;
   for (const std::string& name : std::vector(names)) {
+    const std::string rest(without_wrappers(name));
+    const bool is_in_blocks = rest.starts_with("layers.");
+    if (is_head(rest)) {
+      add_once(names, rest);
+    } else if (has_towers_ || is_from_multimodal_) {
+      const bool is_of_language_model = is_in_blocks || name.find("language_model.") != std::string::npos;
+      add_once(names, (is_of_language_model ? "model.language_model." : "model.") + rest);
+    }
+    if (is_in_blocks && !has_towers_) add_once(names, "model." + rest);
+  }
+  return names;
+}
+
+std::vector<std::string> under_any_parent(const std::vector<std::string>& spellings) {
+  std::vector<std::string> names = spellings;
+  for (const std::string& name : spellings) {
     for (const std::string_view parent : usual_parents)
       add_once(names, std::string(parent).append(without_wrappers(name)));
   }
@@ -60,12 +80,28 @@ std::vector<std::string> enclosing_names(const std::vector<std::string>& spellin
     const std::string_view parent = matrix ? matrix->list : parent_of(name);
     const std::string_view projection = matrix ? usual_projection(matrix->projection) : last_part(name);
     if (matrix) add_once(projections, concat(parent, ".", projection));
-    if (const std::string_view joined = joined_projection(projection); !joined.empty())
-      add_once(projections, concat(parent, ".", joined));
+    for (const auto& [member, joined] : joined_projections) {
+      if (member == projection) add_once(projections, concat(parent, ".", joined));
+    }
     if (matrix) add_once(wholes, std::string(parent));
   }
   projections.insert(projections.end(), wholes.begin(), wholes.end());
   return projections;
+}
+
+std::vector<std::size_t> matching_enclosing(const PatternList& patterns,
+                                            const std::vector<std::string>& spellings) {
+  std::set<std::size_t> places;
+  for (const std::string& name : enclosing_names(spellings)) {
+    std::vector<std::size_t> matches = patterns.matching(name);
+    for (const auto& [member, joined] : joined_projections) {
+      if (matches.empty() || joined != last_part(name)) continue;
+      for (const std::size_t place : patterns.matching(concat(parent_of(name), ".", member)))
+        std::erase(matches, place);
+    }
+    places.insert(matches.begin(), matches.end());
+  }
+  return {places.begin(), places.end()};
 }
 
 }  // namespace garfish::detail

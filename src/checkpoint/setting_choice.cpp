@@ -114,9 +114,10 @@ class ChoosingImporter final : public Importer {
     if (named_.settings.size() == 1) return {tensors.name(), {named_.settings.front().get()}};
 
     const std::initializer_list<std::function<Candidates()>> ranks = {
-        [&] { return by_name(spellings); }, [&] { return by_pattern(spellings); },
-        [&] { return by_name(enclosing_names(spellings)); },
-        [&] { return by_pattern(enclosing_names(spellings)); },
+        [&] { return by_name(under_any_parent(spellings)); },
+        [&] { return by_pattern(patterns_.matching_any(spellings)); },
+        [&] { return by_name(under_any_parent(enclosing_names(spellings))); },
+        [&] { return by_pattern(matching_enclosing(patterns_, spellings)); },
         [&] { return by_name({is_embedding(tensors.name()) ? "Embedding" : "Linear"}); }};
     const Setting* closest = nullptr;
     for (const std::function<Candidates()>& rank : ranks) {
@@ -160,10 +161,9 @@ class ChoosingImporter final : public Importer {
     return candidates;
   }
 
-  [[nodiscard]] Candidates by_pattern(const Names& names) const {
+  [[nodiscard]] Candidates by_pattern(const std::vector<std::size_t>& places) const {
     Candidates candidates;
-    for (const std::size_t place : patterns_.matching_any(names))
-      add_once(candidates, named_.by_pattern[place].second);
+    for (const std::size_t place : places) add_once(candidates, named_.by_pattern[place].second);
     return candidates;
   }
 

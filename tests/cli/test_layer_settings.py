@@ -22,7 +22,6 @@ RANDOM = np.random.default_rng(0)
 # A layer's name in a file, and in the code that wrote the config.
 RENAMINGS = [
     ("language_model.model.layers.0.mlp.up_proj", "model.language_model.layers.0.mlp.up_proj"),
-    ("model.language_model.layers.0.mlp.up_proj", "language_model.model.layers.0.mlp.up_proj"),
     (UP, "model.language_model.layers.0.mlp.up_proj"),
     ("visual.blocks.0.attn.qkv", "model.visual.blocks.0.attn.qkv"),
     ("language_model.lm_head", "lm_head"),
@@ -126,7 +125,7 @@ def test_a_wider_group_does_not_hide_what_is_wrong_with_the_layers_own(garfish, 
 
 @pytest.mark.parametrize(("stored", "named"), RENAMINGS)
 @pytest.mark.parametrize("form", ["name", "regex", "modelopt"])
-def test_a_config_may_have_the_names_of_transformers_or_vllm(roundings, stored, named, form):
+def test_a_config_may_have_the_names_of_transformers(roundings, stored, named, form):
     """Both settings fit both layers, so only the names tell."""
     if form == "modelopt":
         settings, layer, usual = mixed(**{named: "W4A16_NVFP4", "fc": "NVFP4"}), NVFP4, "nvfp4"
@@ -135,6 +134,28 @@ def test_a_config_may_have_the_names_of_transformers_or_vllm(roundings, stored, 
         settings, layer, usual = groups(group(FP8, PER_TOKEN), own), PER_TENSOR, "fp8_per_token"
     config = None if stored.startswith("backbone") else MULTIMODAL
     assert roundings(settings, {stored: layer, "fc": layer}, config) == {stored: "none", "fc": usual}
+
+
+def test_exact_names_may_be_under_any_parent(roundings):
+    stored, named = reversed(RENAMINGS[0])
+    settings = mixed(**{named: "W4A16_NVFP4", "fc": "NVFP4"})
+    assert roundings(settings, {stored: NVFP4}, MULTIMODAL) == {stored: "none"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "meant", "other"),
+    [
+        (".*v_proj", "model.layers.0.self_attn.v_proj", "model.layers.0.self_attn.q_proj"),
+        (".*gate", "model.layers.0.mlp.gate_proj", UP),
+        (".*language_model", "model.language_model.layers.0.mlp.up_proj", "visual.blocks.0.attn.qkv"),
+        (".*language_model", "model.language_model.layers.0.mlp.up_proj", "lm_head"),
+        ("(?!model.language_model)", "model.visual.merger", "model.language_model.layers.0.mlp.up_proj"),
+    ],
+)
+def test_no_spelling_gives_a_layer_the_setting_of_another(roundings, pattern, meant, other):
+    settings = groups(group(FP8, PER_TOKEN), group(FP8, None, [f"re:{pattern}"]))
+    found = roundings(settings, {meant: PER_TENSOR, other: PER_TENSOR}, MULTIMODAL)
+    assert found == {meant: "none", other: "fp8_per_token"}
 
 
 @pytest.mark.parametrize(
