@@ -171,7 +171,7 @@ void describe(CLI::App& app, QuantizeCommand& command) {
   add_repeatable(app, "--skip", command.skip, "PATTERN",
                  "Layers to leave dense, such as down_proj or layers.0");
   add_repeatable(app, "--include", command.include, "PATTERN",
-                 "Linear layers that are not recognized, such as '*_proj'");
+                 "More layers to quantize, such as lm_head or vision_tower");
 }
 
 void describe(CLI::App& app, CompareCommand& command) {

@@ -33,7 +33,7 @@ struct QuantizeModelOptions {
   /// do, or stays dense. A static scale of the activations must be given to `ModelWriter::write`.
   Scheme scheme{.zero_kind = ZeroKind::point};
   QuantizeMethod method = QuantizeMethod::search;
-  /// Layers to quantize besides those known from the architecture. A pattern is a shell glob for one or more
+  /// Layers to quantize besides the blocks' projections, such as "lm_head". A pattern is a shell glob for one or more
   /// whole parts of a dotted name, or "re:" and a regular expression for its start.
   std::vector<std::string> include;
   /// Layers to leave dense, as patterns too.
@@ -47,7 +47,7 @@ struct QuantizeModelOptions {
   std::map<std::string, Scheme> layer_schemes = {};
 };
 
-/// What became of one 2-D tensor, or of one expert's matrix in a stack.
+/// What became of a tensor of two or more dimensions, of an expert's matrix in a stack, or of a tied head.
 struct LayerReport {
   std::string name;  ///< The tensor's, without ".weight", or one like "P.3.gate_proj".
   std::int64_t outputs = 0;
@@ -57,6 +57,8 @@ struct LayerReport {
   std::int64_t bytes_before = 0;
   std::int64_t bytes_after = 0;
   double relative_error = 0;  ///< The Frobenius norm of the change in the weights over that of the weights.
+  std::string tensor = {};  ///< That of its dense weights: "NAME.weight", or the embedding's for a tied head.
+  bool is_transposed = false;  ///< Whether that is [K,N], as a Conv1D's is. Quantized layers never are.
 };
 
 struct ModelReport {

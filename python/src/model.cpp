@@ -42,8 +42,10 @@ void construct_options(QuantizeModelOptions* self, const SchemeLike& scheme, con
 }
 
 void bind_reports(nb::module_& module) {
-  nb::class_<LayerReport>(module, "LayerReport", "What becomes of a 2-D tensor, or of an expert's matrix.")
+  nb::class_<LayerReport>(module, "LayerReport", "What becomes of a matrix, or of a larger tensor.")
       .def_ro("name", &LayerReport::name, "The tensor's, without .weight, or one like P.3.gate_proj.")
+      .def_ro("tensor", &LayerReport::tensor, "That of its dense weights; the embedding's for a tied head.")
+      .def_ro("is_transposed", &LayerReport::is_transposed, "Whether that is [K,N], as a Conv1D's is.")
       .def_ro("outputs", &LayerReport::outputs)
       .def_ro("inputs", &LayerReport::inputs)
       .def_prop_ro(

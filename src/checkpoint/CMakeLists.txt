@@ -19,7 +19,9 @@ garfish_objects(checkpoint
   imported_layer.cpp
   importing.cpp
   joined_layers.cpp
+  layer_choice.cpp
   layer_naming.cpp
+  layer_rule.cpp
   layer_tensors.cpp
   model_folder.cpp
   modelopt.cpp
@@ -39,6 +41,8 @@ garfish_objects(checkpoint
   shards.cpp
   stored_model.cpp
   tensor_views.cpp
+  tied_head.cpp
+  transformers_loader.cpp
   unstacking.cpp
   unused_parts.cpp)
 target_link_libraries(garfish_checkpoint PRIVATE garfish_nlohmann_json garfish_pcre2)

@@ -4,6 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/compressed_tensors_targets.hpp"
+#include "checkpoint/expert_names.hpp"
+#include "checkpoint/tied_head.hpp"
+#include "checkpoint/transformers_loader.hpp"
 #include "formats/input_rounding.hpp"
 #include "weights/view.hpp"
 
@@ -67,6 +70,16 @@ nlohmann::json describe_group(const Scheme& scheme) {
           {"output_activations", nullptr}};
 }
 
+/// transformers takes the first group that mentions experts for theirs, and shared experts may be in another.
+std::vector<Scheme> schemes_of(std::vector<LayerReport> layers) {
+  std::ranges::stable_partition(layers, [](const LayerReport& layer) { return ExpertMatrixName::of(layer.name).has_value(); });
+  std::vector<Scheme> schemes;
+  for (const LayerReport& layer : layers) {
+    if (layer.scheme && std::ranges::count(schemes, *layer.scheme) == 0) schemes.push_back(*layer.scheme);
+  }
+  return schemes;
+}
+
 }  // namespace
 
 void check_exportable(const Scheme& scheme) {
@@ -83,23 +96,25 @@ void check_exportable(const Scheme& scheme) {
     fail(ErrorCode::unsupported, "in a checkpoint, outputs share scales only in blocks or as a whole tensor");
 }
 
-std::string config_text(const Json& config, const std::vector<LayerReport>& layers) {
-  std::vector<Scheme> schemes;
-  for (const LayerReport& layer : layers) {
-    if (layer.scheme && std::ranges::count(schemes, *layer.scheme) == 0) schemes.push_back(*layer.scheme);
-  }
+std::string config_text(const StoredModel& model, const std::vector<LayerReport>& layers) {
+  const std::vector<Scheme> schemes = schemes_of(layers);
   const TargetLists lists = target_lists(layers, schemes);
   nlohmann::json groups;
   for (std::size_t index = 0; index < schemes.size(); ++index) {
     nlohmann::json& group = groups[concat("group_", index)] = describe_group(schemes[index]);
     group["targets"] = lists.targets[index];
   }
-  nlohmann::json result = config.raw();
+  const TransformersRoute route = route_for_transformers(model, layers);
+  // transformers stops at a key in a group that it does not know, and shows it. Servers pass over it.
+  if (!route.refusal.empty()) groups.front()[route.refusal] = true;
+  nlohmann::json result = model.config().raw();
+  if (std::ranges::any_of(layers, is_quantized_head)) untie_head(result);
   result["quantization_config"] = {{"quant_method", "compressed-tensors"},
                                    {"format", groups.front()["format"]},
                                    {"quantization_status", "compressed"},
                                    {"config_groups", groups},
                                    {"ignore", lists.ignore}};
+  if (route.dequantizes) result["quantization_config"]["dequantize"] = true;
   return result.dump(2) + "\n";
 }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "checkpoint/safetensors_writer.hpp"
-#include "files/json.hpp"
+#include "checkpoint/stored_model.hpp"
 #include "garfish/model.hpp"
 #include "garfish/weights.hpp"
 
@@ -28,6 +28,6 @@ struct ExportedLayer {
 };
 
 /// The text of a model's config.json, with a `quantization_config` added for these layers.
-std::string config_text(const Json& config, const std::vector<LayerReport>& layers);
+std::string config_text(const StoredModel& model, const std::vector<LayerReport>& layers);
 
 }  // namespace garfish::detail::compressed_tensors

@@ -23,11 +23,11 @@ std::vector<std::string> quantized_modules(const StoredModel& model, const std::
 
 class CompressedTensorsExporter final : public Exporter {
  public:
-  CompressedTensorsExporter(Json config, TensorMap tensors, const std::vector<LayerReport>& layers)
-      : config_(std::move(config)), tensors_(std::move(tensors)), layers_(&layers) {}
+  CompressedTensorsExporter(const StoredModel& model, TensorMap tensors, const std::vector<LayerReport>& layers)
+      : model_(&model), tensors_(std::move(tensors)), layers_(&layers) {}
 
   [[nodiscard]] std::string config_text() const override {
-    return compressed_tensors::config_text(config_, *layers_);
+    return compressed_tensors::config_text(*model_, *layers_);
   }
 
   [[nodiscard]] std::vector<TensorHeader> new_tensors() const override {
@@ -59,10 +59,10 @@ class CompressedTensorsExporter final : public Exporter {
  private:
   [[nodiscard]] compressed_tensors::ExportedLayer exported(const LayerReport& layer) const {
     return {layer.name, layer.scheme.value_or(Scheme()), layer.outputs, layer.inputs,
-            tensors_.at(layer.name + ".weight").float_dtype()};
+            tensors_.at(layer.tensor).float_dtype()};
   }
 
-  Json config_;
+  const StoredModel* model_;
   TensorMap tensors_;
   const std::vector<LayerReport>* layers_;
 };
@@ -78,7 +78,7 @@ std::unique_ptr<Exporter> compressed_tensors_exporter(const StoredModel& model,
         "Garfish "
         "loads it; to serve gpt-oss, quantize all its experts and nothing else to mxfp4a16");
   }
-  return std::make_unique<CompressedTensorsExporter>(model.config(), with_experts_unstacked(model, modules),
+  return std::make_unique<CompressedTensorsExporter>(model, with_experts_unstacked(model, modules),
                                                      layers);
 }
 

@@ -12,6 +12,7 @@
 #include "checkpoint/names.hpp"
 #include "checkpoint/number_alternatives.hpp"
 #include "checkpoint/patterns.hpp"
+#include "checkpoint/tied_head.hpp"
 
 namespace garfish::detail::compressed_tensors {
 namespace {
@@ -117,7 +118,7 @@ std::vector<Module> modules_of(const std::vector<LayerReport>& layers, const std
   };
   std::vector<Module> modules;
   for (const LayerReport& layer : layers) {
-    if (is_embedding(layer.name) || is_of_later_expert(layer.name)) continue;
+    if (is_embedding(layer.name) || is_norm(layer.name) || is_of_later_expert(layer.name)) continue;
     modules.push_back({layer.name, list_of(layer)});
     if (const std::optional<ExpertMatrixName> matrix = ExpertMatrixName::of(layer.name)) {
       for (const std::string& name : other_spellings(*matrix)) modules.push_back({name, list_of(layer)});
@@ -198,8 +199,8 @@ TargetLists target_lists(const std::vector<LayerReport>& layers, const std::vect
   const std::vector<Module> modules = modules_of(layers, schemes);
   const std::vector<std::set<std::string>> regexes = regexes_for(modules, schemes.size());
   check_unambiguous(modules, regexes);
-  TargetLists lists{.targets = std::vector<std::vector<std::string>>(schemes.size()),
-                    .ignore = {usual_head_name}};
+  TargetLists lists{.targets = std::vector<std::vector<std::string>>(schemes.size()), .ignore = {}};
+  if (std::ranges::none_of(layers, is_quantized_head)) lists.ignore.emplace_back(usual_head_name);
   for (std::size_t list = 0; list < regexes.size(); ++list) {
     for (const std::string& regex : regexes[list])
       (list < schemes.size() ? lists.targets[list] : lists.ignore).push_back(concat(regex_marker, regex));

@@ -181,10 +181,4 @@ ExpertFamily ExpertFamily::of(const Json& config) {
           section.first_of({"moe_latent_size", "hidden_size"})};
 }
 
-void check_known_if_mixture(const Json& config) {
-  const Json section = language_section(config);
-  const Json count = expert_count_in(section);
-  if (count.is_integer() && count.integer() > 1) family_of(section);
-}
-
 }  // namespace garfish::detail

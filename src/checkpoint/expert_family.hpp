@@ -30,7 +30,4 @@ struct ExpertFamily {
   static ExpertFamily of(const Json& config);
 };
 
-/// Refuses a config that asks for experts in an unknown type of model, whatever its tensors are called.
-void check_known_if_mixture(const Json& config);
-
 }  // namespace garfish::detail

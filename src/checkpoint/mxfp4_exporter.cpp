@@ -127,9 +127,9 @@ std::unique_ptr<Exporter> mxfp4_exporter(const StoredModel& model, const std::ve
   const auto fits = [](const LayerReport& layer) {
     return layer.scheme == (ExpertMatrixName::of(layer.name) ? std::optional(mxfp4) : std::nullopt);
   };
-  if (model.expert_layers().empty() ||
+  if (!std::ranges::all_of(layers, fits) ||
       ExpertFamily::of(model.config()).stack_order != StackOrder::alternating ||
-      !std::ranges::all_of(stacks_of(model), is_stored) || !std::ranges::all_of(layers, fits))
+      !std::ranges::all_of(stacks_of(model), is_stored))
     return nullptr;
   return std::make_unique<Mxfp4Exporter>(model, layers);
 }

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <cctype>
 
 namespace garfish::detail {
 namespace {
@@ -42,6 +43,28 @@ std::vector<std::string_view> parts_of(std::string_view name) {
 
 bool is_number(std::string_view part) {
   return !part.empty() && part.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
+std::string_view own_name(std::string_view name) {
+  while (is_number(last_part(name))) name = parent_of(name);
+  return last_part(name);
+}
+
+std::vector<std::string> words_of(std::string_view name) {
+  std::vector<std::string> words(1);
+  for (const unsigned char character : name) {
+    if (std::isalpha(character) != 0) {
+      words.back() += static_cast<char>(std::tolower(character));
+    } else if (!words.back().empty()) {
+      words.emplace_back();
+    }
+  }
+  if (words.back().empty()) words.pop_back();
+  return words;
+}
+
+bool is_among(std::string_view text, std::initializer_list<std::string_view> texts) {
+  return std::ranges::find(texts, text) != texts.end();
 }
 
 void sort_naturally(std::vector<std::string>& names) {

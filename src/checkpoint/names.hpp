@@ -1,5 +1,6 @@
 #pragma once
 
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,11 @@ std::string_view parent_of(std::string_view name);
 std::vector<std::string_view> parts_of(std::string_view name);
 /// Whether a part has digits, and nothing else.
 bool is_number(std::string_view part);
+/// The last part that is no number, such as "mlp" in "merger.mlp.0".
+std::string_view own_name(std::string_view name);
+/// The runs of letters in a name, in lower case.
+std::vector<std::string> words_of(std::string_view name);
+bool is_among(std::string_view text, std::initializer_list<std::string_view> texts);
 
 /// Sorts alphabetically, except that "layers.2" comes before "layers.10".
 void sort_naturally(std::vector<std::string>& names);

@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <set>
 
 #include "checkpoint/expert_names.hpp"
 #include "checkpoint/joined_layers.hpp"
-#include "checkpoint/names.hpp"
-#include "checkpoint/patterns.hpp"
+#include "files/file.hpp"
 #include "formats/input_rounding.hpp"
 #include "weights/view.hpp"
 
@@ -17,25 +15,6 @@ namespace {
 
 constexpr std::int32_t smallest_group = 16;
 constexpr const char* both_sizes = "the inputs of every projection";
-
-/// One that matches nothing is a mistake, unless it names the head.
-PatternList checked_patterns(const std::vector<std::string>& texts, const TensorMap& tensors) {
-  std::vector<Pattern> patterns(texts.size());
-  std::ranges::transform(texts, patterns.begin(), Pattern::of_user);
-  const PatternList list(patterns);
-  std::set<std::string> modules{usual_head_name};
-  for (const auto& [name, tensor] : tensors.entries()) modules.emplace(parent_of(name));
-  std::vector<bool> has_matched(texts.size());
-  for (const std::string& module : modules) {
-    for (const std::size_t place : list.matching(module)) has_matched[place] = true;
-  }
-  for (std::size_t place = 0; place < texts.size(); ++place) {
-    require(has_matched[place], "the pattern ", detail::quoted(texts[place]),
-            " matches no layer; use whole parts of a name, as in down_proj, layers.0 or ",
-            "'*_proj', or 're:' and a regular expression");
-  }
-  return list;
-}
 
 /// What divides the sizes of all the layers that must get one scheme.
 struct Divisors {
@@ -48,11 +27,18 @@ std::string fit_fp8_weights(Scheme& scheme, const LayerReport& layer, Divisors d
   const auto fits = [&](std::int64_t outputs, std::int64_t inputs) {
     return inputs % scheme.group_size == 0 && outputs % scheme.group_outputs == 0;
   };
+  const bool is_expert = ExpertMatrixName::of(layer.name).has_value();
+  if (is_expert && scheme.input_rounding == InputRounding::fp8_static) {
+    if (scheme.group_outputs == Scheme::all_outputs) return "";
+    scheme.group_size = Scheme::whole_row;
+    scheme.group_outputs = Scheme::all_outputs;
+    return "a scale for the tensor, as vLLM takes no other for experts with static activations";
+  }
   std::string reason;
   if (scheme.group_size != Scheme::whole_row && !fits(divisors.outputs, divisors.inputs)) {
     reason = concat(scheme.group_outputs, " x ", scheme.group_size, " does not divide ",
                     fits(layer.outputs, layer.inputs) ? "a layer that servers join with it" : "the layer");
-  } else if (scheme.group_outputs == Scheme::all_outputs && ExpertMatrixName::of(layer.name)) {
+  } else if (scheme.group_outputs == Scheme::all_outputs && is_expert) {
     reason = "vLLM takes no scale per tensor for experts with dynamic activations";
   }
   if (reason.empty()) return "";
@@ -138,59 +124,46 @@ void warn_of_split_families(const std::vector<LayerReport>& layers) {
   }
 }
 
-[[noreturn]] void fail_with_nothing(const std::vector<LayerReport>& layers, const Architecture& architecture,
-                                    const QuantizeModelOptions& options) {
-  const auto is_of_experts = [](const LayerReport& layer) {
-    return ExpertMatrixName::of(layer.name).has_value();
-  };
-  require(
-      architecture.is_recognized() || !options.include.empty() || std::ranges::any_of(layers, is_of_experts),
-      "the model type ", detail::quoted(architecture.model_type()),
-      " is not recognized; name its linear layers (--include)");
-  require(!layers.empty(), "there is nothing to quantize: the model has no 2-D tensors");
-  fail(ErrorCode::invalid_argument, "there is nothing to quantize: every layer would stay dense, such as ",
-       detail::quoted(layers.back().name), " (", layers.back().note, ")");
-}
-
-}  // namespace
-
-std::vector<LayerReport> plan_quantization(const TensorMap& tensors, const Architecture& architecture,
-                                           const QuantizeModelOptions& options) {
-  const PatternList included = checked_patterns(options.include, tensors);
-  const PatternList skipped = checked_patterns(options.skip, tensors);
-  const bool has_experts = std::ranges::any_of(
-      tensors.entries(), [](const auto& entry) { return !experts_module_of(entry.first).empty(); });
-  const auto reason_to_stay_dense = [&](const StoredTensor& tensor, const std::string& layer) {
-    if (!is_weight_matrix(tensor)) return "not a layer's weight";
-    if (is_embedding(layer)) return "embedding";
-    if (is_head(layer)) return "head";
-    if (has_experts && is_router(layer)) return "router";
-    if (skipped.any_matches(layer)) return "skipped";
-    return architecture.is_block_layer(layer) || included.any_matches(layer) ? ""
-                                                                             : "not a known linear layer";
-  };
-
-  std::vector<LayerReport> layers;
-  for (const std::string& name : tensors.names()) {
-    const StoredTensor& tensor = tensors.at(name);
-    if (tensor.shape.size() != 2) continue;
-    LayerReport& layer = layers.emplace_back();
-    layer.name = is_weight_matrix(tensor) ? parent_of(name) : name;
-    layer.outputs = tensor.shape[0];
-    layer.inputs = tensor.shape[1];
-    layer.bytes_before = layer.bytes_after = tensor.byte_count();
-    layer.note = reason_to_stay_dense(tensor, layer.name);
-  }
+void fit_schemes(std::vector<LayerReport>& layers, const Scheme& scheme) {
   for (const std::vector<std::size_t>& set : sets_with_one_scheme(layers)) {
     Divisors divisors;
     for (const std::size_t place : set)
       divisors = {std::gcd(divisors.outputs, layers[place].outputs),
                   std::gcd(divisors.inputs, layers[place].inputs)};
-    for (const std::size_t place : set) fit_scheme(layers[place], options.scheme, divisors);
+    for (const std::size_t place : set) fit_scheme(layers[place], scheme, divisors);
   }
-  if (std::ranges::none_of(layers, [](const LayerReport& layer) { return layer.scheme.has_value(); })) {
-    fail_with_nothing(layers, architecture, options);
+}
+
+void impose_scheme(LayerReport& layer, const Scheme& scheme) {
+  concerning(concat("layer ", detail::quoted(layer.name)), [&] {
+    check_layer(scheme, layer.outputs, layer.inputs);
+    require((scheme.group_size == Scheme::whole_row || layer.inputs % scheme.group_size == 0) &&
+                (scheme.group_outputs <= 1 || layer.outputs % scheme.group_outputs == 0) &&
+                (!has_fp8_groups(scheme.input_rounding) || layer.inputs % fp8_group_inputs == 0),
+            "a checkpoint cannot hold it, as the groups of ", scheme.description(), " do not divide ",
+            layer.outputs, " x ", layer.inputs);
+  });
+  layer.scheme = scheme;
+}
+
+[[noreturn]] void fail_with_nothing(const std::vector<LayerReport>& layers) {
+  require(!layers.empty(), "there is nothing to quantize: the model has no 2-D tensors");
+  fail(ErrorCode::invalid_argument, "there is nothing to quantize: every layer would stay dense, such as ",
+       detail::quoted(layers.back().name), " (", layers.back().note,
+       "); --include takes any layer that you know to be linear");
+}
+
+}  // namespace
+
+std::vector<LayerReport> plan_quantization(std::vector<LayerReport> layers,
+                                           const QuantizeModelOptions& options) {
+  if (options.layer_schemes.empty()) fit_schemes(layers, options.scheme);
+  for (LayerReport& layer : layers) {
+    if (const auto given = options.layer_schemes.find(layer.name); given != options.layer_schemes.end())
+      impose_scheme(layer, given->second);
   }
+  if (std::ranges::none_of(layers, [](const LayerReport& layer) { return layer.scheme.has_value(); }))
+    fail_with_nothing(layers);
   check_experts_alike(layers);
   warn_of_split_families(layers);
   return layers;

@@ -2,16 +2,12 @@
 
 #include <vector>
 
-#include "checkpoint/architecture.hpp"
-#include "checkpoint/safetensors.hpp"
 #include "garfish/model.hpp"
 
 namespace garfish::detail {
 
-/// Decides the scheme of every 2-D tensor, or why it has none, from the headers alone. Throws if that
-/// leaves nothing to quantize, if a pattern matches no layer, or if it would tell a module's experts apart.
-/// Those have a layer for each matrix.
-std::vector<LayerReport> plan_quantization(const TensorMap& tensors, const Architecture& architecture,
-                                           const QuantizeModelOptions& options);
+/// Gives a scheme to each layer that `choose_layers` has left without a note, or says why none fits. Throws if
+/// that leaves nothing to quantize, or if it would tell a module's experts apart.
+std::vector<LayerReport> plan_quantization(std::vector<LayerReport> layers, const QuantizeModelOptions& options);
 
 }  // namespace garfish::detail

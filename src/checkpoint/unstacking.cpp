@@ -1,10 +1,24 @@
 #include "checkpoint/unstacking.hpp"
 
+#include <tuple>
 #include <utility>
 
 #include "checkpoint/expert_names.hpp"
 
 namespace garfish::detail {
+
+ExpertModules::ExpertModules(const StoredModel& model) {
+  for (const std::string& module : model.expert_layers()) {
+    try {
+      std::ignore = model.import_experts(module, nullptr, true);
+      known.push_back(module);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::unsupported) throw;
+      if (unknown.empty()) warn(concat("experts stay dense, since ", error.what()));
+      unknown.push_back(module);
+    }
+  }
+}
 
 TensorMap with_experts_unstacked(const StoredModel& model, const std::vector<std::string>& modules) {
   TensorMap::Entries entries = model.tensors().entries();

@@ -6,9 +6,10 @@
 
 #include "checkpoint/compressed_tensors_export.hpp"
 #include "checkpoint/joined_layers.hpp"
+#include "checkpoint/layer_choice.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/quantization_plan.hpp"
-#include "checkpoint/unstacking.hpp"
+#include "checkpoint/tensor_views.hpp"
 #include "devices/backends.hpp"
 #include "formats/input_rounding.hpp"
 #include "transforms/quantize_floats.hpp"
@@ -26,9 +27,7 @@ StoredModel dense_model(const Path& folder, const QuantizeModelOptions& options)
                [&] { compressed_tensors::check_exportable(scheme); });
   if (const std::string producer = find_quantization(folder, config).producer; !producer.empty())
     fail(ErrorCode::unsupported, shown(folder), " is already quantized, with ", detail::quoted(producer));
-  StoredModel model(folder);
-  check_supported_architecture(config);
-  return model;
+  return StoredModel(folder);
 }
 
 /// From the host to the host, by way of `device`.
@@ -47,12 +46,11 @@ Weights quantize_on(Device device, ConstMatrix dense, const Scheme& scheme, Quan
 PlannedModel::PlannedModel(const Path& folder, QuantizeModelOptions given)
     : options(std::move(given)),
       stored(dense_model(folder, options)),
-      tensors(with_experts_unstacked(stored, stored.expert_layers())),
-      layers(plan_quantization(tensors, Architecture(stored.config()), options)) {
+      experts(stored),
+      tensors(with_experts_unstacked(stored, experts.known)),
+      layers(plan_quantization(choose_layers(stored.config(), tensors, experts.unknown, options), options)) {
   for (std::size_t place = 0; place < layers.size(); ++place) {
-    if (!layers[place].scheme) continue;
-    check_keeps_its_name(stored.config(), layers[place].name);
-    places_[layers[place].name] = place;
+    if (layers[place].scheme) places_[layers[place].name] = place;
   }
   for (std::vector<std::size_t>& set : joinable_sets(layers)) {
     std::erase_if(set, [&](std::size_t place) {
@@ -80,7 +78,8 @@ const std::vector<std::string>& PlannedModel::sharing_with(std::size_t place) co
 }
 
 Tensor PlannedModel::dense(std::size_t place) const {
-  return tensors.at(layers[place].name + ".weight").map_floats();
+  const StoredTensor& tensor = tensors.at(layers[place].tensor);
+  return (layers[place].is_transposed ? transposed(tensor) : tensor).map_floats();
 }
 
 Weights PlannedModel::quantize(std::size_t place) const {

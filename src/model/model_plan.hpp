@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "checkpoint/stored_model.hpp"
+#include "checkpoint/unstacking.hpp"
 #include "garfish/model.hpp"
 
 namespace garfish::detail {
@@ -26,7 +27,8 @@ struct PlannedModel {
 
   QuantizeModelOptions options;
   StoredModel stored;
-  TensorMap tensors;  ///< With a layer for each matrix of each expert.
+  ExpertModules experts;
+  TensorMap tensors;  ///< With a layer for each matrix of each known expert.
   std::vector<LayerReport> layers;
   std::vector<std::vector<std::string>> shared_scales;
 

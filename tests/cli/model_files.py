@@ -87,6 +87,11 @@ def quantized_layers(folder):
     return {name.removesuffix(".weight_packed") for name in names if name.endswith(".weight_packed")}
 
 
+def report_row(report, layer):
+    (row,) = [line for line in report.splitlines() if line.startswith(layer + " ")]
+    return row
+
+
 def decode(tensors, layer, bits):
     """A pack-quantized layer's weights, in float64."""
 

@@ -61,7 +61,6 @@ MODELS = {
             "model.vision_tower.encoder.layers.0 vision_tower.vision_model.encoder.layers.0",
             f"{VISION} self_attn.qkv_proj",
         ),
-        ["--include", "language_model"],
     ),
     "qwen2_5_vl": Model(
         "qwen2_5_vl",
@@ -76,13 +75,12 @@ MODELS = {
             *under("mtp.layers.0 model.mtp.layers.0", JOINED),
             "model.visual.merger.mlp.0",
         ],
-        ["--include", "model.layers"],
     ),
     "whisper": Model(
         "whisper",
         under("model.encoder.layers.0 model.decoder.layers.0", ATTENTION),
         under("model.decoder.layers.0 decoder.layers.0", f"{ATTENTION} self_attn.qkv_proj"),
         under("model.encoder.layers.0 encoder.layers.0", f"{ATTENTION} self_attn.qkv_proj"),
-        ["--include", "decoder"],
+        ["--skip", "encoder"],
     ),
 }

@@ -3,12 +3,7 @@ import re
 
 import numpy as np
 import pytest
-from model_files import DOWN, UP, decode, gaussian, load, quantized_layers, shard, small_llama, write_model
-
-
-def report_row(report, layer):
-    (row,) = [line for line in report.splitlines() if line.startswith(layer + " ")]
-    return row
+from model_files import DOWN, UP, decode, gaussian, load, quantized_layers, report_row, shard, small_llama, write_model
 
 
 def relative_error(weights, original):
@@ -105,48 +100,6 @@ def test_no_group_is_short(garfish, tmp_path, output):
     assert any(re.match(each.removeprefix("re:"), layers["o"]) for each in settings["ignore"])
 
 
-QKV = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
-LLAMA = f"{QKV} self_attn.o_proj mlp.gate_proj mlp.up_proj mlp.down_proj"
-PHI = f"{QKV} self_attn.dense mlp.fc1 mlp.fc2"
-PHI3 = "self_attn.qkv_proj self_attn.o_proj mlp.gate_up_proj mlp.down_proj"
-BERT = (
-    "attention.self.query attention.self.key attention.self.value attention.output.dense intermediate.dense"
-)
-T5 = "0.SelfAttention.q 0.SelfAttention.o 1.EncDecAttention.k 2.DenseReluDense.wi_0 2.DenseReluDense.wo"
-
-
-@pytest.mark.parametrize(
-    ("model_type", "block", "linear", "others"),
-    [
-        *[
-            (name, "model.layers.11", LLAMA, "model.embed_tokens lm_head")
-            for name in ("llama", "mistral", "qwen2", "gemma2")
-        ],
-        ("qwen3", "layers.0", LLAMA, "embed_tokens"),
-        ("phi", "model.layers.0", PHI, "model.embed_tokens lm_head"),
-        ("phi3", "model.layers.0", PHI3, "model.embed_tokens lm_head"),
-        (
-            "bert",
-            "bert.encoder.layer.0",
-            BERT,
-            "bert.pooler.dense cls.predictions.transform.dense classifier",
-        ),
-        ("bert", "encoder.layer.0", BERT, "embeddings.position_embeddings pooler.dense"),
-        (
-            "t5",
-            "decoder.block.0.layer",
-            T5,
-            "shared decoder.block.0.layer.0.SelfAttention.relative_attention_bias",
-        ),
-    ],
-)
-def test_architectures(garfish, tmp_path, output, model_type, block, linear, others):
-    layers = {f"{block}.{name}" for name in linear.split()}
-    tensors = {f"{name}.weight": gaussian(8, 128) for name in (*layers, *others.split())}
-    garfish("quantize", write_model(tmp_path / "model", tensors, model_type=model_type), "-o", output)
-    assert quantized_layers(output) == layers
-
-
 @pytest.mark.parametrize("pattern", ["down_proj", "mlp.down_proj", "*down*", DOWN, r"re:.*\.down"])
 def test_skip(garfish, model, output, pattern):
     report = garfish("quantize", "--skip", pattern, model, "--skip", "lm_head", "-o", output)
@@ -160,24 +113,9 @@ def test_a_layer_without_a_number_is_a_target_beside_numbered_ones(garfish, tmp_
     assert "Verified 2 layers" in garfish("verify", output)
 
 
-def test_include_never_takes_embeddings_or_the_head(garfish, tmp_path, output):
-    names = ["net.0.fc(1)", "net.10.fc(1)", "mixer", "net.wte", "embed_out"]
-    model = write_model(
-        tmp_path / "model", {f"{name}.weight": gaussian(8, 128) for name in names}, model_type="new"
-    )
-    assert "'new' is not recognized" in garfish.error("quantize", model, "-o", output)
-    garfish("quantize", model, "-o", output, "--include", "*")
-    assert quantized_layers(output) == set(names[:3])
-    assert "Verified 4 layers" in garfish("verify", output)
-
-
 @pytest.mark.parametrize(
     ("config", "tensors", "cause"),
     [
-        ({"model_type": "gpt2"}, {}, "Conv1D"),
-        ({"model_type": "jetmoe", "num_local_experts": 8}, {}, "'jetmoe' model is a mixture-of-experts"),
-        ({"text_config": {"num_experts": 4}}, {}, "mixture-of-experts"),
-        ({}, {"model.layers.0.mlp.experts.down_proj": gaussian(2, 8, 128)}, "mixture-of-experts"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "already quantized, with 'awq'"),
         ({}, {f"{UP}.weight": gaussian(37, 256, dtype=np.float64)}, f"'{UP}.weight' is F64"),
         ({}, {f"{UP}.weight": gaussian(0, 256)}, f"layer '{UP}': a layer has 0 outputs"),

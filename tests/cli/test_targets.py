@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from mixture_models import write_family
 from model_files import gaussian, load, write_model
 from renamed_models import ATTENTION, MODELS, under
 
@@ -33,20 +34,52 @@ def test_every_name_of_a_layer_is_a_target_or_is_ignored(garfish, tmp_path, outp
 def test_layers_that_readers_could_not_tell_apart_are_refused(garfish, tmp_path, output):
     names = under("model.layers.0 llm.layers.0", "mlp.up_proj")
     model = write_model(tmp_path / "model", {f"{name}.weight": gaussian(8, 128) for name in names})
-    assert "could then not tell" in garfish.error("quantize", model, "-o", output)
-    garfish("quantize", model, "-o", output, "--include", "llm")
+    assert "could then not tell" in garfish.error("quantize", model, "-o", output, "--skip", "llm")
+    garfish("quantize", model, "-o", output)
+
+
+def refusals_in(settings):
+    return [key for group in settings["config_groups"].values() for key in group if "cannot load" in key]
 
 
 @pytest.mark.parametrize(
-    ("config", "layer"),
+    ("config", "inputs", "scheme", "route"),
     [
-        ({"model_type": "vit"}, "encoder.layer.0.attention.attention.query"),
-        ({"model_type": "new", "vision_config": {"model_type": "dinov2"}}, "vision.encoder.layer.0.mlp.fc1"),
+        ({}, 128, "w4a16", "dequantizes"),
+        ({}, 64, "w4a16", "matches names"),
+        ({}, 128, "fp8", "matches names"),
+        ({"model_type": "vit"}, 128, "fp8", "dequantizes"),
+        ({"model_type": "vit"}, 64, "w4a16", "stops"),
+        ({"model_type": "new", "encoder": {"model_type": "dinov2"}}, 64, "w4a16", "stops"),
     ],
 )
-def test_layers_that_transformers_renames_are_refused(garfish, tmp_path, output, config, layer):
-    model = write_model(tmp_path / "model", {f"{layer}.weight": gaussian(8, 128)}, **config)
-    assert "transformers renames layers" in garfish.error("quantize", model, "-o", output, "--include", "*")
+def test_transformers_never_looks_for_layers_that_it_renames(
+    garfish, tmp_path, output, config, inputs, scheme, route
+):
+    tensors = {"layer.0.fc1.weight": gaussian(8, 128), "layer.0.fc2.weight": gaussian(8, inputs)}
+    garfish("quantize", write_model(tmp_path / "model", tensors, **config), "-o", output, "--scheme", scheme)
+    settings = settings_of(output)
+    assert settings.get("dequantize", False) == (route == "dequantizes")
+    assert len(refusals_in(settings)) == (route == "stops")
+    assert "Verified 2 layers" in garfish("verify", output)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "cause"),
+    [
+        ("mixtral", "w4a16", "zero points"),
+        ("mixtral", "nvfp4a16", "NVFP4"),
+        ("granitemoe", "w8a16", "stacked"),
+        ("mixtral", "w4a16 --zero-kind symmetric", None),
+        ("llama4", "w4a16", None),
+    ],
+)
+def test_transformers_is_stopped_where_it_would_misread_experts(
+    garfish, tmp_path, output, model_type, options, cause
+):
+    write_family(tmp_path / "model", model_type)
+    garfish("quantize", tmp_path / "model", "-o", output, "--scheme", *options.split())
+    assert [cause in refusal for refusal in refusals_in(settings_of(output))] == ([True] if cause else [])
 
 
 def test_skipping_part_of_a_joined_layer_says_what_servers_will_do(garfish, tmp_path, output):

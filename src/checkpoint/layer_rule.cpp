@@ -1,0 +1,137 @@
+#include "checkpoint/layer_rule.hpp"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/architecture.hpp"
+#include "checkpoint/names.hpp"
+
+namespace garfish::detail {
+namespace {
+
+/// What only knowing the type of model can tell.
+struct Exception {
+  std::string_view model_type;
+  const char* layers;  ///< A glob.
+  std::string_view reason;
+};
+
+constexpr auto exceptions = std::to_array<Exception>({
+    // vLLM reorders the outputs of q and k, but not their zero points.
+    {"llama4", "*.self_attn.*", "vLLM would misread it"},
+    {"llama4_text", "*.self_attn.*", "vLLM would misread it"},
+    {"gpt_oss", "*.self_attn.*", "dense in gpt-oss's own format"},
+});
+
+/// A layer whose parent uses its `weight` in place of calling it, known by a sibling that only such a parent
+/// has.
+struct DirectRead {
+  const char* layers;  ///< A glob for the last part.
+  std::string_view sibling;
+};
+
+constexpr auto direct_reads = std::to_array<DirectRead>({
+    {"out_proj", "D"},                        // Mamba
+    {"x_proj", "D"},                          //
+    {"dt_proj", "D"},                         //
+    {"out_proj", "in_proj_weight"},           // torch.nn.MultiheadAttention
+    {"*_proj", "gru_rel_pos_linear.weight"},  // WavLM
+    {"*", "query_key.weight"},                // Reformer
+    {"*_coefs", "correct_output_scale"},      // Gemma 3n
+    {"wo_a", "wo_b.weight"},                  // DeepSeek-V4
+    {"o_a_proj", "o_b_proj.weight"},          //
+});
+
+bool has_word(std::string_view name, std::initializer_list<std::string_view> words) {
+  return std::ranges::any_of(words_of(name), [&](const std::string& word) { return is_among(word, words); });
+}
+
+/// The start of a name, up to the first number that more parts follow. Absent outside of any block.
+std::optional<std::string_view> list_of_blocks(std::string_view layer) {
+  const std::vector<std::string_view> parts = parts_of(parent_of(layer));
+  const auto number = std::ranges::find_if(parts, is_number);
+  if (number == parts.end()) return std::nullopt;
+  return layer.substr(0, number->data() - layer.data());
+}
+
+/// Whether these blocks encode or produce something other than the language model's text, or connect that to it.
+bool is_tower(std::string_view list) {
+  return has_word(list, {"vision",    "visual",    "vit",       "image",      "video",     "sam",
+                         "audio",     "speech",    "codec",     "tokenizer",  "talker",    "wav",
+                         "protein",   "perception", "projector", "connector", "resampler", "merger",
+                         "qformer",   "aligner"});
+}
+
+/// These have a few outputs that steer a block: they save next to nothing, and errors in them spread.
+bool is_small_gate(std::string_view layer) {
+  return is_among(last_part(layer), {"in_proj_a", "in_proj_b", "in_proj_ba", "a_proj", "b_proj"}) ||
+         has_word(layer, {"indexer", "compressor", "preact", "hyper", "layernorm"});
+}
+
+bool has_blocks_outside_towers(const TensorMap& tensors) {
+  return std::ranges::any_of(tensors.entries(), [](const auto& entry) {
+    const std::optional<std::string_view> list = list_of_blocks(parent_of(entry.first));
+    return is_weight_matrix(entry.second) && list && !is_tower(*list);
+  });
+}
+
+}  // namespace
+
+LayerRule::LayerRule(const Json& config, const TensorMap& tensors)
+    : tensors_(&tensors),
+      model_types_(model_types_in(config)),
+      has_blocks_outside_towers_(has_blocks_outside_towers(tensors)) {}
+
+Verdict LayerRule::judge(const std::string& layer) const {
+  using enum Verdict::Choice;
+  if (is_head(layer)) return {by_name, "head"};
+  if (const std::string_view reason = reason_not_linear(layer); !reason.empty()) return {never, reason};
+  const std::optional<std::string_view> list = list_of_blocks(layer);
+  if (has_blocks_outside_towers_ && is_tower(list.value_or(parent_of(layer)))) return {on_request, "tower"};
+  if (!list) return {on_request, "outside the blocks"};
+  const std::string_view reason = reason_to_spare(layer);
+  return {reason.empty() ? quantize : on_request, reason};
+}
+
+std::string_view LayerRule::reason_not_linear(const std::string& layer) const {
+  if (is_embedding(layer)) return "embedding";
+  if (is_norm(layer)) return "norm";
+  if (is_router(layer)) return "router";
+  for (const auto& [name, tensor] : tensors_->under(layer)) {
+    if (parent_of(name) == layer && !is_among(last_part(name), {"weight", "bias"}))
+      return "has more than a weight and a bias";
+  }
+  return "";
+}
+
+std::string_view LayerRule::reason_to_spare(const std::string& layer) const {
+  if (has_word(layer, {"mtp"}) || last_part(layer) == "eh_proj") return "only drafts tokens";
+  for (const Exception& exception : exceptions) {
+    if (model_types_.contains(exception.model_type) && matches_glob(exception.layers, layer))
+      return exception.reason;
+  }
+  if (is_read_by_parent(layer)) return "its parent reads its weight";
+  if (is_small_gate(layer)) return "small gate";
+  return is_projection(layer) ? "" : "may not be linear; if it is, pass --include";
+}
+
+bool LayerRule::is_read_by_parent(std::string_view layer) const {
+  return std::ranges::any_of(direct_reads, [&](const DirectRead& read) {
+    return matches_glob(read.layers, std::string(last_part(layer))) &&
+           tensors_->find(concat(parent_of(layer), ".", read.sibling)) != nullptr;
+  });
+}
+
+bool LayerRule::is_projection(const std::string& layer) const {
+  // No table that is looked up has a bias.
+  return tensors_->find(layer + ".bias") != nullptr ||
+         has_word(own_name(layer),
+                  {"proj", "projection", "linear", "lin", "dense", "fc",  "ff",   "ffn",  "mlp",   "up",
+                   "down", "gate",       "out",    "output", "q",  "k",   "v",    "o",    "kv",    "qkv",
+                   "query", "key",       "value",  "w",   "wi",    "wo",  "wq",   "wk",   "wv",    "wkv",
+                   "wqkv", "receptance"});
+}
+
+}  // namespace garfish::detail
