@@ -57,7 +57,7 @@ class GARFISH_API Checkpoint {
   /// The linear layers that are stored unquantized. Routers are usually among them.
   [[nodiscard]] const std::vector<std::string>& dense_layers() const;
   /// A layer of either list, on the host. The result keeps its part of the files mapped, and may outlive this
-  /// object. Dense weights whose bias has another type come as f32.
+  /// object. Dense weights whose bias has another type come as f32. GPT-2's Conv1D comes as [N,K] too.
   [[nodiscard]] Weights weights(std::string_view layer) const;
 
   /// The modules of experts, quantized or dense, such as "model.layers.0.mlp.experts", in the same order.
@@ -68,7 +68,7 @@ class GARFISH_API Checkpoint {
   [[nodiscard]] ExpertWeights experts(std::string_view layer) const;
 
   /// The layers and modules of experts that cannot be read, and are in no list above. Either the model does
-  /// not run them, as it does not its draft blocks, or a quantized model keeps them dense, in plain tensors.
+  /// not run them, as with a draft block, or they are dense, and so can be run from their plain tensors.
   /// Asking for one throws the reason.
   [[nodiscard]] const std::vector<std::string>& skipped_layers() const;
 

@@ -4,7 +4,6 @@
 #include <array>
 #include <set>
 
-#include "checkpoint/architecture.hpp"
 #include "checkpoint/expert_names.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/names.hpp"
@@ -43,11 +42,9 @@ TensorMap read_tensors(const Path& path, const QuantizationConfig& quantization,
                             quantization.producer == "gptq" ? gptq_file_stem(quantization.settings) : "");
 }
 
-/// A norm over heads and their channels may have two dimensions too.
 bool is_dense_layer(const StoredTensor& tensor) {
   const std::string_view layer = parent_of(tensor.name);
-  return is_weight_matrix(tensor) && tensor.byte_count() > 0 && !is_embedding(layer) &&
-         !last_part(layer).ends_with("norm");
+  return is_weight_matrix(tensor) && tensor.byte_count() > 0 && !is_embedding(layer) && !is_norm(layer);
 }
 
 /// ModelOpt's export folds the pre-scale into the norm before a layer where it can, whatever its config says.
@@ -84,13 +81,19 @@ ImportedLayer take_quantized(LayerTensors& tensors, const Importer& importer, bo
   return layer;
 }
 
-ImportedLayer take_dense(LayerTensors& tensors) {
+ImportedLayer take_dense(LayerTensors& tensors, bool is_transposed = false) {
   const StoredTensor& values = tensors.take_matrix("weight");
   // Dense weights and their bias must have one type, and f32 holds both exactly.
   const bool is_mixed = tensors.has("bias") && tensors.take("bias").type != values.type;
   const DType dtype = is_mixed ? DType::f32 : values.float_dtype();
-  ImportedLayer layer(tensors, Scheme::parse(garfish::name(dtype)), values.shape[0], values.shape[1]);
+  ImportedLayer layer(tensors, Scheme::parse(garfish::name(dtype)), values.shape[is_transposed ? 1 : 0],
+                      values.shape[is_transposed ? 0 : 1]);
   layer.codes = mapped_floats(values, layer.outputs, layer.inputs);
+  if (is_transposed) {
+    layer.codes = [&values, stored = values.float_dtype(), outputs = layer.outputs, inputs = layer.inputs] {
+      return transposed_copy(values, stored, outputs, inputs);
+    };
+  }
   take_vectors(tensors, layer);
   if (is_mixed) {
     layer.codes = widened(layer.codes);
@@ -116,6 +119,7 @@ StoredModel::StoredModel(const Path& path)
       quantization_(find_quantization(folder_, config_)),
       unused_(config_),
       tensors_(read_tensors(path, quantization_, unused_)),
+      conv1d_(config_, tensors_),
       expert_layers_(find_expert_modules(tensors_)) {
   std::set<std::string, std::less<>> quantized;
   for (const auto& [name, tensor] : tensors_.entries()) {
@@ -150,12 +154,17 @@ ImportedLayer StoredModel::import_quantized(const std::string& name, const Impor
                                             bool weight_only) const {
   if (importer == nullptr) fail_without_producer(name);
   LayerTensors tensors(name, tensors_);
+  // GPTQ, AWQ and Garfish store a Conv1D as the linear layer that it computes.
+  if (conv1d_.has(name) && tensors.has("weight") && (producer() == "modelopt" || producer() == "fp8")) {
+    fail(ErrorCode::unsupported, tensors.subject(), " is a Conv1D layer, and nothing tells whether ",
+         detail::quoted(producer()), " has transposed its codes");
+  }
   return take_quantized(tensors, *importer, weight_only);
 }
 
 ImportedLayer StoredModel::import_dense(const std::string& name) const {
   LayerTensors tensors(name, tensors_);
-  return take_dense(tensors);
+  return take_dense(tensors, conv1d_.has(name));
 }
 
 ImportedExperts StoredModel::import_experts(const std::string& name, const Importer* importer,
@@ -183,7 +192,9 @@ ImportedExperts StoredModel::import_experts(const std::string& name, const Impor
 bool StoredModel::can_skip(const std::string& layer, ErrorCode failure) const {
   if (unused_.has(layer) || unused_.is_of_tied_head(layer, tensors_))
     return failure == ErrorCode::unsupported || failure == ErrorCode::invalid_file;
-  return failure == ErrorCode::unsupported && !quantized_layers_.empty() &&
+  const bool has_other_layers =
+      !quantized_layers_.empty() || (!dense_layers_.empty() && std::ranges::count(expert_layers_, layer) > 0);
+  return failure == ErrorCode::unsupported && has_other_layers &&
          std::ranges::all_of(tensors_.under(layer), [](const auto& entry) {
            return entry.second.element_bits() > 8 && !announces_quantized_layer(entry.second);
          });

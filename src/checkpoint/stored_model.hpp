@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/architecture.hpp"
 #include "checkpoint/imported_experts.hpp"
 #include "checkpoint/producers.hpp"
 #include "checkpoint/unused_parts.hpp"
@@ -36,9 +37,9 @@ class StoredModel {
   [[nodiscard]] ImportedExperts import_experts(const std::string& name, const Importer* importer,
                                                bool weight_only) const;
 
-  /// Whether a layer or module of experts whose import failed so can be left out. It can if it is unused. So
-  /// can one that a quantized model keeps dense in an unsupported form, as other code may run it from its
-  /// tensors.
+  /// Whether a layer or module of experts whose import failed so can be left out. It can if it is unused. It
+  /// also can if it is dense, in an unsupported form, and there are other layers to read: transformers runs
+  /// it from its plain tensors.
   [[nodiscard]] bool can_skip(const std::string& layer, ErrorCode failure) const;
 
  private:
@@ -51,6 +52,7 @@ class StoredModel {
   QuantizationConfig quantization_;
   UnusedParts unused_;
   TensorMap tensors_;
+  Conv1dLayers conv1d_;
   std::vector<std::string> quantized_layers_;
   std::vector<std::string> dense_layers_;
   std::vector<std::string> expert_layers_;

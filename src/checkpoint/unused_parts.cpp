@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <initializer_list>
 
 #include "checkpoint/architecture.hpp"
 #include "checkpoint/layer_naming.hpp"
@@ -11,10 +10,6 @@
 
 namespace garfish::detail {
 namespace {
-
-bool is_one_of(std::string_view part, std::initializer_list<std::string_view> parts) {
-  return std::ranges::count(parts, part) > 0;
-}
 
 /// Absent outside the blocks of the language model.
 std::optional<std::int64_t> block_number(const std::vector<std::string_view>& parts) {
@@ -47,7 +42,7 @@ bool UnusedParts::has(std::string_view name) const {
   // DeepSeek and GLM number their draft blocks on from the last one that the config counts.
   if (*block >= *blocks_) return true;
   return *blocks_ - *block <= blocks_sharing_cache_ && parts.size() > 3 && parts[2] == "self_attn" &&
-         is_one_of(parts[3], {"k_proj", "v_proj", "k_norm", "v_norm"});
+         is_among(parts[3], {"k_proj", "v_proj", "k_norm", "v_norm"});
 }
 
 bool UnusedParts::is_of_tied_head(std::string_view name, const TensorMap& tensors) const {
@@ -61,15 +56,15 @@ bool is_attention_scale(std::string_view tensor) {
   const std::string_view part = last_part(tensor);
   const std::string_view parent = last_part(parent_of(tensor));
   // Some vision models have parameters of their own by these names, but not under a projection.
-  if (is_one_of(part, {"k_bias", "v_bias"})) return parent.ends_with("_proj");
-  return is_one_of(part, {"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "prob_output_scale",
-                          "q_zero_point", "k_zero_point", "v_zero_point"}) ||
-         (part == "scale" && is_one_of(parent, {"k_cache", "v_cache"}));
+  if (is_among(part, {"k_bias", "v_bias"})) return parent.ends_with("_proj");
+  return is_among(part, {"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "prob_output_scale",
+                         "q_zero_point", "k_zero_point", "v_zero_point"}) ||
+         (part == "scale" && is_among(parent, {"k_cache", "v_cache"}));
 }
 
 bool is_activation_scale(std::string_view tensor) {
-  return is_one_of(last_part(tensor), {"input_scale", "input_zero_point", "input_global_scale",
-                                       "activation_scale", "output_scale", "output_zero_point", "_amax"});
+  return is_among(last_part(tensor), {"input_scale", "input_zero_point", "input_global_scale",
+                                      "activation_scale", "output_scale", "output_zero_point", "_amax"});
 }
 
 bool is_leftover_scale(std::string_view tensor, const Shape& shape) {
@@ -80,9 +75,9 @@ bool is_leftover_scale(std::string_view tensor, const Shape& shape) {
 
 bool is_computed_buffer(std::string_view tensor) {
   const std::string_view part = last_part(tensor);
-  if (part == "bias") return is_one_of(last_part(parent_of(tensor)), {"attn", "attention", "crossattention"});
-  return is_one_of(part,
-                   {"masked_bias", "causal_mask", "position_ids", "inv_freq", "cos_cached", "sin_cached"});
+  if (part == "bias") return is_among(last_part(parent_of(tensor)), {"attn", "attention", "crossattention"});
+  return is_among(part,
+                  {"masked_bias", "causal_mask", "position_ids", "inv_freq", "cos_cached", "sin_cached"});
 }
 
 }  // namespace garfish::detail

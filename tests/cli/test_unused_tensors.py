@@ -148,6 +148,12 @@ def test_only_the_cache_may_be_quantized(garfish, write):
     assert "1 dense layer" in garfish("inspect", write(settings, {UP: dense(8, 32, k_scale=positive())}))
 
 
+def test_a_dense_model_may_have_unknown_experts(garfish, tmp_path):
+    mixture = Mixture.of(make.dense).with_config(model_type="novel")
+    folder = mixture.write(tmp_path / "model", mixture.per_expert() | {f"{UP}.weight": gaussian(8, 32)})
+    assert "1 dense layer" in garfish("inspect", folder)
+
+
 def test_a_count_of_experts_does_not_make_a_mixture(write, expect_weights):
     expect_weights(write(PACKED, {UP: INT4}, model_type="novel", n_routed_experts=8), {UP: INT4})
 
