@@ -171,6 +171,21 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, model_class):
     assert_matches(model, twin)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_text_class_that_transformers_does_not_rename_for(tmp_path, tied):
+    text = SIZES | {"vocab_size": 100, "tie_word_embeddings": tied}
+    vision = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, tie_word_embeddings=tied
+    )
+    checkpoint_of(
+        transformers.Gemma3ForConditionalGeneration(config).bfloat16(), tmp_path / "model", is_projection
+    )
+    model = load(tmp_path / "model", model_class=transformers.Gemma3ForCausalLM)
+    assert len(garfish_layers(model)) == 8
+    assert torch.equal(logits_of(model), logits_of(load(tmp_path / "model")))
+
+
 def llama_that_converts(*operations):
     """Its files have one layer for the gate and the up projection, and another name for the attention."""
     model_class = type(f"LlamaWith{len(operations)}Operations", (transformers.LlamaForCausalLM,), {})

@@ -94,12 +94,12 @@ class _Location:
         self.hub = {key: options[key] for key in _OF_THE_HUB if options.get(key) is not None}
         self.subfolder = options.get("subfolder") or ""
         self.adapter_options = dict(options.get("adapter_kwargs") or {})
-        # An `Auto` class has looked for an adapter already, and passes the name of its model.
+        # An `Auto` class that has found an adapter passes it so, with the name of its model.
         self.adapter, self.name = self.adapter_options.pop("_adapter_model_path", None), os.fspath(name)
-        if not options.get("_from_auto"):
+        if self.adapter is None:
             self.adapter, self.name, _ = maybe_load_adapters(self.name, self.file_options)
             self.adapter_options = self.file_options | self.adapter_options
-        if self.name != os.fspath(name):
+        if self.name != os.fspath(name):  # The revision was the adapter's.
             self.hub.pop("revision", None)
 
     @property

@@ -27,6 +27,13 @@ if TYPE_CHECKING:
     from garfish.torch._arguments import Request
     from garfish.torch._quantizer import GarfishConfig
 
+_TEXT_MODEL = {
+    r"^model\.language_model\.": "model.",
+    r"^model\.text_model\.": "model.",
+    r"^language_model\.model\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+}
+
 
 def load(request: "Request", settings: "GarfishConfig", own_from_pretrained: Callable[..., Any]) -> Any:  # noqa: ANN401
     """Returns what transformers' `from_pretrained` would, which is given for a `state_dict`."""
@@ -47,7 +54,7 @@ def load(request: "Request", settings: "GarfishConfig", own_from_pretrained: Cal
             dtype=dtype,
             ignore_mismatched_sizes=True,  # They are errors below, where the message can name them.
             output_loading_info=True,
-            **request.passed_on(),
+            **_renaming_for_text_alone(skeleton) | request.passed_on(),
             **model_options,
         )
         return model, report
@@ -109,6 +116,12 @@ def _stand_ins_for(
         layer: StandIn(shapes[layer][0], shapes[layer][1], dtype, layer.removeprefix(prefix) in transposed)
         for layer in layers
     }
+
+
+def _renaming_for_text_alone(skeleton: "PreTrainedModel") -> dict[str, Any]:
+    """transformers finds the text model in a multimodal checkpoint only for a few classes."""
+    is_text_alone = not skeleton.config.sub_configs and skeleton.base_model_prefix == "model"
+    return {"key_mapping": _TEXT_MODEL} if is_text_alone else {}
 
 
 def _dense_tensors(checkpoint: Checkpoint) -> dict[str, Unread]:
