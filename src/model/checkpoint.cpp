@@ -88,7 +88,10 @@ void inspect_layer(Inspection& result, const StoredModel& model, const std::stri
     describe(entry, weight_only);
   } catch (const Error& error) {
     entry.unsupported = error.what();
-    if (model.can_skip(name, error.code())) return result.skipped.push_back(entry);
+    if (model.can_skip(name, error.code())) {
+      result.skipped.push_back(entry);
+      return;
+    }
     if (error.code() != ErrorCode::unsupported) throw;
     refusal_of([&] { describe(entry, true); });
   }
