@@ -209,7 +209,7 @@ def test_every_producer(source, tmp_path):
     [
         (lambda tensors: tensors.pop("model.norm.weight"), "lacks tensors .*'model.norm.weight'"),
         (lambda tensors: [tensors.pop(name) for name in list(tensors) if UP in name], f"lacks .*{UP}.weight"),
-        (lambda tensors: tensors.update({"model.norm.\x1b": torch.ones(1)}), r"does not use: '.*\\x1b'"),
+        (lambda tensors: tensors.update({"extra\x1b": torch.ones(1)}), r"damaged names: 'extra\\x1b'"),
         (lambda tensors: tensors.update({f"{UP}.bias": torch.ones(256)}), f"does not use: '{UP}.bias'"),
     ],
 )

@@ -180,6 +180,7 @@ def schemes_in(model):
         ("qwen2", GarfishConfig("nvfp4a16", skip="layers.1"), ["--skip", "layers.1"]),
         ("bert", GarfishConfig("w8a16", method="minmax"), ["--method", "minmax"]),
         ("t5", GarfishConfig("fp8"), []),
+        ("gpt2", GarfishConfig("w4a8"), []),
     ],
 )
 def test_quantizing_while_loading_gives_what_the_command_gives(
@@ -204,6 +205,18 @@ def test_experts_are_quantized_while_loading(command, tmp_path, family):
     assert {each.down_scheme.name for each in experts_in(model).values()} == {"w4a16"}
     assert torch.equal(logits_of(model), logits_of(written))
     assert model.num_parameters() == dense.num_parameters()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_head_is_quantized_while_loading(command, tmp_path, tied):
+    folder = quantized_folder(
+        command, random_model(tie_word_embeddings=tied), tmp_path, "--include", "lm_head"
+    )
+    config = GarfishConfig("w4a16", include=["lm_head"])
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "dense", quantization_config=config)
+    model.tie_weights()
+    assert type(model.lm_head) is garfish.torch.Linear
+    assert torch.equal(logits_of(model), logits_of(garfish.torch.from_pretrained(folder, device="cpu")))
 
 
 def test_quantizing_while_loading_holds_no_dense_layer(tmp_path):

@@ -42,6 +42,8 @@ def load(request: "Request", settings: "GarfishConfig", own_from_pretrained: Cal
     dtype = request.dtype(config)
     checkpoint, shapes = _open(request, settings, device)
     skeleton = request.skeleton(config, model_options)
+    # transformers would print these as they are, in its report of unused tensors.
+    refuse([name for name in checkpoint.tensor_names if not name.isprintable()], "tensors have damaged names")
     stand_ins = _stand_ins_for(checkpoint.layers, shapes, skeleton, dtype)
     experts = stored_experts(checkpoint, skeleton, dtype)
     tensors = _dense_tensors(checkpoint)
