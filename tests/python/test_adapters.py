@@ -21,7 +21,8 @@ class Adapted:
         self.folder, self.adapter = quantized_folder(command, dense, work), work / "adapter"
         dense = copy.deepcopy(dense).float()
         for name, weights in weights_in(self.folder).items():
-            dense.get_submodule(name).weight.data = torch.from_dlpack(weights.dequantize())
+            layer, values = dense.get_submodule(name), torch.from_dlpack(weights.dequantize())
+            layer.weight.data = values if isinstance(layer, torch.nn.Linear) else values.T.contiguous()
         self.base_logits = logits_of(dense)
         dense.name_or_path = str(self.folder)
         model = peft.get_peft_model(dense, peft.LoraConfig(r=4, init_lora_weights=False, **settings)).eval()
@@ -96,11 +97,15 @@ def test_an_adapter_is_disabled_and_merged(adapted, device):
         ("llama", {"target_modules": "all-linear"}),
         ("llama", {"target_modules": ["k_proj", "down_proj"], "use_dora": True}),
         ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),  # Its layer applies the gate.
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out is set to True")
 def test_other_adapters(command, tmp_path, model_type, settings):
     case = Adapted(command, tmp_path, random_model(model_type), **settings)
-    assert is_near(logits_of(by_peft(case, "cpu")), case.logits)
+    model = by_peft(case, "cpu")
+    assert is_near(logits_of(model), case.logits)
+    assert is_near(logits_of(model.merge_and_unload()), case.logits)
 
 
 @pytest.mark.parametrize("load", [by_peft, by_load_adapter])

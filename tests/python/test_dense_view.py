@@ -135,6 +135,14 @@ def test_compiled_code(layer, device):
         assert torch.equal(torch.compile(multiplies, backend="aot_eager")(x), multiplies(x))
 
 
+def test_t5_asks_for_a_type_without_breaking_the_graph():
+    model = random_model("t5")
+    garfish.torch.quantize_(model)
+    mlp, x = model.encoder.block[0].layer[1], torch.randn(3, 128).bfloat16()
+    with torch.no_grad():
+        assert torch.equal(torch.compile(mlp, backend="eager", fullgraph=True)(x), mlp(x))
+
+
 def test_a_model_that_is_built_around_the_layers_leaves_them_alone():
     model = random_model()
     count = len(garfish.torch.quantize_(model, fuse=False))

@@ -110,7 +110,10 @@ def test_tensors_that_change_nothing_are_let_pass(folder):
 
 
 @pytest.mark.parametrize("model_class", [None, AutoModel])
-@pytest.mark.parametrize("name", [f"{ATTENTION}.q_norm.weight", f"{ATTENTION}.sinks", "model.norm.bias"])
+@pytest.mark.parametrize(
+    "name",
+    [f"{ATTENTION}.q_norm.weight", f"{ATTENTION}.sinks", "model.norm.bias", f"{ATTENTION}.output_scale"],
+)
 def test_tensors_of_what_the_model_runs_are_errors(folder, name, model_class):
     edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(32)}))
     with pytest.raises(ValueError, match=f"does not use: '{name}'"):

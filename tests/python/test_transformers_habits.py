@@ -78,6 +78,23 @@ def test_another_packages_config_is_obeyed(folder):
     assert not garfish_layers(AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings))
 
 
+@pytest.mark.usefixtures("patched")
+@pytest.mark.parametrize(
+    ("key", "method"),
+    [
+        ("compression_config", "compressed-tensors"),
+        ("quantization_config", None),
+        ("quantization_config", "Compressed-Tensors"),
+    ],
+)
+def test_older_ways_to_name_a_format(folder, expected, tmp_path, key, method):
+    """transformers would skip such settings, and leave the layers random."""
+    path = shutil.copytree(folder, tmp_path / "model")
+    settings = transformers.AutoConfig.from_pretrained(folder).quantization_config | {"quant_method": method}
+    edit_config(path, **{"quantization_config": None, key: settings})
+    assert torch.equal(logits_of(AutoModelForCausalLM.from_pretrained(path)), expected)
+
+
 def test_nothing_changes_without_the_call(folder):
     pytest.importorskip("compressed_tensors")
     garfish.torch.from_pretrained(folder, device="cpu")

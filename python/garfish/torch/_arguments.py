@@ -77,9 +77,11 @@ _REFUSED = {
 }
 
 
-def is_read_by_garfish(quantization_config: Mapping[str, object]) -> bool:
-    """Older versions of ModelOpt wrote no `quant_method`."""
-    return quantization_config.get("quant_method") in _METHODS or "quant_algo" in quantization_config
+def is_read_by_garfish(settings: Mapping[str, object]) -> bool:
+    """Older files of ModelOpt and of compressed-tensors name no method."""
+    if method := settings.get("quant_method") or settings.get("method"):
+        return str(method).lower() in _METHODS or str(method).lower().startswith("modelopt_")
+    return "quant_algo" in settings or "config_groups" in settings
 
 
 def expand_user(name: str | os.PathLike[str]) -> str:
@@ -160,7 +162,7 @@ class Request:
             return False
         stored, _ = PreTrainedConfig.get_config_dict(location.name, **location.file_options)
         for section in (stored, stored.get("text_config") or {}):
-            if settings := section.get("quantization_config"):
+            if settings := section.get("quantization_config") or section.get("compression_config"):
                 return is_read_by_garfish(settings)
         return any(location.has_file(file) for file in _METHODS.values() if file)
 

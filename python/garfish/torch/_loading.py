@@ -65,7 +65,7 @@ def load(request: "Request", settings: "GarfishConfig", own_from_pretrained: Cal
         model, report = build(stand_ins)
         places, dense = find_places(model, stand_ins)
         report["unexpected_keys"] = set(report["unexpected_keys"]) - _needless_biases(checkpoint, places)
-        check_report(report, model)
+        check_report(report, model, _scales_that_are_vectors(tensors))
         if dense:
             del model
             model, _ = build(stand_ins | {each: _dequantized(checkpoint, each, stand_ins) for each in dense})
@@ -161,6 +161,15 @@ def _needless_biases(checkpoint: Checkpoint, places: Mapping[str, Place]) -> set
         for name, (layer, _) in places.items()
         if f"{layer}.bias" in stored and not copy_of(checkpoint.tensor(f"{layer}.bias")).any()
         for each in (name, layer)
+    }
+
+
+def _scales_that_are_vectors(tensors: Mapping[str, Unread]) -> set[str]:
+    """One number only serves to round activations, but one for each channel may be a factor of the layer."""
+    return {
+        last
+        for name, tensor in tensors.items()
+        if (last := name.rpartition(".")[2]) in ("input_scale", "output_scale") and tensor.read().numel() > 1
     }
 
 

@@ -25,22 +25,23 @@ _COMPUTED = ("causal_mask", "inv_freq", "masked_bias", "position_ids")
 _DRAFT_BLOCK_SETTINGS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
-def check_report(report: Mapping[str, Any], model: "PreTrainedModel") -> None:
+def check_report(report: Mapping[str, Any], model: "PreTrainedModel", factors: Collection[str] = ()) -> None:
+    """`factors` are the last parts of names that would otherwise pass for needless scales."""
     missing = [name for name in report["missing_keys"] if not _is_of_a_new_head(name, model)]
-    unused = [name for name in report["unexpected_keys"] if would_change_the_result(name, model)]
+    unused = [name for name in report["unexpected_keys"] if would_change_the_result(name, model, factors)]
     model_name = type(model).__name__
     refuse(missing, f"the checkpoint lacks tensors that {model_name} needs")
     refuse(unused, f"the checkpoint has tensors that {model_name} does not use")
     refuse([name for name, *_ in report["mismatched_keys"]], "the config gives other shapes to tensors")
 
 
-def would_change_the_result(name: str, model: "PreTrainedModel") -> bool:
+def would_change_the_result(name: str, model: "PreTrainedModel", factors: Collection[str] = ()) -> bool:
     """Whether an unused tensor is of a layer or a block that the model runs, or of a further block.
 
     Any other is of a part that the class leaves out, such as another head, a tower or a draft model.
     """
     *path, last = name.split(".")
-    if last in (*_NEEDLESS_SCALES, *_COMPUTED):
+    if last in (*_NEEDLESS_SCALES, *_COMPUTED) and last not in factors:
         return False
     modules, rest = _follow(path, model)
     innermost = modules[-1]
