@@ -76,6 +76,7 @@ void execute(const DequantizeCommand& command, Device device) {
   announce(device);
   constexpr CheckpointOptions options{.weight_only = true};
   const Checkpoint checkpoint = CheckpointChoice{command.checkpoint, options}.open();
+  mention_skipped(checkpoint.skipped_layers());
   const Inspection model = inspect(command.checkpoint, options);
   TensorFileWriter writer(command.output.path, list_outputs(model, checkpoint, command.dtype),
                           command.output.if_exists(), checkpoint.files());

@@ -62,9 +62,13 @@ Json to_json(const InspectedLayer& layer) {
 void print_json(const Inspection& model) {
   Json layers = Json::array();
   for (const InspectedLayer& layer : model.layers) layers.push_back(to_json(layer));
+  Json skipped = Json::array();
+  for (const InspectedLayer& layer : model.skipped)
+    skipped.push_back({{"name", layer.name}, {"reason", layer.unsupported}});
   const Json result{{"producer", text_or_null(model.producer)},
                     {"unsupported", text_or_null(model.unsupported)},
-                    {"layers", layers}};
+                    {"layers", layers},
+                    {"skipped", skipped}};
   // A path in a reason need not be UTF-8.
   print_line(result.dump(-1, ' ', true, Json::error_handler_t::replace));
 }
@@ -128,6 +132,7 @@ void execute(const InspectCommand& command, Device /*device*/) {
     if (!layer.unsupported.empty() && reasons.insert(layer.unsupported).second)
       say("Unsupported: {}", layer.unsupported);
   }
+  for (const InspectedLayer& layer : model.skipped) say("Skipped {}: {}", layer.name, layer.unsupported);
 }
 
 }  // namespace garfish::cli

@@ -34,6 +34,12 @@ void announce(Device device) {
   say("Device: {}", describe(device));
 }
 
+void mention_skipped(const std::vector<std::string>& layers) {
+  if (layers.empty()) return;
+  say("Skipped {} that cannot be read and need not be, such as {}; see garfish inspect",
+      counted(layers.size(), "layer"), layers.front());
+}
+
 std::string describe_bytes(std::int64_t bytes) {
   const auto size = static_cast<double>(bytes);
   if (size >= 1e9) return fmt::format("{:.2f} GB", size / 1e9);

@@ -38,6 +38,8 @@ void complain(std::string_view message);
 std::string describe(Device device);
 /// Prints which device is in use. Throws if it is unusable.
 void announce(Device device);
+/// For a command that would seem to cover every layer: prints a line if there are some that it skips.
+void mention_skipped(const std::vector<std::string>& layers);
 /// "12.3 MB", in powers of 1000.
 std::string describe_bytes(std::int64_t bytes);
 /// "1 layer" or "2 layers".

@@ -144,6 +144,7 @@ void verify_layer(const VerifyCommand& command, const std::string& layer_name, c
 void execute(const VerifyCommand& command, Device device) {
   announce(device);
   const Checkpoint checkpoint = command.checkpoint.open();
+  mention_skipped(checkpoint.skipped_layers());
   VerifyCommand settled = command;
   settled.options.given = command.options.resolved();
   if (settled.tokens.empty()) settled.tokens = usual_tokens(device);

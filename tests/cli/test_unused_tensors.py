@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import json
+
 import expert_files as make
 import numpy as np
 import pytest
@@ -103,6 +105,12 @@ def test_an_unused_layer_that_cannot_be_read_is_skipped(
     save_file(inputs, folder / "x")
     error = garfish.error("run", folder, "--input", folder / "x", "-o", folder / "y")
     assert "lacks the tensor" in error or "leaves unquantized" in error
+    assert f"Skipped {name}: " in garfish("inspect", folder)
+    assert [layer["name"] for layer in json.loads(garfish("inspect", folder, "--json"))["skipped"]] == [name]
+    for command in (["dequantize", "-o", folder / "dense"], ["verify"]):
+        assert f"Skipped 1 layer that cannot be read and need not be, such as {name}" in garfish(
+            *command, folder
+        )
 
 
 def test_an_unused_layer_that_can_be_read_is(write, expect_weights):
