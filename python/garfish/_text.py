@@ -46,5 +46,5 @@ def _encoding_of(data: bytes) -> str | None:
     stray_bytes = len(data) - len(text.encode())
     if stray_bytes <= (len(text) - len(text.encode("ascii", errors="ignore"))) / 2:
         return "utf-8"
-    # Western text has an accent here and there. In other scripts' code pages nearly every letter is past ASCII.
+    # Western text has an accent here and there. In other code pages nearly every letter is past ASCII.
     return "cp1252" if stray_bytes < len(data) / 5 else None

@@ -4,13 +4,15 @@ import subprocess
 import sys
 
 import pytest
-import tokenizers
-import torch
-import transformers
-from small_models import random_model, weights_in
 
-import garfish.torch
-from garfish.torch import compare, quantize_model
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+import tokenizers  # noqa: E402
+from small_models import random_model, weights_in  # noqa: E402
+
+import garfish.torch  # noqa: E402
+from garfish.torch import compare, quantize_model  # noqa: E402
 
 WORDS = [f"w{index}" for index in range(100)]
 IDS = torch.randint(3, 100, (150,), generator=torch.Generator().manual_seed(0))

@@ -3,12 +3,16 @@
 import json
 
 import pytest
-import torch
-from safetensors.torch import load_file
-from small_models import UP, random_model
 
-import garfish
-from garfish._core import ModelPlan, ModelWriter, QuantizeModelOptions
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from safetensors.torch import load_file  # noqa: E402
+from small_models import TOKENS, UP, random_model  # noqa: E402
+
+import garfish.torch  # noqa: E402
+from garfish._core import ModelPlan, ModelWriter, QuantizeModelOptions  # noqa: E402
+from garfish.torch._tensors import copy_of, values_of  # noqa: E402
 
 GATE = UP.replace("up_proj", "gate_proj")
 NORM = "model.norm.weight"
@@ -105,6 +109,14 @@ def test_static_scales_of_activations(dense, output, scheme, part, stored, dynam
     assert groups["group_0"]["input_activations"]["dynamic"] == dynamic
     weights = garfish.Checkpoint(output).weights(UP)
     assert (weights.scheme, weights.input_scale) == (scheme, 0.25)
+
+    pytest.importorskip("compressed_tensors")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(output)
+    stock(TOKENS)  # The first call unpacks the weights.
+    x = torch.randn(16, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
+    expected = garfish.torch.Linear(weights, torch.bfloat16)(x).float()
+    unrounded = torch.nn.functional.linear(x.float(), values_of(weights), copy_of(weights.bias).float())
+    assert (stock.get_submodule(UP)(x) - expected).norm() < (unrounded - expected).norm() / 3
 
 
 def test_what_a_checkpoint_cannot_hold_is_refused(dense, output):

@@ -35,7 +35,7 @@ class _WideLinear(torch.nn.Module):
     def __init__(self, layer: Linear) -> None:
         super().__init__()
         self.rounds = layer.scheme.input_rounding != "none"
-        vars(self)["layer"] = (
+        self.__dict__["layer"] = (
             layer.bfloat16() if self.rounds else layer
         )  # No child, which `float` would reach.
         self.in_features, self.out_features = layer.in_features, layer.out_features
@@ -57,7 +57,7 @@ class _WideExperts(torch.nn.Module):
     def __init__(self, layer: Experts) -> None:
         super().__init__()
         self.rounds = {layer.up_scheme.input_rounding, layer.down_scheme.input_rounding} != {"none"}
-        vars(self)["layer"] = layer.bfloat16() if self.rounds else layer
+        self.__dict__["layer"] = layer.bfloat16() if self.rounds else layer
 
     def forward(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, residual: torch.Tensor | None = None

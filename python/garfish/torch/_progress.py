@@ -8,7 +8,7 @@ _FORMAT = "[{n}/{total}] {desc}, {elapsed} so far, {remaining} left"
 
 @contextlib.contextmanager
 def progress_line(is_shown: bool) -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a function of a step's name, the steps done and their total. Another total starts the clock anew."""
+    """Gives a function of a step's name, the steps done and their total. A new total restarts the clock."""
     from tqdm import tqdm  # It comes with huggingface_hub.
 
     line = None
