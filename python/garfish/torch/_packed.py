@@ -8,7 +8,7 @@ import torch
 
 from garfish._core import ExpertWeights, Weights
 from garfish.torch._dispatch import BaseOperator
-from garfish.torch._saving import refuse_to_save
+from garfish.torch._saving import take_over_saving
 from garfish.torch._tensors import finished
 
 _Weights = TypeVar("_Weights", Weights, ExpertWeights)
@@ -66,7 +66,7 @@ class PackedModule(torch.nn.Module, abc.ABC, Generic[_Weights, _Operator]):
         finished(packed)  # Other streams may be reading it.
         self._tensor_names = self._fill(packed, operator, weights)
         self.packed, self.dtype, self._operator = packed, dtype, operator
-        refuse_to_save(PackedModule)
+        take_over_saving(PackedModule)
 
     def _apply(self: _Module, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> _Module:
         dtype = fn(self.packed.new_empty(0, dtype=self.dtype)).dtype

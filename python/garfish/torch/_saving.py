@@ -1,10 +1,12 @@
-"""Makes `save_pretrained` refuse a model that holds a Garfish layer.
+"""Takes over `save_pretrained` for a model that holds a Garfish layer.
 
 It would write the layer's tensors beside a config that says nothing of them, and the model would load with
-random weights. A layer does not know its parents, so the check goes into the classes that have that method.
+random weights. A model of transformers gets a checkpoint instead, and any other is refused. A layer does not
+know its parents, so the check goes into the classes that have that method.
 """
 
 import functools
+import inspect
 import sys
 from typing import Any
 
@@ -17,7 +19,7 @@ _SAVERS = (
 )
 
 
-def refuse_to_save(layer_class: type) -> None:
+def take_over_saving(layer_class: type) -> None:
     _guard_imported_savers(layer_class)
     _guard_later_savers(layer_class)
 
@@ -44,12 +46,17 @@ def _guard(saver: Any, layer_class: type) -> None:  # noqa: ANN401
     @functools.wraps(save)
     def save_pretrained(model: torch.nn.Module, *arguments: object, **options: object) -> object:
         saves_only_adapters = getattr(model, "_hf_peft_config_loaded", False)
-        for name, module in () if saves_only_adapters else model.named_modules():
-            if isinstance(module, layer_class):
-                raise ValueError(
-                    f"save_pretrained cannot store the Garfish layer {name!r}, and the model would load with"
-                    " random weights; write a checkpoint with `garfish quantize`, or save the state_dict"
-                )
-        return save(model, *arguments, **options)
+        layers = (name for name, module in model.named_modules() if isinstance(module, layer_class))
+        if saves_only_adapters or (layer := next(layers, None)) is None:
+            return save(model, *arguments, **options)
+        if saver.__name__ != "PreTrainedModel":
+            raise ValueError(
+                f"save_pretrained cannot store the Garfish layer {layer!r}, and the model would load with"
+                " random weights; save the state_dict"
+            )
+        from garfish.torch._export import save_checkpoint  # It imports transformers.
+
+        save_checkpoint(model, inspect.signature(save).bind(model, *arguments, **options).arguments)
+        return None
 
     saver.save_pretrained = save_pretrained
