@@ -1,8 +1,7 @@
 """Tensors that the model does not use are no error. One that would change the result is."""
 
-from dataclasses import replace
-
 import json
+from dataclasses import replace
 
 import expert_files as make
 import numpy as np
