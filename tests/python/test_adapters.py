@@ -81,7 +81,7 @@ def test_a_fused_layer_still_runs_once(adapted):
     assert len(calls) == 8
 
 
-def test_an_adapter_is_disabled_and_merged(adapted, device):
+def test_an_adapter_is_disabled_merged_and_saved(adapted, device, tmp_path):
     model = by_peft(adapted, device)
     with model.disable_adapter():
         assert is_near(logits_of(model), adapted.base_logits)
@@ -89,6 +89,8 @@ def test_an_adapter_is_disabled_and_merged(adapted, device):
     assert is_near(logits_of(merged), adapted.logits)
     attention = merged.model.layers[0].self_attn
     assert (type(attention.q_proj), type(attention.o_proj)) == (torch.nn.Linear, garfish.torch.Linear)
+    merged.save_pretrained(tmp_path)
+    assert is_near(logits_of(garfish.torch.from_pretrained(tmp_path, device=device)), adapted.logits)
 
 
 @pytest.mark.parametrize(

@@ -303,7 +303,7 @@ def test_loading_holds_no_dense_stack(command, family, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "llama4_text", "gemma4_text"])
-def test_a_model_is_copied_and_saved(family, tmp_path):
+def test_a_model_is_copied(family):
     model, other, unfused = (
         mixture_model(family),
         mixture_model(family, initializer_range=0.2),
@@ -318,8 +318,6 @@ def test_a_model_is_copied_and_saved(family, tmp_path):
         assert torch.equal(logits_of(same), expected)
     garfish.torch.quantize_(unfused, SCHEME, fuse=False)
     assert relative_error(logits_of(unfused), expected) <= 4 * 2**-8
-    with pytest.raises(ValueError, match="cannot store the Garfish layer"):
-        model.save_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "llama4_text"])

@@ -134,15 +134,13 @@ def replace_one_layer(model):
         replace_one_layer,
     ],
 )
-def test_no_holder_of_a_layer_is_saved_as_pretrained(convert, tmp_path):
+def test_any_holder_of_a_layer_is_saved_as_a_checkpoint(convert, tmp_path):
     model = random_model()
     convert(model)
     assert type(model.lm_head) is torch.nn.Linear
-    for holder in (model, model.model):
-        with pytest.raises(ValueError, match=r"cannot store the Garfish layer .*garfish quantize"):
-            holder.save_pretrained(tmp_path / "saved", state_dict=holder.state_dict())
-    assert not (tmp_path / "saved").exists()
-    random_model().save_pretrained(tmp_path / "saved")
+    for name, holder in (("whole", model), ("base", model.model)):
+        holder.save_pretrained(tmp_path / name)
+        assert garfish.Checkpoint(tmp_path / name).layers
 
 
 def test_a_package_that_is_imported_later_refuses_too(tmp_path):

@@ -269,7 +269,7 @@ def test_fused_projections_run_once_and_are_never_stale(model):
     assert torch.equal(mlp.up_proj(x.mul_(2)), 2 * before)
 
 
-def test_a_fused_model_is_copied_and_saved(model, tmp_path):
+def test_a_fused_model_is_copied(model):
     other = random_model(initializer_range=0.5)
     garfish.torch.quantize_(other, batch_invariant=True)
     other.load_state_dict(model.state_dict())
@@ -278,8 +278,6 @@ def test_a_fused_model_is_copied_and_saved(model, tmp_path):
     garfish_layers(model)[0].packed.zero_()
     for same in copies:
         assert torch.equal(logits_of(same), expected)
-    with pytest.raises(ValueError, match="cannot store the Garfish layer"):
-        model.save_pretrained(tmp_path)
 
 
 def test_generation_compiles_as_one_graph(model):

@@ -187,6 +187,8 @@ def test_a_text_class_that_transformers_does_not_rename_for(tmp_path, tied):
     model = load(tmp_path / "model", model_class=transformers.Gemma3ForCausalLM)
     assert len(garfish_layers(model)) == 8
     assert torch.equal(logits_of(model), logits_of(load(tmp_path / "model")))
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits_of(load(tmp_path / "saved")), logits_of(model))
 
 
 def llama_that_converts(*operations):
