@@ -28,7 +28,7 @@ def read_text(file: str | os.PathLike[str]) -> str:
         raise ValueError(f"{name} is a damaged gzip file: {error}") from None
     encoding = _encoding_of(data)
     text = io.TextIOWrapper(io.BytesIO(data), encoding or "latin-1", errors="ignore").read()
-    if len(_CONTROLS.findall(text)) > len(text) / 100:
+    if len(_CONTROLS.findall(text)) > 1 + len(text) / 100:
         raise ValueError(f"{name} is a binary file, not a text")
     if encoding is None:
         raise ValueError(f"{name} is no text in a known encoding; save it as UTF-8")

@@ -110,6 +110,14 @@ def test_joined_layers_get_one_global_scale_and_keep_their_values(tmp_path):
         assert torch.equal(torch.from_dlpack(weights.dequantize()), torch.from_dlpack(own.dequantize()))
 
 
+def test_a_global_scale_that_would_lose_a_layer_is_refused(tmp_path):
+    model = random_model()
+    model.get_submodule(UP).weight.data *= 2**-16
+    garfish.torch.quantize_(model, "nvfp4a16")
+    with pytest.raises(ValueError, match=f"{UP}.*global scale is not that of"):
+        model.save_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("scheme", ["w8a16", "bf16"])
 def test_a_model_in_the_folder_is_replaced_and_other_files_stay(tmp_path, scheme):
     model = random_model()

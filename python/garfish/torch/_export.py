@@ -6,7 +6,6 @@ gets a draft of one: transformers saves the dense tensors there, and the quantiz
 
 import functools
 import json
-import math
 import os
 import sys
 import tempfile
@@ -24,6 +23,7 @@ from garfish.torch._tensors import PARTS, copy_of, dtype_name, finished
 
 _INDEX = "model.safetensors.index.json"
 _CONFIG = "config.json"
+_NEGLIGIBLE = 2**-12  # An eighth of what rounding to bfloat16 may change.
 
 # The values of `save_pretrained`'s options that can be honoured.
 _USUAL_OPTIONS = {
@@ -120,14 +120,22 @@ def _restated(weights: Weights, scheme: Scheme, global_scale: float | None) -> W
     if scheme.group_outputs == 0:
         parts["scales"] = finished(copy_of(parts["scales"])[:1])
     if global_scale is not None:
-        own = copy_of(parts["channel_scale"])
-        ratio = own[0].item() / global_scale
-        # `quantize_` gives each layer a power of two of its own. Only such a ratio keeps the scales' digits.
-        if ratio != 1 and math.frexp(ratio)[0] == 0.5:
-            scales = copy_of(parts["scales"]).view(torch.float8_e4m3fn).float() * ratio
-            parts["scales"] = finished(scales.to(torch.float8_e4m3fn).view(torch.uint8))
-            parts["channel_scale"] = finished(own / ratio)
+        parts |= _under_global_scale(global_scale, copy_of(parts["channel_scale"]), copy_of(parts["scales"]))
     return Weights(scheme, **parts, input_scale=weights.input_scale, inputs=weights.inputs)
+
+
+def _under_global_scale(shared: float, own: torch.Tensor, scale_bytes: torch.Tensor) -> dict[str, Any]:
+    """NVFP4's scales for the same weights. If there are none it gives nothing, and the writer refuses.
+
+    `quantize_` gives each layer a global scale of its own. Those are powers of two, so only the scales of
+    groups near zero, which become subnormal, can lose digits. They must be a negligible part of the layer.
+    """
+    ratio = own[0].item() / shared
+    exact = scale_bytes.view(torch.float8_e4m3fn).float() * ratio
+    rounded = exact.to(torch.float8_e4m3fn)
+    if ratio == 1 or (rounded.float() - exact).norm() > _NEGLIGIBLE * exact.norm():
+        return {}
+    return {"scales": finished(rounded.view(torch.uint8)), "channel_scale": finished(own / ratio)}
 
 
 def _move_files(result: Path, folder: Path) -> None:
