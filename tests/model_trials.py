@@ -1,7 +1,6 @@
 """Takes a tiny model through `garfish quantize`, and then through both ways of loading it in transformers."""
 
 import shutil
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +13,10 @@ from garfish.torch import from_pretrained
 CAUSAL = transformers.AutoModelForCausalLM
 IMAGE_TEXT = transformers.AutoModelForImageTextToText
 TOKENS = torch.arange(5, 37).view(2, 16)
-OBSTACLE = "transformers cannot load"
 
 
 class RefusedError(Exception):
-    """Its message names what stands in the way."""
+    """transformers would not load a checkpoint."""
 
 
 def logits_of(model):
@@ -28,7 +26,10 @@ def logits_of(model):
         inputs["decoder_input_ids"] = TOKENS
     if model.main_input_name == "pixel_values":
         size = model.config.vision_config.image_size
-        inputs["pixel_values"] = torch.linspace(-1, 1, 6 * size**2).view(2, 3, size, size).to(model.dtype)
+        images = torch.linspace(-1, 1, 6 * size**2).view(2, 3, size, size)
+        inputs["pixel_values"] = images.to(model.get_input_embeddings().weight.dtype)
+    if model.config.model_type == "instructblip":
+        inputs["qformer_input_ids"] = TOKENS
     with torch.no_grad():
         return model(**inputs).logits.float().flatten(0, -2).nan_to_num(neginf=0).clamp(min=-1e4)
 
@@ -50,19 +51,26 @@ class Trial:
     @classmethod
     def of(cls, auto_class, model_type, folder, **changes):
         """Raises whatever transformers does if it cannot build, save, load and run the dense model."""
-        with warnings.catch_warnings(action="ignore"):
-            tiny_model(auto_class, model_type, **changes).save_pretrained(folder / "dense")
-            model, loading = auto_class.from_pretrained(folder / "dense", output_loading_info=True)
-            if loading["missing_keys"]:
-                raise ValueError(f"its own file lacks {min(loading['missing_keys'])}")
-            expected = logits_of(model)
-            try:
-                rounded = logits_of(model := auto_class.from_pretrained(folder / "dense", dtype=torch.float16))
-            except RuntimeError:  # Some models keep layers in float32 then, and do not convert their inputs.
-                rounded = logits_of(model := auto_class.from_pretrained(folder / "dense", dtype=torch.bfloat16))
-        if not (rounding := error_of(rounded, expected)) < 0.05:
-            raise ValueError(f"{model.dtype} changes its logits by {rounding:.0%}")
-        return cls(auto_class, folder, expected, model.dtype, rounding)
+        tiny_model(auto_class, model_type, **changes).save_pretrained(folder / "dense")
+        model, loading = auto_class.from_pretrained(
+            folder / "dense", dtype=torch.float32, output_loading_info=True
+        )
+        if loading["missing_keys"]:
+            raise ValueError(f"its own file lacks {min(loading['missing_keys'])}")
+        expected = logits_of(model)
+
+        def rounding_in(dtype):
+            return dtype, error_of(
+                logits_of(auto_class.from_pretrained(folder / "dense", dtype=dtype)), expected
+            )
+
+        try:
+            dtype, rounding = rounding_in(torch.float16)
+        except RuntimeError:  # Some models then keep layers in float32, and do not convert their inputs.
+            dtype, rounding = rounding_in(torch.bfloat16)
+        if not rounding < 0.05:
+            raise ValueError(f"{dtype} changes its logits by {rounding:.0%}")
+        return cls(auto_class, folder, expected, dtype, rounding)
 
     @property
     def output(self):
@@ -79,12 +87,14 @@ class Trial:
         assert error_of(logits_of(model), self.expected) < max(0.005, 3 * self.rounding)
         return model
 
-    def check_transformers(self, **options):
+    def load_in_transformers(self):
+        """Any error will do for a refusal, but weights that are left random will not."""
         try:
-            model, loading = self.auto_class.from_pretrained(self.output, output_loading_info=True, **options)
-        except ValueError as error:
-            if OBSTACLE not in str(error):
-                raise
-            raise RefusedError(next(line for line in str(error).splitlines() if OBSTACLE in line)) from None
+            model, loading = self.auto_class.from_pretrained(self.output, output_loading_info=True)
+        except (AttributeError, RuntimeError, ValueError) as error:
+            raise RefusedError(str(error)) from error
         assert not loading["missing_keys"]
-        assert error_of(logits_of(model), self.expected) < 1e-4
+        return model
+
+    def check_transformers(self):
+        assert error_of(logits_of(self.load_in_transformers()), self.expected) < 1e-4

@@ -10,7 +10,7 @@ WIDTH = 128
 HEADS = 4
 HEAD = WIDTH // HEADS
 VOCABULARY = 320
-MOST_PARAMETERS = 40e6
+MOST_PARAMETERS = 100e6
 
 BLOCK_COUNTS = "num_hidden_layers n_layer n_layers num_layers decoder_layers num_decoder_layers num_blocks"
 NAMES_OF_SIZES = {
@@ -24,13 +24,14 @@ NAMES_OF_SIZES = {
     8: "mamba_n_heads mamba_num_heads n_mamba_heads",
     HEAD // 2: """qk_rope_head_dim qk_nope_head_dim rotary_dim
         mamba_d_state state_size ssm_state_size mamba_chunk_size chunk_size""",
-    HEAD: """head_dim d_kv d_head dim_head kv_channels v_head_dim qk_head_dim global_head_dim index_head_dim
-        linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_head mamba_head_dim mamba_headdim""",
-    WIDTH: """hidden_size d_model n_embd embed_dim emb_dim dim embedding_size embedding_dim word_embed_proj_dim
-        out_hidden_size projection_dim lru_width attention_hidden_size input_embedding_size
-        output_embedding_size text_hidden_size vision_hidden_size q_lora_rank kv_lora_rank o_lora_rank
-        hidden_size_per_layer_input moe_intermediate_size expert_ffn_hidden_size
-        moe_shared_expert_intermediate_size""",
+    HEAD: """head_dim d_kv d_head dim_head kv_channels v_head_dim qk_head_dim global_head_dim
+        index_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim
+        mamba_d_head mamba_head_dim mamba_headdim""",
+    WIDTH: """hidden_size d_model n_embd embed_dim emb_dim dim embedding_size embedding_dim
+        word_embed_proj_dim out_hidden_size projection_dim lru_width attention_hidden_size
+        input_embedding_size output_embedding_size text_hidden_size vision_hidden_size
+        q_lora_rank kv_lora_rank o_lora_rank hidden_size_per_layer_input moe_intermediate_size
+        expert_ffn_hidden_size moe_shared_expert_intermediate_size""",
     2 * WIDTH: """intermediate_size ffn_dim d_ff dff n_inner d_inner ffn_hidden_size dim_ff mlp_dim
         encoder_ffn_dim decoder_ffn_dim intermediate_size_mlp dense_intermediate_size shared_intermediate_size
         shared_expert_intermediate_size mlp_intermediate_size mamba_d_ssm""",
@@ -45,38 +46,45 @@ KINDS = ["sliding_attention", "full_attention"] * 2
 IMAGE_TOKENS = {"vocabulary_map": {"<image>": 300, "<|extra_200|>": 301}}
 
 
+def each(model_types, settings):
+    return dict.fromkeys(model_types.split(), settings)
+
+
 def sections(*sizes):
     return {"rope_parameters": {"mrope_section": list(sizes)}}
 
 
 SETTINGS = {
-    **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral", "nemotron"], ATTENTION),
-    **dict.fromkeys(["glm4v", "glm_ocr", "paddleocr_vl", "qwen2_5_omni", "qwen2_5_vl"], sections(4, 6, 6)),
-    **dict.fromkeys(["cosmos3_edge", "qwen2_vl"], sections(4, 6, 6)),
-    **dict.fromkeys(["glm4v_moe", "hy_v4_vl"], sections(2, 3, 3)),
-    **dict.fromkeys(["deepseek_v2", "dots1"], EXPERTS),
-    **dict.fromkeys(["chameleon", "emu3"], IMAGE_TOKENS),
-    **dict.fromkeys(["gemma3n", "gemma4_unified"], {"layer_types": KINDS, "num_kv_shared_layers": 2}),
-    **dict.fromkeys(["molmo2", "molmo3"], {"adapter_config": {"vision_feature_layer": [0, 1]}}),
-    "bailing_hybrid": {"n_group": 1, "num_expert_groups": 1},
-    "blip-2": {"image_token_index": 300},
-    "blt": {"encoder_hash_byte_group_vocab": 64},
+    **each("hunyuan_v1_dense hunyuan_v1_moe ministral nemotron", ATTENTION),
+    **each("glm4v glm_ocr paddleocr_vl qwen2_5_omni qwen2_5_vl cosmos3_edge qwen2_vl", sections(4, 6, 6)),
+    **each("glm4v_moe hy_v4_vl", sections(2, 3, 3)),
+    **each("deepseek_v2 dots1", EXPERTS),
+    **each("chameleon emu3", IMAGE_TOKENS),
+    **each("gemma3n gemma4_unified", {"layer_types": KINDS, "num_kv_shared_layers": 2}),
+    **each("molmo2 molmo3", {"adapter_config": {"vision_feature_layer": [0, 1]}}),
+    **each("blip-2 instructblip", {"image_token_index": 300}),
+    "bailing_hybrid": {"num_experts": 16, "n_routed_experts": 16, "num_local_experts": 16},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": WIDTH}},
     "deepseek_ocr2": EXPERTS | {"mlp_layer_types": ["dense", "sparse"] * 2},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "ernie4_5_vl_moe": sections(6, 6, 4) | {"moe_intermediate_size": [WIDTH, WIDTH]},
     "falcon_h1": {"mamba_d_head": HEAD},
     "gemma4": {"layer_types": KINDS},
     "hunyuan_vl": ATTENTION | sections(4, 4, 4, 4),
-    "kolibri1_1": {"index_layers": None},
+    "kolibri1_1": {"index_layers": None, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "qwen4_exp": {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": HEAD},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
     "step3p5": {"sliding_window": 8},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 2 * WIDTH},
-    "zamba2": {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 2 * HEAD, "kv_channels": HEAD},
+    "zamba2": {
+        "attention_hidden_size": 2 * WIDTH,
+        "attention_head_dim": 2 * HEAD,
+        "hybrid_layer_ids": [1, 3],
+        "layers_block_type": ["linear_attention", "hybrid"] * 2,
+    },
 }
 
 

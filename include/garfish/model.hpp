@@ -33,8 +33,8 @@ struct QuantizeModelOptions {
   /// do, or stays dense. A static scale of the activations must be given to `ModelWriter::write`.
   Scheme scheme{.zero_kind = ZeroKind::point};
   QuantizeMethod method = QuantizeMethod::search;
-  /// Layers to quantize besides the blocks' projections, such as "lm_head". A pattern is a shell glob for one or more
-  /// whole parts of a dotted name, or "re:" and a regular expression for its start.
+  /// Layers to quantize besides the blocks' projections, such as "lm_head". A pattern is a shell glob for one
+  /// or more whole parts of a dotted name, or "re:" and a regular expression for its start.
   std::vector<std::string> include;
   /// Layers to leave dense, as patterns too.
   std::vector<std::string> skip;

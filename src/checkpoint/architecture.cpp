@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <vector>
 
 #include "checkpoint/names.hpp"
@@ -13,12 +14,15 @@ bool has_name_of_conv1d(std::string_view layer) {
   return last_part(layer).starts_with("c_") || last_part(layer) == "q_attn";
 }
 
-/// Every Conv1D has a bias, whose length is that of the outputs.
-bool shows_conv1d(const StoredTensor& tensor, const TensorMap& tensors) {
+/// Whether a dense matrix with such a name is one of a Conv1D, by its bias. Absent if that does not tell.
+std::optional<bool> shows_conv1d(const StoredTensor& tensor, const TensorMap& tensors) {
   const std::string_view layer = parent_of(tensor.name);
-  if (!is_weight_matrix(tensor) || !has_name_of_conv1d(layer)) return false;
+  if (!is_weight_matrix(tensor) || !has_name_of_conv1d(layer) || tensor.element_bits() <= 8 ||
+      tensor.shape[0] == tensor.shape[1])
+    return std::nullopt;
   const StoredTensor* bias = tensors.find(concat(layer, ".bias"));
-  return bias != nullptr && tensor.shape[0] != tensor.shape[1] && bias->shape == Shape{tensor.shape[1]};
+  if (bias == nullptr) return std::nullopt;
+  return bias->shape == Shape{tensor.shape[1]};
 }
 
 /// For files in which only square layers are left dense.
@@ -34,9 +38,8 @@ bool is_weight_matrix(const TensorHeader& tensor) {
 
 bool is_embedding(std::string_view layer) {
   const std::string_view part = own_name(layer);
-  return !is_head(layer) &&
-         (part.find("embed") != std::string_view::npos || part.ends_with("emb") ||
-          is_among(part, {"wte", "wpe", "shared", "relative_attention_bias", "codebook"}));
+  return !is_head(layer) && (part.find("embed") != std::string_view::npos || part.ends_with("emb") ||
+                             is_among(part, {"wte", "wpe", "shared", "relative_attention_bias", "codebook"}));
 }
 
 bool is_norm(std::string_view layer) {
@@ -69,11 +72,16 @@ std::set<std::string, std::less<>> model_types_in(const Json& config) {
 
 Conv1dLayers::Conv1dLayers(const Json& config, const TensorMap& tensors)
     : exist_(std::ranges::any_of(model_types_in(config), is_type_with_conv1d) ||
-             std::ranges::any_of(tensors.entries(),
-                                 [&](const auto& entry) { return shows_conv1d(entry.second, tensors); })) {}
+             config["quantization_config"][conv1d_setting].boolean_or(false)) {
+  for (const auto& [name, tensor] : tensors.entries()) {
+    const std::optional<bool> is_conv1d = shows_conv1d(tensor, tensors);
+    if (is_conv1d == true) exist_ = true;
+    if (is_conv1d == false) plain_lists_.emplace(list_of_blocks(parent_of(name)).value_or(""));
+  }
+}
 
 bool Conv1dLayers::has(std::string_view layer) const {
-  return exist_ && has_name_of_conv1d(layer);
+  return exist_ && has_name_of_conv1d(layer) && !plain_lists_.contains(list_of_blocks(layer).value_or(""));
 }
 
 }  // namespace garfish::detail

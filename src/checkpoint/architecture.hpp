@@ -13,6 +13,9 @@ namespace garfish::detail {
 
 /// The usual name of a language model's head. A head that is tied to the embedding has no tensor.
 inline constexpr const char* usual_head_name = "lm_head";
+/// A member of `quantization_config` that is true if the model has Conv1D layers, as their shapes may no
+/// longer show.
+inline constexpr const char* conv1d_setting = "has_conv1d";
 
 /// Whether this is a 2-D tensor named "LAYER.weight".
 bool is_weight_matrix(const TensorHeader& tensor);
@@ -36,6 +39,7 @@ class Conv1dLayers {
 
  private:
   bool exist_;
+  std::set<std::string, std::less<>> plain_lists_;  ///< Of blocks whose layers of these names are plain.
 };
 
 }  // namespace garfish::detail

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/architecture.hpp"
 #include "checkpoint/compressed_tensors_targets.hpp"
 #include "checkpoint/expert_names.hpp"
 #include "checkpoint/tied_head.hpp"
@@ -72,12 +73,27 @@ nlohmann::json describe_group(const Scheme& scheme) {
 
 /// transformers takes the first group that mentions experts for theirs, and shared experts may be in another.
 std::vector<Scheme> schemes_of(std::vector<LayerReport> layers) {
-  std::ranges::stable_partition(layers, [](const LayerReport& layer) { return ExpertMatrixName::of(layer.name).has_value(); });
+  std::ranges::stable_partition(
+      layers, [](const LayerReport& layer) { return ExpertMatrixName::of(layer.name).has_value(); });
   std::vector<Scheme> schemes;
   for (const LayerReport& layer : layers) {
     if (layer.scheme && std::ranges::count(schemes, *layer.scheme) == 0) schemes.push_back(*layer.scheme);
   }
   return schemes;
+}
+
+/// Makes a reader that would give wrong outputs stop, by a key that it does not know and so shows in an
+/// error. transformers checks the keys of a group, and vLLM only those of its `weights`.
+void add_refusals(nlohmann::json& group, const TransformersRoute& route, const StoredModel& model,
+                  const std::vector<LayerReport>& layers) {
+  if (!route.refusal.empty()) group[route.refusal] = true;
+  const bool has_experts = std::ranges::any_of(
+      layers, [](const LayerReport& layer) { return layer.scheme && ExpertMatrixName::of(layer.name); });
+  if (!has_experts || ExpertFamily::of(model.config()).stack_order != StackOrder::alternating) return;
+  constexpr const char* refusal =
+      "vLLM would skip the experts of this checkpoint; to serve gpt-oss, quantize it to mxfp4a16";
+  group["weights"][refusal] = true;
+  warn(refusal);
 }
 
 }  // namespace
@@ -104,9 +120,8 @@ std::string config_text(const StoredModel& model, const std::vector<LayerReport>
     nlohmann::json& group = groups[concat("group_", index)] = describe_group(schemes[index]);
     group["targets"] = lists.targets[index];
   }
-  const TransformersRoute route = route_for_transformers(model, layers);
-  // transformers stops at a key in a group that it does not know, and shows it. Servers pass over it.
-  if (!route.refusal.empty()) groups.front()[route.refusal] = true;
+  const TransformersRoute route = route_for_transformers(model, layers, schemes);
+  add_refusals(groups.front(), route, model, layers);
   nlohmann::json result = model.config().raw();
   if (std::ranges::any_of(layers, is_quantized_head)) untie_head(result);
   result["quantization_config"] = {{"quant_method", "compressed-tensors"},
@@ -115,6 +130,8 @@ std::string config_text(const StoredModel& model, const std::vector<LayerReport>
                                    {"config_groups", groups},
                                    {"ignore", lists.ignore}};
   if (route.dequantizes) result["quantization_config"]["dequantize"] = true;
+  if (std::ranges::any_of(layers, &LayerReport::is_transposed))
+    result["quantization_config"][conv1d_setting] = true;
   return result.dump(2) + "\n";
 }
 

@@ -23,7 +23,8 @@ std::vector<std::string> quantized_modules(const StoredModel& model, const std::
 
 class CompressedTensorsExporter final : public Exporter {
  public:
-  CompressedTensorsExporter(const StoredModel& model, TensorMap tensors, const std::vector<LayerReport>& layers)
+  CompressedTensorsExporter(const StoredModel& model, TensorMap tensors,
+                            const std::vector<LayerReport>& layers)
       : model_(&model), tensors_(std::move(tensors)), layers_(&layers) {}
 
   [[nodiscard]] std::string config_text() const override {
@@ -71,15 +72,8 @@ class CompressedTensorsExporter final : public Exporter {
 
 std::unique_ptr<Exporter> compressed_tensors_exporter(const StoredModel& model,
                                                       const std::vector<LayerReport>& layers) {
-  const std::vector<std::string> modules = quantized_modules(model, layers);
-  if (!modules.empty() && ExpertFamily::of(model.config()).stack_order == StackOrder::alternating) {
-    warn(
-        "vLLM 0.36 skips the experts of this checkpoint without an error, and then gives wrong outputs. "
-        "Garfish "
-        "loads it; to serve gpt-oss, quantize all its experts and nothing else to mxfp4a16");
-  }
-  return std::make_unique<CompressedTensorsExporter>(model, with_experts_unstacked(model, modules),
-                                                     layers);
+  return std::make_unique<CompressedTensorsExporter>(
+      model, with_experts_unstacked(model, quantized_modules(model, layers)), layers);
 }
 
 }  // namespace garfish::detail

@@ -29,9 +29,10 @@ LayerReport report_of(const StoredTensor& tensor, const Conv1dLayers& conv1d) {
   layer.tensor = tensor.name;
   layer.bytes_before = layer.bytes_after = tensor.byte_count();
   layer.outputs = tensor.shape[0];
-  layer.inputs = layer.bytes_before == 0 && tensor.shape.size() > 2
-                     ? 0
-                     : std::reduce(tensor.shape.begin() + 1, tensor.shape.end(), std::int64_t{1}, std::multiplies());
+  layer.inputs =
+      layer.bytes_before == 0 && tensor.shape.size() > 2
+          ? 0
+          : std::reduce(tensor.shape.begin() + 1, tensor.shape.end(), std::int64_t{1}, std::multiplies());
   layer.is_transposed = is_weight_matrix(tensor) && conv1d.has(layer.name);
   if (layer.is_transposed) std::swap(layer.outputs, layer.inputs);
   return layer;
@@ -91,7 +92,8 @@ std::vector<std::size_t> matches_of(const PatternList& patterns, const Candidate
 }
 
 /// The patterns that match nothing but heads and their parts are those that name a head.
-std::set<std::size_t> patterns_for_blocks(const PatternList& patterns, const std::vector<Candidate>& candidates) {
+std::set<std::size_t> patterns_for_blocks(const PatternList& patterns,
+                                          const std::vector<Candidate>& candidates) {
   std::set<std::size_t> places;
   for (const auto& [layer, verdict] : candidates) {
     if (verdict.choice != by_name && layer.name.find("head") == std::string::npos)
@@ -110,16 +112,18 @@ void apply_patterns(std::vector<Candidate>& candidates, const TensorMap& tensors
     Verdict& verdict = candidate.verdict;
     if (verdict.choice == never) continue;
     std::vector<std::size_t> places = matches_of(included, candidate);
-    if (verdict.choice == by_name) std::erase_if(places, [&](std::size_t place) { return broad.contains(place); });
+    if (verdict.choice == by_name)
+      std::erase_if(places, [&](std::size_t place) { return broad.contains(place); });
     for (const std::size_t place : places) has_effect[place] = true;
     const bool is_skipped = !matches_of(skipped, candidate).empty();
     if (!places.empty()) verdict = {};
     if (is_skipped && verdict.choice == quantize) verdict = {on_request, "skipped"};
   }
   for (std::size_t place = 0; place < has_effect.size(); ++place) {
-    require(has_effect[place], "the pattern ", detail::quoted(options.include[place]),
-            " includes nothing that can be quantized: embeddings, routers, norms and convolutions stay dense, ",
-            "and so does a tied head unless the model is a decoder of a usual form");
+    require(
+        has_effect[place], "the pattern ", detail::quoted(options.include[place]),
+        " includes nothing that can be quantized: embeddings, routers, norms and convolutions stay dense, ",
+        "and so does a tied head unless the model is a decoder of a usual form");
   }
 }
 

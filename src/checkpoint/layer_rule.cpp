@@ -48,20 +48,12 @@ bool has_word(std::string_view name, std::initializer_list<std::string_view> wor
   return std::ranges::any_of(words_of(name), [&](const std::string& word) { return is_among(word, words); });
 }
 
-/// The start of a name, up to the first number that more parts follow. Absent outside of any block.
-std::optional<std::string_view> list_of_blocks(std::string_view layer) {
-  const std::vector<std::string_view> parts = parts_of(parent_of(layer));
-  const auto number = std::ranges::find_if(parts, is_number);
-  if (number == parts.end()) return std::nullopt;
-  return layer.substr(0, number->data() - layer.data());
-}
-
-/// Whether these blocks encode or produce something other than the language model's text, or connect that to it.
+/// Whether these blocks encode or produce something other than the language model's text, or connect that to
+/// it.
 bool is_tower(std::string_view list) {
-  return has_word(list, {"vision",    "visual",    "vit",       "image",      "video",     "sam",
-                         "audio",     "speech",    "codec",     "tokenizer",  "talker",    "wav",
-                         "protein",   "perception", "projector", "connector", "resampler", "merger",
-                         "qformer",   "aligner"});
+  return has_word(list, {"vision",    "visual",    "vit",       "image",  "video",   "sam",     "audio",
+                         "speech",    "codec",     "tokenizer", "talker", "wav",     "protein", "perception",
+                         "projector", "connector", "resampler", "merger", "qformer", "aligner"});
 }
 
 /// These have a few outputs that steer a block: they save next to nothing, and errors in them spread.
@@ -127,11 +119,11 @@ bool LayerRule::is_read_by_parent(std::string_view layer) const {
 bool LayerRule::is_projection(const std::string& layer) const {
   // No table that is looked up has a bias.
   return tensors_->find(layer + ".bias") != nullptr ||
-         has_word(own_name(layer),
-                  {"proj", "projection", "linear", "lin", "dense", "fc",  "ff",   "ffn",  "mlp",   "up",
-                   "down", "gate",       "out",    "output", "q",  "k",   "v",    "o",    "kv",    "qkv",
-                   "query", "key",       "value",  "w",   "wi",    "wo",  "wq",   "wk",   "wv",    "wkv",
-                   "wqkv", "receptance"});
+         has_word(
+             own_name(layer),
+             {"proj",  "projection", "linear", "lin", "dense", "fc", "ff", "ffn", "mlp",  "up",        "down",
+              "gate",  "out",        "output", "q",   "k",     "v",  "o",  "kv",  "qkv",  "query",     "key",
+              "value", "w",          "wi",     "wo",  "wq",    "wk", "wv", "wkv", "wqkv", "receptance"});
 }
 
 }  // namespace garfish::detail

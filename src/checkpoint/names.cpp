@@ -50,6 +50,13 @@ std::string_view own_name(std::string_view name) {
   return last_part(name);
 }
 
+std::optional<std::string_view> list_of_blocks(std::string_view layer) {
+  const std::vector<std::string_view> parts = parts_of(parent_of(layer));
+  const auto number = std::ranges::find_if(parts, is_number);
+  if (number == parts.end()) return std::nullopt;
+  return layer.substr(0, number->data() - layer.data());
+}
+
 std::vector<std::string> words_of(std::string_view name) {
   std::vector<std::string> words(1);
   for (const unsigned char character : name) {

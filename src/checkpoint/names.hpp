@@ -1,6 +1,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,8 @@ std::vector<std::string_view> parts_of(std::string_view name);
 bool is_number(std::string_view part);
 /// The last part that is no number, such as "mlp" in "merger.mlp.0".
 std::string_view own_name(std::string_view name);
+/// The start of a name, up to the first number that more parts follow. Absent outside of any block.
+std::optional<std::string_view> list_of_blocks(std::string_view layer);
 /// The runs of letters in a name, in lower case.
 std::vector<std::string> words_of(std::string_view name);
 bool is_among(std::string_view text, std::initializer_list<std::string_view> texts);

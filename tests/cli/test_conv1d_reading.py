@@ -50,7 +50,7 @@ def test_plain_layers_with_the_same_names_are_not_transposed(tmp_path, expect_we
     )
 
 
-@pytest.mark.parametrize("model_type", ["gpt2"])
+@pytest.mark.parametrize("model_type", ["gpt2", "novel"])
 @pytest.mark.parametrize("scheme", ["w8a16", "fp8a16"])
 def test_what_quantize_writes(garfish, tmp_path, output, scheme, model_type):
     """Only a square layer stays dense, whose shape does not show that it is transposed."""

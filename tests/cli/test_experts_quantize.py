@@ -94,7 +94,7 @@ def test_gpt_oss_in_mxfp4_gets_its_own_format(garfish, dense, written, run_exper
 
 def test_gpt_oss_in_another_scheme_warns_of_vllm(garfish, dense, written):
     write_family(dense, "gpt_oss")
-    assert "skips the experts of this checkpoint" in garfish.attempt("quantize", dense, "-o", written).stderr
+    assert "skip the experts of this checkpoint" in garfish.attempt("quantize", dense, "-o", written).stderr
 
 
 def test_routers_stay_dense_even_if_included(garfish, dense, written):

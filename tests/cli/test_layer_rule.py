@@ -32,7 +32,9 @@ def assert_holds(folder, layer, weights):
         under("decoder.block.0.layer", T5),
         under("model.encoder.layers.0 model.decoder.layers.0", VISION),
         under("vision_model.encoder.layers.0", VISION),
-        under("h.3", "self_attention.query_key_value mlp.dense_4h_to_h attn.Wqkv ffn.0 ffn.w1 attention.q_lin"),
+        under(
+            "h.3", "self_attention.query_key_value mlp.dense_4h_to_h attn.Wqkv ffn.0 ffn.w1 attention.q_lin"
+        ),
     ],
     ids=["llama", "phi3", "bert", "t5", "whisper", "a tower alone", "others"],
 )
@@ -77,7 +79,9 @@ def model_with_all_kinds(tmp_path):
 def test_the_report_says_why_a_layer_stays_dense(garfish, model_with_all_kinds, output):
     report = garfish("quantize", model_with_all_kinds, "-o", output)
     assert quantized_layers(output) == {UP}
-    for layer, reason in (ON_REQUEST | NEVER | {"model.layers.0.mixer.conv1d": "convolution or stack"}).items():
+    for layer, reason in (
+        ON_REQUEST | NEVER | {"model.layers.0.mixer.conv1d": "convolution or stack"}
+    ).items():
         assert report_row(report, layer).endswith(reason)
 
 
@@ -136,7 +140,19 @@ def test_conv1d_is_told_from_a_plain_layer_of_the_same_name(
         assert_holds(output, layer, values)
 
 
-@pytest.mark.parametrize(("head", "pattern"), [("lm_head", "lm_head"), ("lm_head", "*head"), ("embed_out", "lm_head")])
+def test_a_plain_tower_may_stand_beside_conv1d_layers(garfish, tmp_path, output):
+    weights = {"visual.blocks.0.c_fc": gaussian(256, 128), "visual.blocks.0.c_proj": gaussian(128, 128)}
+    tensors = {f"{layer}.weight": values for layer, values in weights.items()}
+    tensors |= {f"{layer}.bias": gaussian(len(values)) for layer, values in weights.items()}
+    model = write_model(tmp_path / "model", tensors, text_config={"model_type": "gpt2"})
+    garfish("quantize", model, "-o", output)
+    for layer, values in weights.items():
+        assert_holds(output, layer, values)
+
+
+@pytest.mark.parametrize(
+    ("head", "pattern"), [("lm_head", "lm_head"), ("lm_head", "*head"), ("embed_out", "lm_head")]
+)
 def test_the_head_is_quantized_when_it_is_named(garfish, tmp_path, output, head, pattern):
     model = write_model(tmp_path / "model", matrices([UP, head]), tie_word_embeddings=False)
     garfish("quantize", model, "-o", output, "--include", pattern)

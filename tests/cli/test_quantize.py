@@ -3,7 +3,18 @@ import re
 
 import numpy as np
 import pytest
-from model_files import DOWN, UP, decode, gaussian, load, quantized_layers, report_row, shard, small_llama, write_model
+from model_files import (
+    DOWN,
+    UP,
+    decode,
+    gaussian,
+    load,
+    quantized_layers,
+    report_row,
+    shard,
+    small_llama,
+    write_model,
+)
 
 
 def relative_error(weights, original):

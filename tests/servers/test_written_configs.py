@@ -152,6 +152,11 @@ def written_mixture(garfish, tmp_path, model_type, *options):
     return json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
 
 
+def test_vllm_refuses_gpt_oss_in_a_format_whose_experts_it_would_skip(garfish, tmp_path, vllm_scheme):
+    with pytest.raises(ValueError, match="quantize it to mxfp4a16"):
+        vllm_scheme(written_mixture(garfish, tmp_path, "gpt_oss"), "lm_head")
+
+
 @pytest.mark.parametrize("model_type", [name for name in FAMILIES if name != "gpt_oss"])
 def test_vllm_finds_the_experts_of_each_family(garfish, tmp_path, vllm_scheme, vllm_method, model_type):
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts

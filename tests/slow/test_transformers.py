@@ -19,7 +19,7 @@ DECODER = {
     "num_key_value_heads": 2,
     "head_dim": 48,
 }
-# T5 loads only with dequantize=True, which takes a checkpoint to have one group size.
+# T5 uses each dense weight while it loads, so it loads only from a checkpoint with one scheme.
 T5 = {"d_model": 256, "d_ff": 384, "num_layers": 2, "num_heads": 4, "d_kv": 32}
 ARCHITECTURES = {
     **dict.fromkeys(
@@ -63,9 +63,7 @@ def check_round_trip(garfish, model_folder, work, model_class, *options, dtype="
     garfish("verify", work / "checkpoint", "--m", 2)
     garfish("dequantize", work / "checkpoint", "-o", work / "dense", "--dtype", dtype)
     rebuilt, dense_loading = load(model_folder)
-    # The T5 classes use each layer's dense weight while they load, so they cannot keep it packed until later.
-    unpack = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}
-    quantized, loading = load(work / "checkpoint", **(unpack if rebuilt.config.is_encoder_decoder else {}))
+    quantized, loading = load(work / "checkpoint")
     assert loading == dense_loading
 
     original = outputs_of(rebuilt)
@@ -180,21 +178,19 @@ def multimodal_config(model_type):
     return transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
 
 
-@pytest.mark.parametrize("included", ["re:(language_model.)?model.layers", "*_proj"])
-@pytest.mark.parametrize("model_type", ["gemma3", "mistral3", "qwen2_5_vl"])
-def test_models_whose_layers_get_other_parents(garfish, tmp_path, model_type, included):
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        *[(model_type, "") for model_type in ("gemma3", "mistral3", "qwen2_5_vl")],
+        *[(model_type, "--include *_proj") for model_type in ("mistral3", "qwen2_5_vl")],
+        ("gemma3", "--include *_proj --group-size 32"),  # SigLIP needs one scheme, as T5 does.
+    ],
+)
+def test_models_whose_layers_get_other_parents(garfish, tmp_path, model_type, options):
     model_class = transformers.AutoModelForImageTextToText
     dense = model_class.from_config(multimodal_config(model_type)).float().eval()
     dense.save_pretrained(tmp_path / "model")
-    options = ["--scheme", "w8a16", "--group-size", 32, "--include", included]
-    garfish("quantize", tmp_path / "model", "-o", tmp_path / "checkpoint", *options)
-    # Like T5, SigLIP initializes the `weight` of its layers, which packed ones lack.
-    has_siglip = (model_type, included) == ("gemma3", "*_proj")
-    settings = (
-        {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if has_siglip else {}
-    )
-    model, loading = model_class.from_pretrained(
-        tmp_path / "checkpoint", output_loading_info=True, **settings
-    )
+    garfish("quantize", tmp_path / "model", "-o", tmp_path / "checkpoint", "--scheme", "w8a16", *options.split())
+    model, loading = model_class.from_pretrained(tmp_path / "checkpoint", output_loading_info=True)
     assert not any(loading.values())
     assert (outputs_of(model) - outputs_of(dense)).norm() < 0.03 * outputs_of(dense).norm()

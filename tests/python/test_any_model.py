@@ -1,0 +1,62 @@
+"""A dozen unlike types of model, quantized by the command. tests/slow/test_every_model.py has all types."""
+
+import pytest
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("compressed_tensors")
+
+from model_trials import CAUSAL, IMAGE_TEXT, RefusedError, Trial  # noqa: E402
+
+from garfish.torch import Linear  # noqa: E402
+
+SEQ2SEQ = transformers.AutoModelForSeq2SeqLM
+
+
+def check_both_loaders(trial, refusal):
+    model = trial.check_garfish()
+    if refusal:
+        with pytest.raises(RefusedError, match=f"transformers cannot load {refusal}"):
+            trial.check_transformers()
+    else:
+        trial.check_transformers()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("auto_class", "model_type", "refusal"),
+    [
+        (CAUSAL, "falcon", None),
+        (CAUSAL, "exaone", None),
+        (CAUSAL, "mamba", None),
+        (CAUSAL, "gemma3n_text", None),
+        (CAUSAL, "gpt_bigcode", None),
+        (CAUSAL, "zaya", None),
+        (CAUSAL, "gpt2", "Conv1D"),
+        (CAUSAL, "qwen3_next", "experts with zero points"),
+        (CAUSAL, "granitemoehybrid", "experts that were stacked"),
+        (IMAGE_TEXT, "gemma3", None),
+        (IMAGE_TEXT, "qwen3_5", None),
+        (IMAGE_TEXT, "llama4", None),
+        (SEQ2SEQ, "t5", None),
+    ],
+)
+def test_it_matches_the_dense_model_or_transformers_stops(garfish, tmp_path, auto_class, model_type, refusal):
+    trial = Trial.of(auto_class, model_type, tmp_path)
+    trial.quantize(garfish)
+    check_both_loaders(trial, refusal)
+
+
+@pytest.mark.parametrize(
+    ("auto_class", "model_type", "tied", "refusal"),
+    [
+        (CAUSAL, "llama", False, None),
+        (CAUSAL, "llama", True, None),
+        (CAUSAL, "gpt_neox", False, None),
+        (CAUSAL, "gpt2", True, "Conv1D"),
+        (IMAGE_TEXT, "gemma3", True, None),
+    ],
+)
+def test_a_quantized_head(garfish, tmp_path, auto_class, model_type, tied, refusal):
+    trial = Trial.of(auto_class, model_type, tmp_path, tie_word_embeddings=tied)
+    trial.quantize(garfish, "--include", "lm_head")
+    assert isinstance(check_both_loaders(trial, refusal).get_output_embeddings(), Linear)
