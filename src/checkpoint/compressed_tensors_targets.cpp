@@ -20,8 +20,9 @@ namespace {
 constexpr std::string_view any_parents = R"((.*\.)?)";
 
 /// The parents that readers add, drop or reorder, and that therefore tell no layer from another.
-constexpr auto wrappers = std::to_array<std::string_view>(
-    {"model", "language_model", "text_model", "llm", "transformer", "base_model", "bert", "roberta"});
+constexpr auto wrappers =
+    std::to_array<std::string_view>({"model", "language_model", "text_model", "llm", "transformer",
+                                     "base_model", "backbone", "bert", "roberta"});
 
 bool is_wrapper(std::string_view part) {
   return std::ranges::count(wrappers, part) > 0;

@@ -22,6 +22,7 @@ constexpr auto exceptions = std::to_array<Exception>({
     // vLLM reorders the outputs of q and k, but not their zero points.
     {"llama4", "*.self_attn.*", "vLLM would misread it"},
     {"llama4_text", "*.self_attn.*", "vLLM would misread it"},
+    {"deepseek_ocr2", "*.qwen2_model.*", "tower"},
     {"gpt_oss", "*.self_attn.*", "dense in gpt-oss's own format"},
 });
 

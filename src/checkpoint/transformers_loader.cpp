@@ -24,6 +24,7 @@ bool has_renamed_layers(std::string_view model_type) {
                                "cosmos3_edge",
                                "cosmos3_omni",
                                "d_fine",
+                               "deepseek_ocr2",
                                "deepseek_v4",
                                "deformable_detr",
                                "deit",
