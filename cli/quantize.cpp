@@ -34,6 +34,7 @@ std::string notes_of(const std::vector<const LayerReport*>& experts) {
     if (!layer->note.empty()) ++counts[layer->note];
   }
   std::vector<std::string> notes;
+  notes.reserve(counts.size());
   for (const auto& [note, count] : counts)
     notes.push_back(count == experts.size() ? std::string(note)
                                             : fmt::format("{}: {}", counted(count, "expert"), note));

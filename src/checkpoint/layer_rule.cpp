@@ -35,14 +35,14 @@ struct DirectRead {
 
 constexpr auto direct_reads = std::to_array<DirectRead>({
     {"out_proj", "D"},                        // Mamba
-    {"x_proj", "D"},                          //
-    {"dt_proj", "D"},                         //
+    {"x_proj", "D"},                          // Mamba
+    {"dt_proj", "D"},                         // Mamba
     {"out_proj", "in_proj_weight"},           // torch.nn.MultiheadAttention
     {"*_proj", "gru_rel_pos_linear.weight"},  // WavLM
     {"*", "query_key.weight"},                // Reformer
     {"*_coefs", "correct_output_scale"},      // Gemma 3n
     {"wo_a", "wo_b.weight"},                  // DeepSeek-V4
-    {"o_a_proj", "o_b_proj.weight"},          //
+    {"o_a_proj", "o_b_proj.weight"},          // The same, in transformers' names
 });
 
 bool has_word(std::string_view name, std::initializer_list<std::string_view> words) {
@@ -75,6 +75,8 @@ bool has_blocks_outside_towers(const TensorMap& tensors) {
 LayerRule::LayerRule(const Json& config, const TensorMap& tensors)
     : tensors_(&tensors),
       model_types_(model_types_in(config)),
+      has_experts_(std::ranges::any_of(
+          tensors.entries(), [](const auto& entry) { return has_word(entry.first, {"experts", "moe"}); })),
       has_blocks_outside_towers_(has_blocks_outside_towers(tensors)) {}
 
 Verdict LayerRule::judge(const std::string& layer) const {
@@ -91,7 +93,8 @@ Verdict LayerRule::judge(const std::string& layer) const {
 std::string_view LayerRule::reason_not_linear(const std::string& layer) const {
   if (is_embedding(layer)) return "embedding";
   if (is_norm(layer)) return "norm";
-  if (is_router(layer)) return "router";
+  // Without experts, a "gate" is that of a feed-forward block.
+  if (is_router(layer) && (has_experts_ || has_word(layer, {"router"}))) return "router";
   for (const auto& [name, tensor] : tensors_->under(layer)) {
     if (parent_of(name) == layer && !is_among(last_part(name), {"weight", "bias"}))
       return "has more than a weight and a bias";

@@ -43,6 +43,7 @@ class LayerRule {
 
   const TensorMap* tensors_;
   std::set<std::string, std::less<>> model_types_;
+  bool has_experts_;
   bool has_blocks_outside_towers_;  ///< Otherwise the tower is the model.
 };
 

@@ -13,75 +13,16 @@ namespace {
 
 /// Whether transformers 5.27 gives other names within their blocks to linear layers of this type.
 bool has_renamed_layers(std::string_view model_type) {
-  return is_among(model_type, {"altclip",
-                               "audio-spectrogram-transformer",
-                               "axk2",
-                               "bailing_hybrid",
-                               "beit",
-                               "cohere_asr",
-                               "cohere_asr_v2",
-                               "conditional_detr",
-                               "cosmos3_edge",
-                               "cosmos3_omni",
-                               "d_fine",
-                               "deepseek_ocr2",
-                               "deepseek_v4",
-                               "deformable_detr",
-                               "deit",
-                               "detr",
-                               "dinov2",
-                               "dinov2_with_registers",
-                               "dory",
-                               "dots3_note",
-                               "ergo",
-                               "exaone",
-                               "glm5_next_text",
-                               "gradium_phonon_tts",
-                               "gte",
-                               "hrm_text",
-                               "hunyuan_vl",
-                               "hy_v3",
-                               "hy_v4",
-                               "hy_v4_vl_text",
-                               "ijepa",
-                               "inkling_mm_model",
-                               "jina_embeddings_v3",
-                               "kimi_k25",
-                               "kimi_linear",
-                               "laguna",
-                               "lara_mini",
-                               "lfm3",
-                               "liquid_codec",
-                               "lw_detr",
-                               "minicpm5_moe",
-                               "minimax_m3_vl",
-                               "mistral_large4_text",
-                               "molmo2_text",
-                               "molmo3_text",
-                               "nemo_speechlm",
-                               "nomic_bert",
-                               "param2moe",
-                               "pixio",
-                               "pp_doclayout_v3",
-                               "pp_doclayout_v4",
-                               "qianfan_ocr",
-                               "radio",
-                               "rf_detr",
-                               "rt_detr",
-                               "rt_detr_v2",
-                               "sapiens2",
-                               "sarvam_moe",
-                               "segformer",
-                               "step3p7",
-                               "swin",
-                               "timesfm2_5",
-                               "tipsv2_text_model",
-                               "tipsv2_vision_model",
-                               "unlimited_ocr",
-                               "vit",
-                               "vit_mae",
-                               "vit_msn",
-                               "vivit"});
+  constexpr std::string_view types =
+      " altclip audio-spectrogram-transformer axk2 bailing_hybrid beit cohere_asr cohere_asr_v2"
+      " conditional_detr cosmos3_edge cosmos3_omni d_fine deepseek_ocr2 deepseek_v4 deformable_detr deit"
+      " detr dinov2 dinov2_with_registers dory dots3_note ergo exaone glm5_next_text gradium_phonon_tts gte"
+      " hrm_text hunyuan_vl hy_v3 hy_v4 hy_v4_vl_text ijepa inkling_mm_model jina_embeddings_v3 kimi_k25"
+      " kimi_linear laguna lara_mini lfm3 liquid_codec lw_detr minicpm5_moe minimax_m3_vl"
+      " mistral_large4_text molmo2_text molmo3_text nemo_speechlm nomic_bert param2moe pixio pp_doclayout_v3"
+      " pp_doclayout_v4 qianfan_ocr radio rf_detr rt_detr rt_detr_v2 sapiens2 sarvam_moe segformer step3p7"
+      " swin timesfm2_5 tipsv2_text_model tipsv2_vision_model unlimited_ocr vit vit_mae vit_msn vivit ";
+  return types.find(concat(" ", model_type, " ")) != std::string_view::npos;
 }
 
 bool is_renamed_head(const LayerReport& layer) {

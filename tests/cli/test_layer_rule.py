@@ -33,7 +33,7 @@ def assert_holds(folder, layer, weights):
         under("model.encoder.layers.0 model.decoder.layers.0", VISION),
         under("vision_model.encoder.layers.0", VISION),
         under(
-            "h.3", "self_attention.query_key_value mlp.dense_4h_to_h attn.Wqkv ffn.0 ffn.w1 attention.q_lin"
+            "h.3", "self_attention.query_key_value mlp.dense_4h_to_h attn.Wqkv ffn.0 ffn.gate attention.q_lin"
         ),
     ],
     ids=["llama", "phi3", "bert", "t5", "whisper", "a tower alone", "others"],
@@ -69,6 +69,7 @@ NEVER = {
 @pytest.fixture
 def model_with_all_kinds(tmp_path):
     others = {
+        "model.layers.0.mlp.shared_experts.bias": gaussian(8),
         "model.layers.0.mixer.D": gaussian(8),
         "model.layers.0.mixer.conv1d.weight": gaussian(8, 1, 4),
         "model.layers.0.output.dense.weight_integer": gaussian(8),
