@@ -13,8 +13,8 @@ pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
 pytest.importorskip("garfish.torch")
 
-from model_trials import CAUSAL, IMAGE_TEXT, RefusedError, Trial  # noqa: E402
-from transformers.models.auto import modeling_auto  # noqa: E402
+from model_trials import CAUSAL, IMAGE_TEXT, RefusedError, Trial
+from transformers.models.auto import modeling_auto
 
 TYPES = [
     *((CAUSAL, name) for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
@@ -43,7 +43,9 @@ def outcome_in_transformers(trial, garfish):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("auto_class", "model_type"), TYPES, ids=[f"{c.__name__}-{t}" for c, t in TYPES])
-def test_garfish_matches_and_transformers_is_never_wrong(garfish, tmp_path, request, outcomes, auto_class, model_type):
+def test_garfish_matches_and_transformers_is_never_wrong(
+    garfish, tmp_path, request, outcomes, auto_class, model_type
+):
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))
     try:
         trial = Trial.of(auto_class, model_type, tmp_path)

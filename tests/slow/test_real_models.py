@@ -1,4 +1,4 @@
-"""Real models of five kinds are quantized with no options, and do their usual jobs in their usual libraries."""
+"""Five real models are quantized with no options, and do their usual jobs in their usual libraries."""
 
 import shutil
 
@@ -14,7 +14,9 @@ garfish_torch = pytest.importorskip("garfish.torch")
 def quantized(garfish, tmp_path, monkeypatch):
     def quantize(name):
         try:
-            folder = hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"])
+            folder = hub.snapshot_download(
+                name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"]
+            )
         except OSError as error:
             pytest.skip(f"cannot get {name}: {error}")
         garfish("quantize", folder, "-o", tmp_path / "model")

@@ -190,7 +190,9 @@ def test_models_whose_layers_get_other_parents(garfish, tmp_path, model_type, op
     model_class = transformers.AutoModelForImageTextToText
     dense = model_class.from_config(multimodal_config(model_type)).float().eval()
     dense.save_pretrained(tmp_path / "model")
-    garfish("quantize", tmp_path / "model", "-o", tmp_path / "checkpoint", "--scheme", "w8a16", *options.split())
+    garfish(
+        "quantize", tmp_path / "model", "-o", tmp_path / "checkpoint", "--scheme", "w8a16", *options.split()
+    )
     model, loading = model_class.from_pretrained(tmp_path / "checkpoint", output_loading_info=True)
     assert not any(loading.values())
     assert (outputs_of(model) - outputs_of(dense)).norm() < 0.03 * outputs_of(dense).norm()
