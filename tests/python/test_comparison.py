@@ -128,3 +128,48 @@ def test_what_cannot_be_compared_is_refused(dense, quantized, text, tmp_path):
     ]:
         with pytest.raises((ValueError, NotImplementedError, OSError), match=words):
             compare(*models, text_file=text, **options)
+
+
+@pytest.fixture(scope="module")
+def long_text(tmp_path_factory):
+    file = tmp_path_factory.mktemp("text") / "long.txt"
+    ids = torch.randint(3, 100, (4096,), generator=torch.Generator().manual_seed(1))
+    file.write_text(" ".join(WORDS[each] for each in ids), encoding="utf-16")
+    return file
+
+
+def test_the_command_calibrates_as_the_function_does(dense, long_text, tmp_path):
+    result = run(
+        "quantize",
+        dense,
+        "--calibrate",
+        long_text,
+        "-o",
+        tmp_path / "a",
+        "--scheme",
+        "nvfp4",
+        "--skip",
+        "o_proj",
+    )
+    assert "Quantized 12 layers" in result.stdout, result.stderr
+    assert " left" in result.stderr
+    quantize_model(dense, tmp_path / "b", "nvfp4", calibrate=long_text, skip=["o_proj"], device="cpu")
+    assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
+
+
+def test_without_texts_the_model_writes_them(dense, quantized, tmp_path):
+    quantize_model(dense, tmp_path, calibrate=True)
+    calibrated, plain = (compare(dense, each) for each in (tmp_path, quantized))
+    assert calibrated.tokens == 4 * (WINDOW - 1)
+    assert calibrated.dense_perplexity == plain.dense_perplexity
+    assert calibrated.kl_divergence < plain.kl_divergence
+
+
+def test_a_bad_text_gets_one_line_and_no_output(dense, tmp_path):
+    (tmp_path / "empty").touch()
+    result = run("quantize", dense, "-o", tmp_path / "output", "--calibrate", tmp_path / "empty")
+    assert (result.returncode, result.stderr) == (1, f"garfish: '{tmp_path / 'empty'}' is empty\n")
+    (tmp_path / "short").write_text("w3 w4")
+    with pytest.raises(ValueError, match="tokens"):
+        quantize_model(dense, tmp_path / "output", calibrate=tmp_path / "short")
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["empty", "short"]
