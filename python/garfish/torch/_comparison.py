@@ -60,7 +60,8 @@ def compare(
         from garfish.torch.calibration import write_text
 
         count = windows or _WINDOWS_OF_OWN_TEXT
-        batch = write_text(original, tokenizer, seed=_SEED, sequences=count, length=length)
+        with progress_line(progress) as show:
+            batch = write_text(original, tokenizer, seed=_SEED, sequences=count, length=length, progress=show)
     else:
         batch = _windows_of(text, tokenizer, windows, length)
 
