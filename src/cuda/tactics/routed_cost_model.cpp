@@ -18,15 +18,15 @@ namespace {
 struct TileClocks {
   double converting;
   double for_each_token;
+  double stage_latency = 0;  ///< What a stage takes besides, however few its tiles.
 };
-constexpr TileClocks mma_clocks{.converting = 40.1, .for_each_token = 0};
+constexpr TileClocks mma_clocks{.converting = 40.1, .for_each_token = 0, .stage_latency = 130};
 constexpr TileClocks wgmma_clocks{.converting = 38.3, .for_each_token = 0.71};
-constexpr TileClocks fp8_clocks{.converting = 51.8, .for_each_token = 0.59};
-constexpr TileClocks block_scaled_clocks{.converting = 0, .for_each_token = 0.7};
+constexpr TileClocks fp8_clocks{.converting = 34.5, .for_each_token = 0.73, .stage_latency = 79};
+constexpr TileClocks block_scaled_clocks{.converting = 0, .for_each_token = 0.75, .stage_latency = 228};
 constexpr double fp8_conversion_ratio = 1.1;
 /// Copying many rows by `cp.async` takes more from the consumers than TMA does.
 constexpr double gathering_ratio = 1.13;
-constexpr double mma_latency_clocks = 130;
 constexpr double load_latency_clocks = 435;
 constexpr double patch_clocks = 536;
 constexpr double storing_clocks_per_tile_and_token = 1.44;
@@ -72,7 +72,7 @@ double depth_clocks(const RoutedTactic& tactic, const Scheme& scheme, int stages
     work =
         conversion_work(kernel, scheme) * (scheme.weight_type == WeightType::fp8 ? fp8_conversion_ratio : 1);
   }
-  const double latency = (is_mma ? mma_latency_clocks * work : 0) + load_latency_clocks / (stages - 1);
+  const double latency = clocks.stage_latency * work + load_latency_clocks / (stages - 1);
   return tiles * (clocks.converting * work + clocks.for_each_token * width) +
          latency / (tactic.stage_depth * tactic.blocks_per_multiprocessor);
 }

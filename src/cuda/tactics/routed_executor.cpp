@@ -164,10 +164,10 @@ template <class Add>
 void for_each_tactic(const GpuProperties& gpu, const LoadedKernel& up, const LoadedKernel& down,
                      const Add& add) {
   const bool is_mma = up.instruction == Instruction::mma;
-  const int most_depth = is_mma ? up.consumer_warps : 1;
+  const auto most_depth = [](const Kernel& kernel) { return divides_inputs(kernel) ? kernel.teams() : 1; };
   const int half = shared_budget(gpu, 2);
-  for (int up_depth = 1; up_depth <= most_depth; up_depth *= 2) {
-    for (int down_depth = 1; down_depth <= most_depth; down_depth *= 2) {
+  for (int up_depth = 1; up_depth <= most_depth(up); up_depth *= 2) {
+    for (int down_depth = 1; down_depth <= most_depth(down); down_depth *= 2) {
       const auto with = [&](Sharing sharing, int blocks, int up_budget, int down_budget) {
         return ExpertsTactic{
             {up, up_depth, blocks, up_budget}, {down, down_depth, blocks, down_budget}, sharing};

@@ -89,6 +89,8 @@ RoutedGeometry plan_geometry(const RoutedTactic& tactic, const PackedLayout& lay
 bool fits(const RoutedTactic& tactic, const PackedLayout& layout) {
   const Kernel& kernel = tactic.kernel;
   const int least_tiles = tactic.warp_columns() * (kernel.has_fixed_tile ? kernel.warp_tiles : 1);
+  // A `wgmma` loop does not pass over a last stage that has no tile for it.
+  if (kernel.has_fixed_tile && layout.input_tiles % tactic.stage_depth != 0) return false;
   return tactic.stage_depth < 2 * layout.input_tiles &&
          lay_out(tactic, layout, least_tiles, kernel.tokens).shared.stages >= 2;
 }

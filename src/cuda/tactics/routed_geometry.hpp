@@ -11,8 +11,7 @@ namespace garfish::detail::gpu {
 /// A routed kernel for one projection, and the choices that it leaves to run time.
 struct RoutedTactic {
   LoadedKernel kernel;
-  int stage_depth =
-      1;  ///< Consumer warps that divide the inputs. Only the `mma` loop can have more than one.
+  int stage_depth = 1;  ///< Teams of warps that take the input tiles in turn. See `divides_inputs`.
   int blocks_per_multiprocessor = 1;
   int shared_budget = 0;  ///< Bytes that a block may take.
 

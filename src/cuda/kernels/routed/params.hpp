@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "cuda/kernels/catalog.hpp"
 #include "cuda/kernels/params.hpp"
 #include "weights/routes.hpp"
 
@@ -18,6 +19,13 @@ inline constexpr int routed_box_tokens = 32;
 /// Up to so many tokens, most of a box would be other experts' rows, so those of a block are copied one by
 /// one.
 inline constexpr int most_unboxed_tokens = 64;
+
+/// Whether teams of warps can take the input tiles in turn. With few rows a layer may have too few channels
+/// to give every team its own, and a team that works alone spends most of its time waiting for its last
+/// product.
+constexpr bool divides_inputs(const LoopTraits& loop) {
+  return loop.instruction == Instruction::mma || (loop.input.is_fp8() && loop.tokens <= 32);
+}
 
 /// How the channel tiles are cut into patches, once the GPU knows how many token blocks there are.
 struct TileCut {

@@ -57,7 +57,6 @@ __device__ __forceinline__ void store_rows(const Destination& y, const LaneOutpu
 template <class Loop>
 __device__ __forceinline__ void compute(const RoutedParams& params, const PatchQueue& queue,
                                         const Patch& patch, Ring& ring, int warp) {
-  constexpr bool divides_inputs = Loop::traits.instruction == Instruction::mma;
   const ProductParams& product = params.product;
   const Loop loop(product, patch, warp);
   const WarpShare& share = loop.share();
@@ -73,7 +72,7 @@ __device__ __forceinline__ void compute(const RoutedParams& params, const PatchQ
     store_rows<typename Loop::Element>(product.y, LaneOutputs(queue.epilogue_pairs(), patch, tile),
                                        first_octet * octet_tokens, patch.tokens.count, sums);
   };
-  if constexpr (divides_inputs) {
+  if constexpr (divides_inputs(Loop::traits)) {
     if (product.schedule.stage_depth > 1) {
       add_partial_sums<Loop::traits.consumer_warps>(product, ring.shared(), patch, warp, share, accumulators,
                                                     store);

@@ -65,7 +65,7 @@ class RowLoader {
   static constexpr int teams = threads / box_pieces;
 
   [[nodiscard]] __device__ __forceinline__ int stage_depth() const {
-    return Traits.has_fixed_tile ? 1 : params_.product.schedule.stage_depth;
+    return divides_inputs(Traits) ? params_.product.schedule.stage_depth : 1;
   }
   [[nodiscard]] __device__ __forceinline__ int depth_bits() const { return __ffs(stage_depth()) - 1; }
 
@@ -88,7 +88,7 @@ class RowLoader {
         copy_16_async_if(exists, to, from);
       }
     };
-    if constexpr (Traits.has_fixed_tile) {
+    if (Traits.has_fixed_tile && stage_depth() == 1) {
       constexpr int usual_burst = has_boxes ? 4 : 2;
       copy_in_bursts<Ends ? 1 : usual_burst>(start, sources, rows, copy);
     } else {
@@ -143,10 +143,11 @@ class RowLoader {
 
   __device__ __forceinline__ void copy_scales(const Ring& ring, const int* sources, int rows,
                                               int input_tile) const {
-    const float* scales = x_.group_scales + input_tile * x_.group_stride;
+    const int depth = thread_ & (stage_depth() - 1);
+    const float* scales = x_.group_scales + (input_tile + depth) * x_.group_stride;
 #pragma unroll 1
-    for (int row = thread_; row < rows; row += threads)
-      copy_4_async(shared_address(ring.input_factors(0)) + row * 4, scales + sources[row]);
+    for (int row = thread_ >> depth_bits(); row < rows; row += threads >> depth_bits())
+      copy_4_async(shared_address(ring.input_factors(depth)) + row * 4, scales + sources[row]);
   }
 
   const RoutedParams& params_;
