@@ -110,7 +110,8 @@ void report_all(const std::vector<std::string>& arguments) {
   for (const Case& chosen : {Case{"int4 absmax from [N,K]", int4}, Case{"int4 absmax from [K,N]", int4, true},
                              Case{"wi4a16", int4, true, CodeForm::pairs},
                              Case{"int8 absmax from [N,K]", int8}, Case{"int4 minmax from [N,K]", points},
-                             Case{"int4 search from [N,K]", int4, false, CodeForm::rows, true}}) {
+                             Case{"int4 search from [N,K]", int4, false, CodeForm::rows, true},
+                             Case{"the same with zero points", points, false, CodeForm::rows, true}}) {
     report(chosen, outputs, inputs, device);
   }
 }

@@ -26,6 +26,7 @@ nanobind_add_module(garfish_extension STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN 
   src/model.cpp
   src/module.cpp
   src/packing.cpp
+  src/quantizer.cpp
   src/scheme.cpp
   src/tuning.cpp
   src/verification.cpp

@@ -17,6 +17,7 @@
 #include "garfish/names.hpp"
 #include "garfish/norm.hpp"
 #include "garfish/quantize.hpp"
+#include "garfish/quantizer.hpp"
 #include "garfish/raw_layout.hpp"
 #include "garfish/router.hpp"
 #include "garfish/scheme.hpp"

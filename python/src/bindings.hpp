@@ -25,6 +25,7 @@ void bind_scheme(nb::module_& module);
 void bind_gate(nb::module_& module);
 void bind_norm(nb::module_& module);
 void bind_weights(nb::module_& module);
+void bind_quantizer(nb::module_& module);
 void bind_expert_weights(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_model(nb::module_& module);

@@ -65,6 +65,7 @@ void bind(nb::module_& module) {
   bind_gate(module);
   bind_norm(module);
   bind_weights(module);
+  bind_quantizer(module);
   bind_expert_weights(module);
   bind_checkpoint(module);
   bind_model(module);

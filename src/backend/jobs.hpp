@@ -4,6 +4,7 @@
 
 #include "backend/interface.hpp"
 #include "backend/row_pass.hpp"
+#include "weights/compensated_rounding.hpp"
 #include "weights/dense.hpp"
 #include "weights/float_quantizer.hpp"
 #include "weights/judging.hpp"
@@ -17,8 +18,8 @@ namespace garfish::detail {
 /// Work that is written once for every device: `job(index)` for each index below `job.count()`, in any order.
 using Job =
     std::variant<PackEpilogues, PackRecords, PackCodes, PackOrder, UnpackCodes, UnpackGroups, Convert,
-                 Dequantize, FillRandom, LargestMagnitudes, QuantizeToFloats, RoundInputs, ExpectOutputs,
-                 SummarizeErrors, ReorderCodes, UnswizzleScales, PickRoutes, ExpectCombined>;
+                 Dequantize, FillRandom, LargestMagnitudes, QuantizeToFloats, RoundWithFeedback, RoundInputs,
+                 ExpectOutputs, SummarizeErrors, ReorderCodes, UnswizzleScales, PickRoutes, ExpectCombined>;
 
 struct Quantization;
 

@@ -78,7 +78,8 @@ float largest_magnitude(const ConstMatrix& dense, Stream stream) {
 }
 
 Weights quantize_floats(const ConstMatrix& dense, const Scheme& scheme, QuantizeMethod method,
-                        GlobalScale global_scale, Stream stream, float shared_magnitude) {
+                        GlobalScale global_scale, Stream stream, float shared_magnitude,
+                        const float* importance) {
   static_assert(Scheme::whole_row == 0 && Scheme::all_outputs == 0);
   MagnitudeFinder finder(stream);
   ConstMatrix magnitudes = finder.in_blocks(dense, scheme.group_outputs, scheme.group_size);
@@ -100,7 +101,8 @@ Weights quantize_floats(const ConstMatrix& dense, const Scheme& scheme, Quantize
       .magnitudes = magnitudes,
       .global_scale = has_global_scale ? global_scale_for(largest) : 1,
       .codes = make.codes(scheme.dtype(), dense.rows, dense.columns),
-      .scales = make.matrix(scheme.scale_dtype(dense.dtype), magnitudes.rows, magnitudes.columns)};
+      .scales = make.matrix(scheme.scale_dtype(dense.dtype), magnitudes.rows, magnitudes.columns),
+      .importance = importance};
   const Backend& backend = backend_of(dense.device);
   backend.jobs().run(job, stream);
   weights.scheme = scheme;

@@ -23,6 +23,7 @@ float largest_magnitude(const ConstMatrix& dense, Stream stream);
 /// `quantize` for FP8 and FP4, whose arguments have been checked. A scale for the whole tensor also covers
 /// `shared_magnitude`, so that layers can share it.
 Weights quantize_floats(const ConstMatrix& dense, const Scheme& scheme, QuantizeMethod method,
-                        GlobalScale global_scale, Stream stream, float shared_magnitude = 0);
+                        GlobalScale global_scale, Stream stream, float shared_magnitude = 0,
+                        const float* importance = nullptr);
 
 }  // namespace garfish::detail

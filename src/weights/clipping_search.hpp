@@ -2,44 +2,47 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 
 #include "core/host_device.hpp"
 #include "weights/dense_group.hpp"
+#include "weights/error_bounds.hpp"
 #include "weights/grid.hpp"
 
 namespace garfish::detail {
 
 /// Finds a group's grid of least squared error among the unclipped one and some that cover less.
-///
-/// Candidates are judged a batch at a time. A CPU gives each a vector lane, and every sum still runs through
-/// the weights in order, as it does in a GPU's thread.
 class ClippingSearch {
  public:
   GARFISH_HOST_DEVICE ClippingSearch(const GridRule& rule, Range range) : rule_(rule), range_(range) {}
 
-  template <class Element>
-  [[nodiscard]] GARFISH_HOST_DEVICE Grid best_grid(const DenseGroup<Element>& weights) const {
+  template <class Group>
+  [[nodiscard]] GARFISH_HOST_DEVICE Grid best_grid(const Group& weights) const {
     const int rounds = even_rounds + (rule_.scheme.zero_kind == ZeroKind::symmetric ? 0 : 1);
-    double error_to_beat = std::numeric_limits<double>::infinity();
-    Clip best = no_clip();
+    Candidate best{};
+    GARFISH_ROLLED_LOOP
     for (int round = 0; round < rounds; ++round) {
-      const Clip centre = best;
-      Batch batch;
-      for (int slot = 0; slot < batch_size; ++slot) batch.set(slot, grid_for(candidate(round, slot, centre)));
-      for (int index = 0; index < weights.size; ++index) batch.add(weights[index], rule_.max_code());
+      const Clip centre = best.clip;
+      std::array<Grid, batch_size> grids;
+      GARFISH_ROLLED_LOOP
+      for (int slot = 0; slot < batch_size; ++slot) grids[slot] = grid_for(clip_at(round, slot, centre));
+      const ErrorEstimates estimates(weights, grids, rule_);
+      GARFISH_ROLLED_LOOP
       for (int slot = 0; slot < batch_size; ++slot) {
-        if (batch.errors[slot] < error_to_beat) {
-          error_to_beat = batch.errors[slot] * clear_margin;
-          best = candidate(round, slot, centre);
+        Candidate next{clip_at(round, slot, centre), grids[slot], estimates.bounds(slot, grids[slot])};
+        if (round + slot == 0) {
+          best = next;
+          // `absmax` divides by a scale that is not rounded yet, which estimates do not allow for.
+          if (rule_.scheme.zero_kind == ZeroKind::symmetric) make_exact(best, weights);
+        } else if (beats(next, best, weights)) {
+          best = next;
         }
       }
     }
-    return grid_for(best);
+    return best.grid;
   }
 
  private:
-  static constexpr int batch_size = 8;
+  static constexpr int batch_size = ErrorEstimates::grids;
   static constexpr int even_rounds = 3;
   /// Wider than the rounding errors of the longest sum, so that a winner is better in exact arithmetic too.
   static constexpr double clear_margin = 1 - 0x1p-24;
@@ -50,36 +53,32 @@ class ClippingSearch {
     int high;
   };
 
-  struct Batch {
-    std::array<float, batch_size> scales{};
-    std::array<float, batch_size> divisors{};
-    std::array<float, batch_size> offsets{};
-    std::array<float, batch_size> zeros{};
-    std::array<double, batch_size> errors{};
-
-    GARFISH_HOST_DEVICE void set(int slot, const Grid& grid) {
-      scales[slot] = grid.scale;
-      divisors[slot] = grid.divisor;
-      offsets[slot] = grid.offset;
-      zeros[slot] = grid.zero;
-    }
-
-    /// In f64, where no square of an f32 overflows or vanishes.
-    GARFISH_HOST_DEVICE void add(float weight, float max_code) {
-      GARFISH_LANE_LOOP
-      for (int slot = 0; slot < batch_size; ++slot) {
-        const Grid grid{scales[slot], divisors[slot], offsets[slot], zeros[slot]};
-        const double error = grid.level(weight, max_code) * double{grid.scale} + grid.offset - weight;
-        errors[slot] += error * error;
-      }
-    }
+  struct Candidate {
+    Clip clip;
+    Grid grid;
+    ErrorBounds error;
   };
+
+  template <class Group>
+  GARFISH_HOST_DEVICE void make_exact(Candidate& candidate, const Group& weights) const {
+    ErrorBounds& error = candidate.error;
+    error.least = error.most = exact_error(weights, candidate.grid, rule_.max_code());
+  }
+
+  template <class Group>
+  GARFISH_HOST_DEVICE bool beats(Candidate& next, Candidate& best, const Group& weights) const {
+    if (next.error.least >= best.error.most * clear_margin || next.grid == best.grid) return false;
+    if (next.error.most < best.error.least * clear_margin) return true;
+    make_exact(next, weights);
+    if (best.error.least != best.error.most) make_exact(best, weights);
+    return next.error.most < best.error.least * clear_margin;
+  }
 
   /// Stands for the grid of the unclipped method itself.
   static constexpr Clip no_clip() { return {-1, -1}; }
 
   /// The first rounds clip both ends alike. The last moves one end of their winner at a time.
-  static constexpr Clip candidate(int round, int slot, Clip centre) {
+  static constexpr Clip clip_at(int round, int slot, Clip centre) {
     if (round < even_rounds) return {round * batch_size + slot - 1, round * batch_size + slot - 1};
     const int move = (slot % 2 == 0 ? 2 : -2) * (slot / 2 % 2 + 1);
     const bool moves_low = slot < batch_size / 2;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
@@ -26,15 +27,17 @@ struct DenseGroup {
   std::int64_t first;
   std::int64_t stride;
   int size;
+  const float* importance = nullptr;  ///< How much each weight's squared error counts, unless all do alike.
 
-  GARFISH_HOST_DEVICE float operator[](int index) const { return element(first + index * stride); }
+  GARFISH_HOST_DEVICE float operator[](int index) const { return widened(load<Element>(address(index))); }
 
   /// Past the end of the group, its last weight repeats.
   [[nodiscard]] GARFISH_HOST_DEVICE Run<float> run_at(int start) const {
     Run<float> run;
-    if (stride == 1 && start + run_inputs <= size) {
+    if (const void* place = address(start); stride == 1 && start + run_inputs <= size && loads_runs(place)) {
+      const auto stored = load<StoredRun>(place);
       GARFISH_LANE_LOOP
-      for (int index = 0; index < run_inputs; ++index) run[index] = element(first + start + index);
+      for (int index = 0; index < run_inputs; ++index) run[index] = widened(stored.elements[index]);
     } else {
       GARFISH_LANE_LOOP
       for (int index = 0; index < run_inputs; ++index)
@@ -43,22 +46,12 @@ struct DenseGroup {
     return run;
   }
 
-  /// An end is not finite if any weight is not.
-  [[nodiscard]] GARFISH_HOST_DEVICE Range range() const {
-    // Floats are ordered as these integers are, with NaNs at the far ends.
-    const auto mirrored = [](std::int32_t bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
-    std::int32_t low = std::numeric_limits<std::int32_t>::max();
-    std::int32_t high = std::numeric_limits<std::int32_t>::min();
-    for (int start = 0; start < size; start += run_inputs) {
-      const Run<float> run = run_at(start);
-      GARFISH_LANE_LOOP
-      for (const float weight : run) {
-        const std::int32_t key = mirrored(static_cast<std::int32_t>(bits_of(weight)));
-        low = std::min(low, key);
-        high = std::max(high, key);
-      }
-    }
-    return {float_from_bits(mirrored(low)), float_from_bits(mirrored(high))};
+  /// The weights in a run.
+  [[nodiscard]] constexpr int count_at(int start) const { return std::min(size - start, int{run_inputs}); }
+
+  /// Returns what gives a weight its level.
+  static GARFISH_HOST_DEVICE auto encoder(Grid grid, float max_code) {
+    return [=](float weight) { return grid.level(weight, max_code); };
   }
 
   /// The unsigned codes of a run, and 0 past the end of the group.
@@ -74,13 +67,49 @@ struct DenseGroup {
   }
 
  private:
-  [[nodiscard]] GARFISH_HOST_DEVICE float element(std::int64_t index) const {
+  struct alignas(16) StoredRun {
+    Run<Element> elements;
+  };
+
+  /// A GPU loads a run as vectors, which must be aligned.
+  static GARFISH_HOST_DEVICE bool loads_runs([[maybe_unused]] const void* place) {
+#ifdef __CUDA_ARCH__
+    return reinterpret_cast<std::uintptr_t>(place) % alignof(StoredRun) == 0;
+#else
+    return true;
+#endif
+  }
+
+  [[nodiscard]] GARFISH_HOST_DEVICE const void* address(int index) const {
+    return static_cast<const std::byte*>(data) + (first + index * stride) * std::int64_t{sizeof(Element)};
+  }
+
+  static GARFISH_HOST_DEVICE float widened(Element element) {
     if constexpr (std::is_same_v<Element, float>) {
-      return load<float>(data, index);
+      return element;
     } else {
-      return load<Element>(data, index).to_float();
+      return element.to_float();
     }
   }
 };
+
+/// An end is not finite if any weight is not. `Group` is a `DenseGroup`, or has its members.
+template <class Group>
+GARFISH_HOST_DEVICE Range range_of(const Group& weights) {
+  // Floats are ordered as these integers are, with NaNs at the far ends.
+  const auto mirrored = [](std::int32_t bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
+  std::int32_t low = std::numeric_limits<std::int32_t>::max();
+  std::int32_t high = std::numeric_limits<std::int32_t>::min();
+  for (int start = 0; start < weights.size; start += run_inputs) {
+    const Run<float> run = weights.run_at(start);
+    GARFISH_LANE_LOOP
+    for (const float weight : run) {
+      const std::int32_t key = mirrored(static_cast<std::int32_t>(bits_of(weight)));
+      low = std::min(low, key);
+      high = std::max(high, key);
+    }
+  }
+  return {float_from_bits(mirrored(low)), float_from_bits(mirrored(high))};
+}
 
 }  // namespace garfish::detail

@@ -44,6 +44,7 @@ struct QuantizeToFloats {
   float global_scale;      ///< A power of two.
   Matrix codes;            ///< Rows are padded to whole words.
   Matrix scales;
+  const float* importance;  ///< Of each input to the search, or null where all count alike.
 
   [[nodiscard]] constexpr int item_inputs() const {
     return scheme.weight_type == WeightType::fp8 ? 4 : scheme.group_size;
@@ -122,7 +123,8 @@ struct QuantizeToFloats {
       const float weight = load_float(dense, item.channel, input);
       const double value = E2m1::from(weight / divisor_for(scale)).to_float() * double{scale};
       const double error = static_cast<float>(value - weight);
-      sum += error * error;
+      const double weighted = static_cast<float>(error * (importance == nullptr ? 1 : importance[input]));
+      sum += weighted * error;
     }
     return sum;
   }

@@ -22,6 +22,13 @@
 #define GARFISH_LANE_LOOP _Pragma("GCC unroll 1")
 #endif
 
+// Marks a loop with a long body, whose copies would not fit a GPU's instruction cache.
+#ifdef __CUDA_ARCH__
+#define GARFISH_ROLLED_LOOP _Pragma("unroll 1")
+#else
+#define GARFISH_ROLLED_LOOP
+#endif
+
 namespace garfish::detail {
 
 struct Range {
@@ -37,8 +44,12 @@ GARFISH_HOST_DEVICE int round_away(float value) {
 
 /// Unlike `std::clamp`, which deals in references, this vectorizes.
 GARFISH_HOST_DEVICE float clamped(float value, float least, float most) {
+#ifdef __CUDA_ARCH__
+  return fminf(fmaxf(value, least), most);
+#else
   const float raised = value > least ? value : least;
   return raised < most ? raised : most;
+#endif
 }
 
 template <class Narrow>
@@ -73,6 +84,8 @@ struct Grid {
   [[nodiscard]] GARFISH_HOST_DEVICE int level(float weight, float max_code) const {
     return nearest_level((weight - offset) / divisor, max_code);
   }
+
+  friend constexpr bool operator==(const Grid&, const Grid&) = default;
 };
 
 /// Fits grids to ranges.

@@ -40,6 +40,7 @@ struct Quantization {
   Matrix zeros;   ///< [N,G], or absent. Zero points if they are bytes, and otherwise offsets.
   /// Lowered to channel * K + input by each weight that is not finite. The outputs then mean nothing.
   std::uint64_t* first_fault;
+  const float* importance = nullptr;  ///< Of each input to the search, unless all count alike.
 
   [[nodiscard]] constexpr int item_channels() const { return form == CodeForm::pairs ? 2 : 1; }
   [[nodiscard]] constexpr std::int64_t groups() const { return scales.columns; }
@@ -61,7 +62,7 @@ struct Quantization {
     for (int member = 0; member < item_channels(); ++member) {
       const std::int64_t channel = code_row * item_channels() + member;
       const DenseGroup<Element> weights = weights_at<Element>(channel, input, size);
-      const Range range = weights.range();
+      const Range range = range_of(weights);
       if (!std::isfinite(range.low) || !std::isfinite(range.high)) {
         return first_fault_in<Element>(channel, input, size);
       }
@@ -87,7 +88,8 @@ struct Quantization {
   template <class Element>
   [[nodiscard]] constexpr DenseGroup<Element> weights_at(std::int64_t channel, std::int64_t input,
                                                          int size) const {
-    return {dense.data, element_index(dense, channel, input), dense.column_stride, size};
+    return {dense.data, element_index(dense, channel, input), dense.column_stride, size,
+            importance == nullptr ? nullptr : importance + input};
   }
 
   GARFISH_HOST_DEVICE void store_grid(std::int64_t channel, std::int64_t group, const Grid& grid) const {

@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "cuda/quantize/absmax_encoder.hpp"
+#include "cuda/quantize/grid_encoder.hpp"
 #include "support/environment.hpp"
 #include "weights/dense_sample.hpp"
 
@@ -22,11 +22,9 @@ class QuantizeAnywhere : public DeviceTest {
         << ", " << other.columns << "] with strides " << other.row_stride << ", " << other.column_stride;
   }
 
-  static void expect_same_absmax(const DenseSample& row_major, const ConstMatrix& other) {
-    for (const Scheme& scheme : every_scheme()) {
-      if (scheme.zero_kind == ZeroKind::symmetric)
-        expect_same_bytes(row_major, other, QuantizeMethod::absmax, scheme);
-    }
+  static void expect_same_unclipped(const DenseSample& row_major, const ConstMatrix& other) {
+    for (const Scheme& scheme : every_scheme())
+      expect_same_bytes(row_major, other, unclipped_method(scheme), scheme);
   }
 };
 GARFISH_ON_EACH_DEVICE(QuantizeAnywhere);
@@ -47,12 +45,12 @@ TEST_P(QuantizeAnywhere, EveryMethodOnAwkwardValues) {
   }
 }
 
-TEST_P(QuantizeAnywhere, AbsmaxAcrossTheEdgesOfBlocks) {
+TEST_P(QuantizeAnywhere, UnclippedAcrossTheEdgesOfBlocks) {
   for (const auto& [outputs, inputs] : {std::pair(1, 1), {8, 16}, {13, 1040}, {136, 1296}, {72, 264}}) {
     for (const DType dtype : {DType::f16, DType::bf16}) {
       const DenseSample row_major(dtype, outputs, inputs);
       for (const Arrangement arrangement : arrangements) {
-        expect_same_absmax(row_major, DenseSample(dtype, outputs, inputs, arrangement).on(device()));
+        expect_same_unclipped(row_major, DenseSample(dtype, outputs, inputs, arrangement).on(device()));
       }
     }
   }
@@ -81,8 +79,8 @@ TEST_P(QuantizeAnywhere, NamesTheFirstWeightThatIsNotFinite) {
         const ConstMatrix matrix = dense.on(device());
         const auto names_the_place = throws_error("output 5, input 275 is not finite");
         EXPECT_THAT([&] { quantize(matrix, {}, QuantizeMethod::absmax); }, names_the_place);
-        EXPECT_THAT([&] { quantize(matrix, {.zero_kind = ZeroKind::point}, QuantizeMethod::search); },
-                    names_the_place);
+        for (const QuantizeMethod method : {QuantizeMethod::minmax, QuantizeMethod::search})
+          EXPECT_THAT([&] { quantize(matrix, {.zero_kind = ZeroKind::point}, method); }, names_the_place);
       }
     }
   }
@@ -110,15 +108,22 @@ TEST_F(GpuQuantize, ReachesElementsPastTwoToThe31) {
 template <class Element>
 int count_disagreements(WeightType type, int step) {
   const detail::GridRule rule{{.weight_type = type}, Element::dtype};
+  const detail::GridRule pointed_rule{{.weight_type = type, .zero_kind = ZeroKind::point}, Element::dtype};
   const auto value = [](int bits) { return Element{static_cast<std::uint16_t>(bits)}.to_float(); };
   int disagreements = 0;
   for (int largest = 0; largest < 0x8000 && std::isfinite(value(largest)); largest += step) {
     const detail::Grid grid = rule.absmax(value(largest));
-    const detail::gpu::AbsmaxEncoder encoder(grid);
+    const detail::gpu::GridEncoder encoder(grid);
+    const detail::Grid pointed = pointed_rule.covering({-value(largest), value(largest) / 3});
+    const detail::gpu::GridEncoder pointed_encoder(pointed);
     // Weights more than 2^9 times smaller are far from any rounding boundary.
     const int binade = Element::from(2).bits - Element::from(1).bits;
     for (int bits = std::max(largest - 9 * binade, 0); bits <= largest; ++bits) {
-      if (encoder.level(-value(bits)) != grid.level(-value(bits), rule.max_code())) ++disagreements;
+      if (encoder.absmax_level(-value(bits)) != grid.level(-value(bits), rule.max_code())) ++disagreements;
+      if (pointed.nearest_level(pointed_encoder.quotient(-value(bits)), rule.max_code()) !=
+          pointed.level(-value(bits), rule.max_code())) {
+        ++disagreements;
+      }
     }
   }
   return disagreements;
@@ -131,11 +136,11 @@ void expect_exact_encoder(int step) {
   }
 }
 
-TEST(AbsmaxEncoder, AgreesWithDivision) {
+TEST(GridEncoder, AgreesWithDivision) {
   expect_exact_encoder(251);
 }
 
-TEST(LongAbsmaxEncoder, AgreesWithDivisionForEveryGroup) {
+TEST(LongGridEncoder, AgreesWithDivisionForEveryGroup) {
   expect_exact_encoder(1);
 }
 

@@ -5,14 +5,15 @@
 #include <optional>
 
 #include "core/sizes.hpp"
-#include "cuda/quantize/absmax.cuh"
+#include "cuda/quantize/search.cuh"
+#include "cuda/quantize/unclipped.cuh"
 #include "cuda/runtime.hpp"
 
 namespace garfish::detail::gpu {
 namespace {
 
-constexpr int item_threads =
-    64;  // Few, so that a layer with whole-row groups still reaches every multiprocessor.
+/// Few, so that a layer with whole-row groups still reaches every multiprocessor.
+constexpr int item_threads = 64;
 constexpr std::int64_t most_blocks = std::numeric_limits<std::int32_t>::max();
 
 /// Serves every method and layout with the CPU's own code, a thread for each item.
@@ -38,32 +39,41 @@ bool has_vector_rows(const ConstMatrix& matrix) {
 }
 
 template <class Patch>
-Plan absmax_plan(const ConstMatrix& dense, void (*kernel)(Quantization)) {
+Plan patch_plan(const ConstMatrix& dense, void (*kernel)(Quantization)) {
   return {kernel, ceil_div(dense.rows, Patch::channels) * ceil_div(dense.columns, Patch::inputs),
-          absmax_threads};
+          patch_threads};
 }
 
 template <class Element, class Format>
-std::optional<Plan> absmax_plan(const Quantization& job) {
+std::optional<Plan> fast_plan(const Quantization& job) {
   const ConstMatrix& dense = job.dense;
   if (job.form == CodeForm::pairs) {
     if (!has_vector_rows(dense.transposed()) || !has_vector_rows(job.codes)) return std::nullopt;
-    return absmax_plan<ColumnPatch>(dense, absmax_of_columns<Element, Int4, CodeForm::pairs>);
+    return patch_plan<ColumnPatch>(dense, absmax_of_columns<Element, Int4, CodeForm::pairs>);
   }
-  if (has_vector_rows(dense)) return absmax_plan<RowPatch>(dense, absmax_of_rows<Element, Format>);
-  if (!has_vector_rows(dense.transposed())) return std::nullopt;
-  return absmax_plan<ColumnPatch>(dense, absmax_of_columns<Element, Format, CodeForm::rows>);
+  const bool is_symmetric = job.rule.scheme.zero_kind == ZeroKind::symmetric;
+  if (job.searches) {
+    if (!has_vector_rows(dense)) return std::nullopt;
+    return Plan{is_symmetric ? search_rows<Element, Format, ZeroKind::symmetric>
+                             : search_rows<Element, Format, ZeroKind::point>,
+                ceil_div(job.count(), search_threads), search_threads};
+  }
+  if (has_vector_rows(dense)) {
+    return patch_plan<RowPatch>(dense, is_symmetric ? unclipped_rows<Element, Format, ZeroKind::symmetric>
+                                                    : unclipped_rows<Element, Format, ZeroKind::point>);
+  }
+  if (!is_symmetric || !has_vector_rows(dense.transposed())) return std::nullopt;
+  return patch_plan<ColumnPatch>(dense, absmax_of_columns<Element, Format, CodeForm::rows>);
 }
 
 template <class Element>
 Plan plan_for(const Quantization& job) {
   const Scheme& scheme = job.rule.scheme;
   if constexpr (sizeof(Element) == sizeof(Half)) {
-    if (!job.searches && scheme.zero_kind == ZeroKind::symmetric && scheme.group_size != Scheme::whole_row &&
-        job.dense.columns % run_inputs == 0) {
-      const std::optional<Plan> plan = scheme.weight_type == WeightType::int4
-                                           ? absmax_plan<Element, Int4>(job)
-                                           : absmax_plan<Element, Int8>(job);
+    if (job.importance == nullptr && scheme.zero_kind != ZeroKind::offset &&
+        scheme.group_size != Scheme::whole_row && job.dense.columns % run_inputs == 0) {
+      const std::optional<Plan> plan = scheme.weight_type == WeightType::int4 ? fast_plan<Element, Int4>(job)
+                                                                              : fast_plan<Element, Int8>(job);
       if (plan && plan->blocks <= most_blocks) return *plan;
     }
   }

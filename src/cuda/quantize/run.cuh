@@ -3,17 +3,25 @@
 #include <array>
 #include <cstdint>
 
-#include "cuda/quantize/absmax_encoder.hpp"
+#include "cuda/quantize/grid_encoder.hpp"
 #include "formats/integer.hpp"
 #include "weights/quantizer.hpp"
 
-// What the `absmax` kernels do once 16-bit weights are in registers. A lane has one run, and the runs of a
-// group are in neighbouring lanes.
+// What the fast kernels do with runs of 16-bit weights. In those for `absmax` and `minmax`, a lane has one
+// run, and the runs of a group are in neighbouring lanes.
 
 namespace garfish::detail::gpu {
 
 /// Two 16-bit weights, the first in the low half.
 using WeightPair = std::uint32_t;
+using PackedRun = std::array<WeightPair, run_inputs / 2>;
+
+inline constexpr int vector_weights = sizeof(uint4) / sizeof(Half);
+
+/// The vector that starts at this element.
+__device__ __forceinline__ const uint4* vector_at(const ConstMatrix& dense, std::int64_t index) {
+  return reinterpret_cast<const uint4*>(static_cast<const Half*>(dense.data) + index);
+}
 
 template <class Element>
 __device__ __forceinline__ float weight_in(WeightPair pair, int half) {
@@ -36,6 +44,29 @@ __device__ __forceinline__ WeightPair largest_magnitudes(const std::array<Weight
   return largest;
 }
 
+/// `range_of` a group, over the runs of all the lanes of a group. The whole warp must call this.
+template <class Element>
+__device__ __forceinline__ Range range_over_lanes(const PackedRun& pairs, int group_size) {
+  // Floats are ordered as these signed halves are, with NaNs at the far ends.
+  const auto mirrored = [](WeightPair pair) { return pair ^ (pair >> 15 & 0x00010001) * 0x7FFF; };
+  WeightPair low = 0x7FFF7FFF;
+  WeightPair high = 0x80008000;
+#pragma unroll
+  for (const WeightPair pair : pairs) {
+    low = __vmins2(low, mirrored(pair));
+    high = __vmaxs2(high, mirrored(pair));
+  }
+  // Inverting the low end makes it a maximum too, so that one word holds both.
+  WeightPair ends = __vmaxs2(__byte_perm(~low, high, 0x5410), __byte_perm(~low, high, 0x7632));
+#pragma unroll
+  for (int distance = 1; distance < warp_lanes / 2; distance *= 2) {
+    const WeightPair other = __shfl_xor_sync(~0U, ends, distance);
+    if (distance * run_inputs < group_size) ends = __vmaxs2(ends, other);
+  }
+  ends = mirrored(ends ^ 0xFFFF);
+  return {weight_in<Element>(ends, 0), weight_in<Element>(ends, 1)};
+}
+
 __device__ __forceinline__ void report_fault(const Quantization& job, std::uint64_t fault) {
   if (fault != Quantization::no_fault)
     atomicMin(reinterpret_cast<unsigned long long*>(job.first_fault), fault);
@@ -47,22 +78,32 @@ __device__ __noinline__ void report_fault_in_run(const Quantization& job, unsign
   report_fault(job, job.first_fault_in<Element>(channel, input, run_inputs));
 }
 
-/// Fits the grid of the run's group, which the group's first lane stores.
+/// Naming the job's own types at compile time removes their branches.
 template <class Element, class Format>
-__device__ __forceinline__ AbsmaxEncoder begin_run(const Quantization& job, unsigned channel, unsigned input,
-                                                   float magnitude) {
-  if (!std::isfinite(magnitude)) report_fault_in_run<Element>(job, channel, input);
-  // Naming the job's own types at compile time removes their branches.
-  constexpr GridRule rule{{.weight_type = Format::bits == 4 ? WeightType::int4 : WeightType::int8},
-                          Element::dtype};
-  const Grid grid = rule.absmax(magnitude);
+__device__ constexpr GridRule rule_of(ZeroKind zero_kind) {
+  return {{.weight_type = Format::bits == 4 ? WeightType::int4 : WeightType::int8, .zero_kind = zero_kind},
+          Element::dtype};
+}
+
+/// The group's first lane does it.
+template <class Element, class Zero>
+__device__ __forceinline__ void store_grid(const Quantization& job, unsigned channel, unsigned input,
+                                           float scale, Zero zero) {
   const int group_size = job.rule.scheme.group_size;
-  if ((input & (group_size - 1)) == 0) {
-    const unsigned group = input >> (31 - __clz(group_size));
-    store(job.scales.data, element_index(job.scales, channel, group), Element::from(grid.scale));
-    if (job.zeros.data != nullptr) store(job.zeros.data, element_index(job.zeros, channel, group), Element{});
-  }
-  return AbsmaxEncoder(grid);
+  if ((input & (group_size - 1)) != 0) return;
+  const unsigned group = input >> (31 - __clz(group_size));
+  store(job.scales.data, element_index(job.scales, channel, group), Element::from(scale));
+  if (job.zeros.data != nullptr) store(job.zeros.data, element_index(job.zeros, channel, group), zero);
+}
+
+/// Fits and stores the grid of the run's group.
+template <class Element, class Format>
+__device__ __forceinline__ GridEncoder begin_absmax(const Quantization& job, unsigned channel, unsigned input,
+                                                    float magnitude) {
+  if (!std::isfinite(magnitude)) report_fault_in_run<Element>(job, channel, input);
+  const Grid grid = rule_of<Element, Format>(ZeroKind::symmetric).absmax(magnitude);
+  store_grid<Element>(job, channel, input, grid.scale, Element{});
+  return GridEncoder(grid);
 }
 
 /// Words of codes that are stored by one instruction.

@@ -7,21 +7,27 @@
 
 namespace garfish::detail::gpu {
 
-/// `Grid::level` for an `absmax` grid of 16-bit weights, in a third of the instructions.
+/// Divides 16-bit weights by the divisor of a grid that has no offset, in a third of the instructions.
 ///
 /// Correcting the product with the rounded reciprocal once, by its remainder, gives IEEE's quotient as long
-/// as nothing underflows. No quotient needs clamping, since even the least bf16 leaves its divisor nine bits.
-class AbsmaxEncoder {
+/// as nothing underflows.
+class GridEncoder {
  public:
-  GARFISH_HOST_DEVICE explicit AbsmaxEncoder(const Grid& grid)
+  GARFISH_HOST_DEVICE explicit GridEncoder(const Grid& grid)
       : boost_(grid.divisor < 0x1p-64F ? 0x1p64F : 1),
         divisor_(std::isinf(grid.divisor) ? 1 : grid.divisor * boost_),
         reciprocal_(1 / divisor_) {}
 
-  [[nodiscard]] GARFISH_HOST_DEVICE int level(float weight) const {
+  [[nodiscard]] GARFISH_HOST_DEVICE float quotient(float weight) const {
     const float dividend = weight * boost_;
     const float estimate = dividend * reciprocal_;
-    return round_away(std::fma(std::fma(-estimate, divisor_, dividend), reciprocal_, estimate));
+    return std::fma(std::fma(-estimate, divisor_, dividend), reciprocal_, estimate);
+  }
+
+  /// `Grid::level` for `absmax`. No quotient needs clamping, since even the least bf16 leaves its divisor
+  /// nine bits.
+  [[nodiscard]] GARFISH_HOST_DEVICE int absmax_level(float weight) const {
+    return round_away(quotient(weight));
   }
 
  private:

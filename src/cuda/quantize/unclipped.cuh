@@ -6,32 +6,57 @@
 #include "core/sizes.hpp"
 #include "cuda/quantize/run.cuh"
 
-// `absmax` at the speed of memory, for 16-bit weights in whole runs that can be read in aligned vectors.
-// Weights past an edge count as zeros, so that their lanes can take part in a group's shuffles.
+// `absmax`, and `minmax` with zero points, at the speed of memory, for 16-bit weights in whole runs that can
+// be read in aligned vectors. Weights past an edge count as zeros, so that their lanes can take part in a
+// group's shuffles.
 
 namespace garfish::detail::gpu {
 
-inline constexpr int absmax_threads = 256;
-inline constexpr int vector_weights = sizeof(uint4) / sizeof(Half);
+inline constexpr int patch_threads = 256;
 
 __device__ __forceinline__ bool is_inside(const ConstMatrix& dense, int channel, int input) {
   return channel < static_cast<int>(dense.rows) && input < static_cast<int>(dense.columns);
 }
 
-/// The vector that starts at this element.
-__device__ __forceinline__ const uint4* vector_at(const ConstMatrix& dense, std::int64_t index) {
-  return reinterpret_cast<const uint4*>(static_cast<const Half*>(dense.data) + index);
-}
-
 /// A block's part of a matrix whose inputs are contiguous: a channel for each warp.
 struct RowPatch {
   static constexpr int lane_runs = 2;
-  static constexpr int channels = absmax_threads / warp_lanes;
+  static constexpr int channels = patch_threads / warp_lanes;
   static constexpr int inputs = lane_runs * warp_lanes * run_inputs;
 };
 
 template <class Element, class Format>
-__global__ void __launch_bounds__(absmax_threads) absmax_of_rows(const __grid_constant__ Quantization job) {
+__device__ __forceinline__ void absmax_of_run(const Quantization& job, int channel, int input,
+                                              const PackedRun& run) {
+  const WeightPair largest = largest_magnitudes(run, job.rule.scheme.group_size);
+  if (!is_inside(job.dense, channel, input)) return;
+  const float magnitude = weight_in<Element>(max(largest & 0xFFFF, largest >> 16), 0);
+  const GridEncoder encoder = begin_absmax<Element, Format>(job, channel, input, magnitude);
+  store_run<Format>(job, channel, input, [&](int index) {
+    return encoder.absmax_level(weight_in<Element>(run[index / 2], index % 2));
+  });
+}
+
+/// The zeros past an edge change nothing, since a grid with a zero point covers 0 in any case.
+template <class Element, class Format>
+__device__ __forceinline__ void minmax_of_run(const Quantization& job, int channel, int input,
+                                              const PackedRun& run) {
+  const Range range = range_over_lanes<Element>(run, job.rule.scheme.group_size);
+  if (!is_inside(job.dense, channel, input)) return;
+  if (!std::isfinite(range.low) || !std::isfinite(range.high))
+    report_fault_in_run<Element>(job, channel, input);
+  const Grid grid = rule_of<Element, Format>(ZeroKind::point).covering(range);
+  const auto zero = static_cast<int>(grid.zero);
+  store_grid<Element>(job, channel, input, grid.scale, static_cast<std::uint8_t>(zero));
+  const GridEncoder encoder(grid);
+  store_run<Format>(job, channel, input, [&](int index) {
+    const float quotient = encoder.quotient(weight_in<Element>(run[index / 2], index % 2));
+    return grid.nearest_level(quotient, Format::max_code) + zero - Format::middle_code;
+  });
+}
+
+template <class Element, class Format, ZeroKind Zeros>
+__global__ void __launch_bounds__(patch_threads) unclipped_rows(const __grid_constant__ Quantization job) {
   const auto inputs = static_cast<int>(job.dense.columns);
   const unsigned patches_in_row = ceil_div(inputs, RowPatch::inputs);
   const auto channel =
@@ -41,7 +66,7 @@ __global__ void __launch_bounds__(absmax_threads) absmax_of_rows(const __grid_co
   if (channel >= job.dense.rows) return;
 
   // Every load is under way before the first is needed.
-  std::array<std::array<WeightPair, run_inputs / 2>, RowPatch::lane_runs> runs;
+  std::array<PackedRun, RowPatch::lane_runs> runs;
 #pragma unroll
   for (int run = 0; run < RowPatch::lane_runs; ++run) {
     const int input = first_input + run * warp_lanes * run_inputs;
@@ -54,13 +79,11 @@ __global__ void __launch_bounds__(absmax_threads) absmax_of_rows(const __grid_co
 #pragma unroll
   for (int run = 0; run < RowPatch::lane_runs; ++run) {
     const int input = first_input + run * warp_lanes * run_inputs;
-    const WeightPair largest = largest_magnitudes(runs[run], job.rule.scheme.group_size);
-    if (input >= inputs) continue;
-    const float magnitude = weight_in<Element>(max(largest & 0xFFFF, largest >> 16), 0);
-    const AbsmaxEncoder encoder = begin_run<Element, Format>(job, channel, input, magnitude);
-    store_run<Format>(job, channel, input, [&](int index) {
-      return encoder.level(weight_in<Element>(runs[run][index / 2], index % 2));
-    });
+    if constexpr (Zeros == ZeroKind::symmetric) {
+      absmax_of_run<Element, Format>(job, channel, input, runs[run]);
+    } else {
+      minmax_of_run<Element, Format>(job, channel, input, runs[run]);
+    }
   }
 }
 
@@ -78,7 +101,7 @@ struct ColumnPatch {
   static __device__ unsigned place(unsigned run, unsigned vector) { return vector ^ run % 8; }
 
   __device__ void fill(const ConstMatrix& dense, int first_channel, int first_input) {
-    constexpr int rows_at_once = absmax_threads / row_vectors;
+    constexpr int rows_at_once = patch_threads / row_vectors;
     const unsigned vector = threadIdx.x % row_vectors;
     const unsigned first_row = threadIdx.x / row_vectors;
     const auto channel = static_cast<int>(first_channel + vector * vector_weights);
@@ -113,11 +136,11 @@ __device__ __forceinline__ void encode_two_channels(const Quantization& job, int
                                                     const std::array<WeightPair, run_inputs>& pairs) {
   const WeightPair largest = largest_magnitudes(pairs, job.rule.scheme.group_size);
   if (!is_inside(job.dense, channel, input)) return;
-  const std::array<AbsmaxEncoder, 2> encoders{
-      begin_run<Element, Format>(job, channel, input, weight_in<Element>(largest, 0)),
-      begin_run<Element, Format>(job, channel + 1, input, weight_in<Element>(largest, 1))};
+  const std::array<GridEncoder, 2> encoders{
+      begin_absmax<Element, Format>(job, channel, input, weight_in<Element>(largest, 0)),
+      begin_absmax<Element, Format>(job, channel + 1, input, weight_in<Element>(largest, 1))};
   const auto level = [&](int index, int half) {
-    return encoders[half].level(weight_in<Element>(pairs[index], half));
+    return encoders[half].absmax_level(weight_in<Element>(pairs[index], half));
   };
   if constexpr (Form == CodeForm::pairs) {
     auto codes = pack_levels<Int4, run_inputs / 4>([&](int field) { return level(field / 2, field % 2); });
@@ -131,8 +154,7 @@ __device__ __forceinline__ void encode_two_channels(const Quantization& job, int
 }
 
 template <class Element, class Format, CodeForm Form>
-__global__ void __launch_bounds__(absmax_threads)
-    absmax_of_columns(const __grid_constant__ Quantization job) {
+__global__ void __launch_bounds__(patch_threads) absmax_of_columns(const __grid_constant__ Quantization job) {
   __shared__ ColumnPatch patch;
   const unsigned patches_in_row = ceil_div(static_cast<unsigned>(job.dense.rows), ColumnPatch::channels);
   const auto first_channel = static_cast<int>(blockIdx.x % patches_in_row * ColumnPatch::channels);
@@ -140,7 +162,7 @@ __global__ void __launch_bounds__(absmax_threads)
   patch.fill(job.dense, first_channel, first_input);
   __syncthreads();  // The patch is filled along channels, and read along inputs.
 
-  constexpr int pairs_at_once = absmax_threads / ColumnPatch::runs;
+  constexpr int pairs_at_once = patch_threads / ColumnPatch::runs;
   const unsigned run = threadIdx.x % ColumnPatch::runs;
 #pragma unroll 1
   for (int first_pair = 0; first_pair < ColumnPatch::channels / 2; first_pair += pairs_at_once) {
