@@ -1,6 +1,7 @@
 """What the compiled command asks of Python. Only calibration and `compare` import PyTorch."""
 
 import os
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,14 +14,18 @@ if TYPE_CHECKING:
 
 
 def find_model(name: bytes) -> str:
-    return local_path(os.fsdecode(name))
+    # A connection that the hub closes raises SIGPIPE, which would end the command without a word.
+    handler = signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+    try:
+        return local_path(os.fsdecode(name))
+    finally:
+        signal.signal(signal.SIGPIPE, handler)
 
 
 def start_torch(threads: int) -> None:
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise ImportError(
-            "--calibrate and compare need PyTorch and transformers; install garfish[transformers]"
-        )
+    for package in ("torch", "transformers", "charset_normalizer"):
+        if not find_spec(package):
+            raise ImportError(f"--calibrate and compare need {package}; install garfish[transformers]")
     import torch
 
     if threads:

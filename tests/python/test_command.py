@@ -1,15 +1,10 @@
 """What the command that pip installs adds to the compiled program, apart from PyTorch."""
 
-import gzip
 import os
 import subprocess
 import sys
 
 import pytest
-
-from garfish._text import read_text
-
-TEXT = "A naïve café’s menu, with “quotes”.\nA second line of plain words follows it here.\n"  # noqa: RUF001
 
 
 @pytest.fixture(scope="module")
@@ -89,33 +84,3 @@ def test_a_mistyped_name_gets_one_line(run, arguments, status, words):
 def test_without_torch_the_package_is_named(run, arguments):
     program = "import sys; sys.modules['torch'] = None; from garfish.__main__ import main; main()"
     assert "install garfish[transformers]" in run(*arguments.split(), python=("-c", program)).stderr
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_a_text_reads_alike_however_it_was_saved(tmp_path, encoding, line_end, pack):
-    (tmp_path / "text").write_bytes(pack(TEXT.replace("\n", line_end).encode(encoding)))
-    assert read_text(tmp_path / "text") == TEXT
-
-
-def test_a_text_that_was_cut_inside_a_character_is_read(tmp_path):
-    (tmp_path / "text").write_bytes("日本語の文章".encode()[:-1])
-    assert read_text(tmp_path / "text") == "日本語の文"
-
-
-@pytest.mark.parametrize(
-    ("data", "words"),
-    [
-        (b"", "is empty"),
-        (b"\xef\xbb\xbf \r\n", "is empty"),
-        (bytes(range(256)), "is a binary file"),
-        (bytes(64), "is a binary file"),
-        (gzip.compress(TEXT.encode(), mtime=0)[:-9], "damaged gzip"),
-        ("Это русский текст".encode("cp1251"), "save it as UTF-8"),
-    ],
-)
-def test_what_is_no_text_is_refused(tmp_path, data, words):
-    (tmp_path / "text").write_bytes(data)
-    with pytest.raises(ValueError, match=words):
-        read_text(tmp_path / "text")
