@@ -219,6 +219,16 @@ def test_missing_and_unused_tensors_are_errors(folder, change, message):
         garfish.torch.from_pretrained(folder, device="cpu")
 
 
+@pytest.mark.parametrize("settings", [{"num_hidden_layers": 3}, {}])
+def test_tensors_that_are_refused_are_not_initialized_first(folder, settings):
+    def load():
+        with pytest.raises(ValueError, match="lacks tensors" if settings else "other shapes"):
+            garfish.torch.from_pretrained(folder, device="cpu")
+
+    edit_config(folder, intermediate_size=2**15, **settings)
+    assert largest_tensor(load) < 2**15 * 128
+
+
 def test_a_bias_of_zeros_and_tensors_of_the_cache_are_let_pass(folder):
     expected = logits_of(garfish.torch.from_pretrained(folder, device="cpu"))
     needless = {f"model.layers.0.self_attn.{name}": torch.ones(1) for name in ("k_scale", "v_bias")}

@@ -4,10 +4,12 @@ transformers' hooks for quantizers would not do for loading: they show neither t
 the report of those that were missing, and they are taken for the formats that transformers knows.
 """
 
+import contextlib
 import contextvars
+import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
@@ -20,7 +22,7 @@ from garfish.torch._dense_view import LikeLinear
 from garfish.torch._experts import Experts
 from garfish.torch._loading import load
 from garfish.torch._packed import PackedModule
-from garfish.torch._report import refuse, would_change_the_result
+from garfish.torch._report import check_nothing_is_random, refuse, would_change_the_result
 
 
 @dataclasses.dataclass
@@ -70,11 +72,22 @@ def mark_as_quantized(model: PreTrainedModel) -> None:
 
 
 _own_from_pretrained = PreTrainedModel.from_pretrained.__func__
+_own_finalize_loading = PreTrainedModel._finalize_model_loading
 _own_config_from_dict = AutoQuantizationConfig.from_dict
 _own_num_parameters = PreTrainedModel.num_parameters
 _own_load_adapter = PreTrainedModel.load_adapter
 
-_is_left_to_transformers = contextvars.ContextVar("is_left_to_transformers", default=False)
+_loader = contextvars.ContextVar[str | None]("loader", default=None)
+
+
+@contextlib.contextmanager
+def _loaded_by(loader: str) -> Iterator[None]:
+    """Tells the methods below whose `from_pretrained` has called them."""
+    token = _loader.set(loader)
+    try:
+        yield
+    finally:
+        _loader.reset(token)
 
 
 @functools.wraps(_own_from_pretrained)
@@ -89,18 +102,26 @@ def _from_pretrained(
     if isinstance(settings, GarfishConfig):
         request = Request(cls, name, arguments, options)
         if given is not None or request.is_for_garfish():
-            return load(request, settings, functools.partial(_own_from_pretrained, cls, None, *arguments))
-    token = _is_left_to_transformers.set(True)
-    try:
+            with _loaded_by("garfish"):
+                return load(request, settings, functools.partial(_own_from_pretrained, cls, None, *arguments))
+    with _loaded_by("transformers"):
         return _own_from_pretrained(cls, name, *arguments, **options)
-    finally:
-        _is_left_to_transformers.reset(token)
+
+
+@functools.wraps(_own_finalize_loading)
+def _finalize_loading(model: PreTrainedModel, load_config: object, loading_info: Any) -> object:  # noqa: ANN401
+    """transformers would spend minutes on random values for the tensors that Garfish then refuses."""
+    if _loader.get() == "garfish":
+        early, ties = copy.deepcopy(loading_info), model.all_tied_weights_keys
+        model._adjust_missing_and_unexpected_keys(early)
+        check_nothing_is_random(early.missing_keys - {*ties, *ties.values()}, early.mismatched_keys, model)
+    return _own_finalize_loading(model, load_config, loading_info)
 
 
 @functools.wraps(_own_config_from_dict)
 def _config_from_dict(quantization_config_dict: dict[str, Any]) -> QuantizationConfigMixin:
     """lm-eval calls this on a checkpoint's own settings, and gives the result to `from_pretrained`."""
-    default = None if _is_left_to_transformers.get() else GarfishConfig.default
+    default = None if _loader.get() == "transformers" else GarfishConfig.default
     if default is not None and is_read_by_garfish(quantization_config_dict):
         return default
     return _own_config_from_dict(quantization_config_dict)
@@ -130,6 +151,7 @@ def _load_adapter(model: PreTrainedModel, *arguments: object, **options: object)
 
 
 PreTrainedModel.from_pretrained = classmethod(_from_pretrained)  # type: ignore[arg-type]
+PreTrainedModel._finalize_model_loading = staticmethod(_finalize_loading)
 AutoQuantizationConfig.from_dict = staticmethod(_config_from_dict)
 PreTrainedModel.num_parameters = _num_parameters
 PreTrainedModel.load_adapter = _load_adapter

@@ -27,12 +27,18 @@ _DRAFT_BLOCK_SETTINGS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_
 
 def check_report(report: Mapping[str, Any], model: "PreTrainedModel", factors: Collection[str] = ()) -> None:
     """`factors` are the last parts of names that would otherwise pass for needless scales."""
-    missing = [name for name in report["missing_keys"] if not _is_of_a_new_head(name, model)]
+    check_nothing_is_random(report["missing_keys"], report["mismatched_keys"], model)
     unused = [name for name in report["unexpected_keys"] if would_change_the_result(name, model, factors)]
-    model_name = type(model).__name__
-    refuse(missing, f"the checkpoint lacks tensors that {model_name} needs")
-    refuse(unused, f"the checkpoint has tensors that {model_name} does not use")
-    refuse([name for name, *_ in report["mismatched_keys"]], "the config gives other shapes to tensors")
+    refuse(unused, f"the checkpoint has tensors that {type(model).__name__} does not use")
+
+
+def check_nothing_is_random(
+    missing: Collection[str], mismatched: Collection[tuple[str, object, object]], model: "PreTrainedModel"
+) -> None:
+    """transformers initializes these tensors anew. Each mismatched one comes with its two shapes."""
+    needed = [name for name in missing if not _is_of_a_new_head(name, model)]
+    refuse(needed, f"the checkpoint lacks tensors that {type(model).__name__} needs")
+    refuse([name for name, *_ in mismatched], "the config gives other shapes to tensors")
 
 
 def would_change_the_result(name: str, model: "PreTrainedModel", factors: Collection[str] = ()) -> bool:
