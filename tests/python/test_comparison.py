@@ -1,5 +1,6 @@
 """`compare` and `quantize_model`, as functions and as commands."""
 
+import shutil
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 import tokenizers  # noqa: E402
-from small_models import random_model, weights_in  # noqa: E402
+from small_models import UP, edit_tensors, random_model, weights_in  # noqa: E402
 
 import garfish.torch  # noqa: E402
 from garfish.torch import compare, quantize_model  # noqa: E402
@@ -117,6 +118,10 @@ def test_a_text_of_less_than_a_window_is_a_short_one(dense, quantized, tmp_path)
 def test_what_cannot_be_compared_is_refused(dense, quantized, text, tmp_path):
     encoder = save_with_tokenizer(random_model("bert"), tmp_path / "encoder")
     other = save_with_tokenizer(random_model(vocab_size=120), tmp_path / "other")
+    partial = shutil.copytree(dense, tmp_path / "partial")
+    edit_tensors(partial, lambda tensors: tensors.pop(f"{UP}.weight"))
+    for model_type in ("llama", "gemma"):  # For the second, transformers makes up a tokenizer.
+        random_model(model_type).save_pretrained(tmp_path / model_type)
     for models, options, words in [
         ((dense, quantized), {"windows": 3}, "it has 150 tokens, and needs 192"),
         ((dense, quantized), {"windows": 0}, "at least 1"),
@@ -125,6 +130,9 @@ def test_what_cannot_be_compared_is_refused(dense, quantized, text, tmp_path):
         ((dense, tmp_path / "absent"), {}, "does not exist"),
         ((encoder, quantized), {}, "only causal language models"),
         ((other, quantized), {}, "another vocabulary"),
+        ((partial, quantized), {}, f"partial' lacks tensors .*{UP}"),
+        ((tmp_path / "llama", quantized), {}, "has no usable tokenizer"),
+        ((tmp_path / "gemma", quantized), {}, "has no usable tokenizer"),
     ]:
         with pytest.raises((ValueError, NotImplementedError, OSError), match=words):
             compare(*models, text_file=text, **options)
@@ -172,4 +180,6 @@ def test_a_bad_text_gets_one_line_and_no_output(dense, tmp_path):
     (tmp_path / "short").write_text("w3 w4")
     with pytest.raises(ValueError, match="tokens"):
         quantize_model(dense, tmp_path / "output", calibrate=tmp_path / "short")
+    with pytest.raises(ValueError, match="calibrate is empty"):
+        quantize_model(dense, tmp_path / "output", calibrate="")
     assert sorted(file.name for file in tmp_path.iterdir()) == ["empty", "short"]

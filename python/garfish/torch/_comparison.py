@@ -1,6 +1,5 @@
 """Measures what a causal language model lost by quantization. It imports transformers only when called."""
 
-import math
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +11,7 @@ from garfish._text import read_text
 from garfish.torch._float32 import widen
 from garfish.torch._pretrained import from_pretrained
 from garfish.torch._progress import progress_line
+from garfish.torch._report import refuse
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -55,7 +55,8 @@ def compare(
     text = None if text_file is None else read_text(text_file)
     device = torch.device(_core.preferred_device() if device is None else device)
     original, rounded, tokenizer = _load(local_path(dense), local_path(quantized), device)
-    length = min(_WINDOW, getattr(original.config.get_text_config(), "max_position_embeddings", 0) or _WINDOW)
+    positions = getattr(original.config.get_text_config(), "max_position_embeddings", None) or 0
+    length = min(_WINDOW, positions) if positions > 0 else _WINDOW  # Some models give -1 for no limit.
     if text is None:
         from garfish.torch.calibration import write_text
 
@@ -71,16 +72,15 @@ def compare(
             show("windows", done, len(batch))
             sums += _sums_over(window, original, rounded)
     tokens = batch[:, 1:].numel()
-    kl_divergence, dense_loss, quantized_loss, agreement = (sums / tokens).tolist()
-    return Comparison(tokens, kl_divergence, math.exp(dense_loss), math.exp(quantized_loss), agreement)
+    kl_divergence, dense_loss, quantized_loss, agreement = sums / tokens
+    return Comparison(tokens, *map(float, (kl_divergence, dense_loss.exp(), quantized_loss.exp(), agreement)))
 
 
 def _load(
     dense: str, quantized: str, device: torch.device
 ) -> tuple["PreTrainedModel", "PreTrainedModel", "PreTrainedTokenizerBase"]:
-    import transformers
-
     from garfish.torch._arguments import class_named_by_config
+    from garfish.torch._tokenizer import tokenizer_in
 
     if _core.Checkpoint(dense).layers:
         raise ValueError(f"{dense!r} is quantized, but the dense model comes first")
@@ -89,14 +89,15 @@ def _load(
     config = model_class.config_class.from_pretrained(dense)
     if not model_class.can_generate() or config.is_encoder_decoder:
         raise ValueError(f"only causal language models can be compared, and {model_class.__name__} is none")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(dense, trust_remote_code=False)
+    tokenizer = tokenizer_in(dense)
     # Loading rounds dense tensors to this type, and of a float32 file float16 keeps more.
     dtype = torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float16
     rounded = from_pretrained(quantized, device=device, dtype=dtype, model_class=model_class, fuse=False)
-    original = model_class.from_pretrained(dense, dtype=torch.float32).to(device)
+    original, report = model_class.from_pretrained(dense, dtype=torch.float32, output_loading_info=True)
+    refuse(report["missing_keys"], f"{dense!r} lacks tensors that {model_class.__name__} needs")
     if original.config.get_text_config().vocab_size != rounded.config.get_text_config().vocab_size:
         raise ValueError(f"{quantized!r} has another vocabulary than {dense!r}, so it is not the same model")
-    return original, widen(rounded, original), tokenizer
+    return original.to(device), widen(rounded, original), tokenizer
 
 
 def _windows_of(

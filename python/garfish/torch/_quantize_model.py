@@ -32,6 +32,8 @@ def quantize_model(
     `calibrate` is the path of a text file, or True to have the model write its own text. The work is done on
     `device`, by default the first usable GPU. Nothing appears in the folder `output` until all is written.
     """
+    if calibrate == "":
+        raise ValueError("calibrate is empty, but must be a text file's path, True or False")
     folder = Path(local_path(model))
     place = _core.preferred_device() if device is None else str(device)
     with progress_line(progress) as show:
