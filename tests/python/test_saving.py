@@ -133,6 +133,30 @@ def test_a_model_in_the_folder_is_replaced_and_other_files_stay(tmp_path, scheme
     assert torch.equal(torch.from_dlpack(stored.dequantize()), torch.from_dlpack(own.dequantize()))
 
 
+def test_files_stay_as_private_as_those_that_they_replace(tmp_path):
+    model = random_model()
+    model.save_pretrained(tmp_path, max_shard_size="200kB")
+    for file in tmp_path.iterdir():
+        file.chmod(0o400)
+    garfish.torch.quantize_(model)
+    model.save_pretrained(tmp_path)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o400}
+
+
+def test_a_shared_global_scale_changes_only_groups_near_zero(tmp_path):
+    model = random_model()
+    model.get_submodule(UP).weight.data /= 16
+    model.get_submodule(UP).weight.data[0] *= 2**-12
+    garfish.torch.quantize_(model, "nvfp4a16")
+    model.save_pretrained(tmp_path)
+    own, stored = (
+        torch.from_dlpack(each.dequantize())
+        for each in (model.get_submodule(UP).weights(), weights_in(tmp_path)[UP])
+    )
+    assert torch.equal(stored[1:], own[1:])
+    assert 0 < (stored - own).norm() < 2**-12 * own.norm()
+
+
 def layer_of(outputs=256, scheme="w4a16", **parts):
     weights = garfish.quantize(torch.randn(outputs, 128).bfloat16(), scheme)
     parts |= {"scales": weights.scales, "zeros": weights.zeros}

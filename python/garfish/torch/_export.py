@@ -141,7 +141,12 @@ def _under_global_scale(shared: float, own: torch.Tensor, scale_bytes: torch.Ten
 def _move_files(result: Path, folder: Path) -> None:
     """An earlier config leaves first and the new one comes last, so that no mixture passes for a model."""
     folder.mkdir(exist_ok=True)
-    for old in (folder / _CONFIG, folder / _INDEX, *folder.glob("model-?????-of-?????.safetensors")):
+    shards = list(folder.glob("model-?????-of-?????.safetensors"))
+    for file in result.iterdir():  # Nobody may read it who could not read what it replaces.
+        for old in (folder / file.name, *(shards if file.suffix == ".safetensors" else ())):
+            if old.exists():
+                file.chmod(file.stat().st_mode & old.stat().st_mode)
+    for old in (folder / _CONFIG, folder / _INDEX, *shards):
         old.unlink(missing_ok=True)
     for file in sorted(result.iterdir(), key=lambda file: file.name == _CONFIG):
         file.replace(folder / file.name)
