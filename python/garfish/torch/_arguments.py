@@ -135,7 +135,8 @@ def class_named_by_config(name: str, options: Mapping[str, Any]) -> type[PreTrai
     found = getattr(transformers, architecture, None)
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
         raise ValueError(
-            f"the config's architecture {architecture!r} is no model of transformers; pass model_class"
+            f"the config's architecture {architecture!r} is no model of transformers; correct it in"
+            " config.json, or give garfish.torch.from_pretrained a model_class"
         )
     return found
 

@@ -12,6 +12,8 @@ import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from garfish.torch._stored_experts import DOWN_NAMES, GATE_NAMES, UP_NAMES
+
 _MATRIX_OF_AN_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)\.weight")
 
 
@@ -46,13 +48,13 @@ def stored_layers(model: PreTrainedModel, outputs: Mapping[str, int]) -> dict[st
     return layers
 
 
-def stored_experts(stored_names: list[str], count: int, has_gate: bool) -> list[list[str]]:
+def layers_of_experts(stored_names: list[str], count: int, has_gate: bool) -> list[list[str]]:
     """Each expert's layers, in the order gate, up and down, given the file's names for their tensors."""
     matrices = [match for name in stored_names if (match := _MATRIX_OF_AN_EXPERT.fullmatch(name))]
-    projections = ["gate_proj", "up_proj", "down_proj"][0 if has_gate else 1 :]
+    projections, others = zip(*(GATE_NAMES, UP_NAMES, DOWN_NAMES)[0 if has_gate else 1 :], strict=True)
     if matrices:
         parent = matrices[0][1]
-        projections = ["w1", "w3", "w2"] if matrices[0][2] in ("w1", "w3", "w2") else projections
+        projections = others if matrices[0][2] in others else projections
     else:
         # A checkpoint has a layer for each matrix of a stack, in a module that Granite's files lack.
         parent = (

@@ -8,14 +8,11 @@ import torch
 from garfish import _core
 from garfish._core import Checkpoint, Expert, ExpertWeights, Weights
 from garfish.torch._linear import refuse_without_calibration
-from garfish.torch._stored_experts import module_of, tensor_prefixes
+from garfish.torch._stored_experts import DOWN_NAMES, GATE_NAMES, UP_NAMES, module_of, tensor_prefixes
 from garfish.torch._tensors import with_bias
 
 if TYPE_CHECKING:
     from garfish.torch._quantizer import GarfishConfig
-
-# Mixtral's files have the second names.
-_GATE, _UP, _DOWN = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 
 
 class PlannedCheckpoint(Checkpoint):
@@ -60,12 +57,13 @@ class PlannedCheckpoint(Checkpoint):
 
         def read(index: int) -> Expert:
             expert = stored.expert(index)
-            first, down = expert.up, quantized(index, _DOWN, expert.down)
+            first, down = expert.up, quantized(index, DOWN_NAMES, expert.down)
             if first.gate is None:
-                return Expert(quantized(index, _UP, first), down)
+                return Expert(quantized(index, UP_NAMES, first), down)
             gate, up = (first.with_gate(None).shard("outputs", half, 2) for half in range(2))
             return Expert(
-                _core.gated(quantized(index, _GATE, gate), quantized(index, _UP, up), first.gate), down
+                _core.gated(quantized(index, GATE_NAMES, gate), quantized(index, UP_NAMES, up), first.gate),
+                down,
             )
 
         return ExpertWeights(stored.mixture, read)

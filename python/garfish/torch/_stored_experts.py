@@ -16,6 +16,8 @@ from garfish.torch._tensors import copy_of, dtype_name, finished
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+# Mixtral's files have the second names.
+GATE_NAMES, UP_NAMES, DOWN_NAMES = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 # Granite's own files have the stacks under these names, beside the router, and no module named "experts".
 _GRANITE_STACKS = ("input_linear", "output_linear")
 

@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from garfish import _core
 from garfish._core import Scheme, Weights
 from garfish.torch._experts import Experts
-from garfish.torch._file_names import Rows, stored_experts, stored_layers
+from garfish.torch._file_names import Rows, layers_of_experts, stored_layers
 from garfish.torch._fusion import FusedPart
 from garfish.torch._linear import Linear, is_conv1d
 from garfish.torch._packed import PackedModule
@@ -122,7 +122,7 @@ class StoredForm:
 
         holes = revert_weight_conversion(self.skeleton, {f"{name}.{key}": stacks[key] for key in types})
         self.holes |= holes
-        for index, layers in enumerate(stored_experts(list(holes), count, layout.has_gate)):
+        for index, layers in enumerate(layers_of_experts(list(holes), count, layout.has_gate)):
             for place, layer in enumerate(layers):
                 if not matrices(0)[place].scheme.is_dense:
                     self.layers[layer] = functools.partial(lambda i, j: matrices(i)[j], index, place)
