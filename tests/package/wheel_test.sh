@@ -7,7 +7,7 @@ set -euo pipefail
 source "$(dirname "$0")/../../scripts/setup.sh"
 
 max_bytes=50000000
-oldest=('torch==2.11.*' 'transformers==5.17.*')
+oldest=('torch==2.11.*' 'transformers==5.17.*' 'charset-normalizer==3.4.0')
 
 [[ $* =~ ^(--long)?$ ]] || usage
 choose_device
@@ -50,6 +50,7 @@ echo "$wheel has $bytes bytes"
 make_venv first
 install_into first "$wheel" pytest numpy
 check first test_core.py
+check first test_command.py
 
 if (($#)); then
   install_into first "${oldest[@]}"
