@@ -152,7 +152,7 @@ def print_leads(rows: Sequence[Row], token_counts: Sequence[int]) -> None:
     print_line("The best peer's time over Garfish's", token_counts, 0)
     for name in dict.fromkeys(map(label, rows)):
         ours = [row for row in rows if label(row) == name and row["peer"] == "garfish"]
-        theirs = [row for row in rows if label(row) == name and row["peer"] != "garfish"]
+        theirs = [row for row in rows if label(row) == name and not row["peer"].startswith("garfish")]
         print_line(name, [best_us(theirs, tokens) / best_us(ours, tokens) for tokens in token_counts], 2)
 
 

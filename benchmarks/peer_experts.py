@@ -29,12 +29,15 @@ class Peer:
     """Columns of zeros that x must have. Adding them is not timed."""
 
 
-def garfish_experts(layer: Layer, _: Sequence[int]) -> Peer:
+def garfish_experts(layer: Layer, _: Sequence[int], has_zero_points: bool = False) -> Peer:
     """Untuned. Its first kernel waits for the call before to end, as it would for an ordinary kernel."""
 
     def weights(stack: Stack, index: int) -> garfish.Weights:
         scales = stack.scales[index]
         scales = scales.view(torch.uint8) if scales.itemsize == 1 else scales
+        if has_zero_points:  # They are the middle code, so the weights stay those of the peers.
+            scheme, zeros = garfish.Scheme("w4a16", zero_kind="point"), torch.full_like(scales, 8).byte()
+            return garfish.Weights(scheme, stack.codes[index], scales=scales, zeros=zeros)
         return garfish.Weights(layer.format.scheme, stack.codes[index], scales=scales, stream=0)
 
     experts = [
@@ -281,6 +284,7 @@ MakePeer = Callable[[Layer, Sequence[int]], Peer]
 # Each with the formats that it takes.
 PEERS: dict[str, tuple[MakePeer, set[str]]] = {
     "garfish": (garfish_experts, {"int4", "mxfp4", "fp8"}),
+    "garfish-zero-points": (partial(garfish_experts, has_zero_points=True), {"int4"}),
     "humming": (humming, {"int4", "mxfp4", "fp8"}),
     "marlin": (marlin, {"int4", "mxfp4"}),
     "triton": (triton, {"fp8"}),

@@ -1,32 +1,25 @@
 """Calibrated quantization of small random models, whose norms give them inputs of very different sizes."""
 
-import random
 import threading
 
 import pytest
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
 
 from safetensors.torch import load_file  # noqa: E402
 from small_models import logits_of, random_model  # noqa: E402
 from test_expert_models import mixture_model  # noqa: E402
+from tiny_models import tiny_model  # noqa: E402
+from word_texts import save_tokenizer, text_of  # noqa: E402
 
 import garfish.torch  # noqa: E402
 from garfish import _core  # noqa: E402
 from garfish.torch import calibration  # noqa: E402
 
-WORDS = [f"w{number}" for number in range(97)]
 WIDE = {"initializer_range": 0.06, "max_position_embeddings": 66}
 JUDGED = torch.randint(3, 100, (8, 32), generator=torch.Generator().manual_seed(5))
 BLOCK = "model.layers.0"
-
-
-def text_of(words, vocabulary=WORDS):
-    return " ".join(random.Random(0).choices(vocabulary, k=words))
-
-
 TEXT = text_of(2200)
 
 
@@ -41,11 +34,7 @@ def saved(model, folder):
             offset = float(not parameter.any())  # Gemma's norms add 1.
             parameter.data = ((0.7 * torch.randn(parameter.shape)).exp() / 2 - offset).to(parameter)
     model.save_pretrained(folder)
-    vocabulary = {word: number for number, word in enumerate(["<pad>", "<s>", "</s>", *WORDS])}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    words.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>").save_pretrained(folder)
+    save_tokenizer(folder)
     return folder
 
 
@@ -146,6 +135,18 @@ def test_no_scale_is_folded_where_the_block_would_change(tmp_path):
         model = random_model("olmo", **WIDE, attention_bias=True, clip_qkv=limit)
         changed = assert_improves(model, tmp_path / f"clip-{limit}", by=1)
         assert (f"{BLOCK}.self_attn.v_proj.bias" in changed) == (limit is None)
+
+
+def test_no_scale_is_folded_into_what_an_indexer_reads(tmp_path):
+    """It stays dense, and with fewer tokens than it may choose it has no effect on the block's result."""
+    sizes = {"vocab_size": 100, "max_position_embeddings": 66}
+    dense = saved(
+        tiny_model(transformers.AutoModelForCausalLM, "deepseek_v32", **sizes).bfloat16(), tmp_path / "dense"
+    )
+    calibrated(dense, tmp_path / "out")
+    changed = changed_tensors(dense, tmp_path / "out")
+    assert f"{BLOCK}.post_attention_layernorm.weight" in changed
+    assert not changed & {f"{BLOCK}.input_layernorm.weight", f"{BLOCK}.self_attn.q_a_layernorm.weight"}
 
 
 def test_an_expert_with_few_tokens_goes_without_data(tmp_path):

@@ -53,7 +53,10 @@ _MEASURED_LAYERS = {
     (Scheme("nvfp4a16"), torch.bfloat16),
     (Scheme("w4a16", group_size=32, zero_kind="point"), torch.bfloat16),
 }
-_MEASURED_EXPERTS = {(Scheme("w4a16"), torch.bfloat16), (Scheme("mxfp4a16"), torch.bfloat16)}
+_MEASURED_EXPERTS = {
+    (scheme, torch.bfloat16)
+    for scheme in (Scheme("w4a16"), Scheme("w4a16", zero_kind="point"), Scheme("mxfp4a16"))
+}
 
 # Encoders and shared experts have layers of that name too, but run outside of the compiled graph.
 _GATE_AND_UP = re.compile(r"(?!.*(vis|audio|shared)).*\.gate_up_proj")

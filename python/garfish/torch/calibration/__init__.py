@@ -52,7 +52,8 @@ def calibrate(
                     report(parts.names[0], done, total)
                 # Nothing goes past the head, whose results have the vocabulary's size for each token.
                 is_last = block is model.head or not model.unwritten
-                calibrate_block(parts, passes, writer, is_last)
+                if parts.names or not is_last:
+                    calibrate_block(parts, passes, writer, is_last)
     if len(model.unwritten) == total:
         raise ValueError("the text reaches none of the layers to quantize, so there is nothing to calibrate")
     for name, scheme in model.unwritten.items():

@@ -95,8 +95,13 @@ def _best_scales(layers: Sequence[Layer], squares: torch.Tensor, source: Source)
 def _find_source(layers: Sequence[Layer], probe: Call, parts: Parts) -> Source | None:
     if any(layer.module.weight not in parts.changeable for layer in layers):
         return None
-    expected, order = _observe(probe, parts)
-    if layers[0].module not in order:
+    expected, order = _observe(probe)
+    # What the probe does not run, such as experts for images, might take the same inputs.
+    idle = (module for module, outputs in expected.items() if module is not None and not outputs)
+    width = layers[0].matrix.shape[1]
+    if any(
+        each.ndim > 1 and width in each.shape for module in idle for each in module.parameters(recurse=False)
+    ):
         return None
     generator = torch.Generator().manual_seed(0)
     earlier = order[: order.index(layers[0].module)]
@@ -106,7 +111,7 @@ def _find_source(layers: Sequence[Layer], probe: Call, parts: Parts) -> Source |
         exponents = torch.rand(len(source.weight), generator=generator, device="cpu") * 2 - 1
         with _restoring([*source.module.parameters(), *(layer.module.weight for layer in layers)]):
             source.divide_((_TEST_SCALE**exponents).to(source.weight), layers)
-            found, _ = _observe(probe, parts)
+            found, _ = _observe(probe)
         found[source.module] = expected.get(source.module, [])
         if all(_are_close(found.get(module, []), tensors) for module, tensors in expected.items()):
             return source
@@ -137,9 +142,13 @@ def _sources_in(module: torch.nn.Module, layer: Layer, probe: Call, parts: Parts
 _Observations = dict[torch.nn.Module | None, list[torch.Tensor]]
 
 
-def _observe(probe: Call, parts: Parts) -> tuple[_Observations, list[torch.nn.Module]]:
-    """The outputs of each layer, and under None all that leaves the block. Then the modules as they ended."""
-    seen: _Observations = {layer.module: [] for layer in parts.layers}
+def _observe(probe: Call) -> tuple[_Observations, list[torch.nn.Module]]:
+    """The outputs of each module that has weights, and under None all that leaves the block.
+
+    That alone would not do: an indexer of sparse attention, for one, decides nothing for so few tokens. The
+    second result has the modules in the order in which they ended.
+    """
+    seen: _Observations = {each: [] for each in probe.block.modules() if list(each.parameters(recurse=False))}
     order: list[torch.nn.Module] = []
 
     def note(module: torch.nn.Module, _: object, output: object) -> None:

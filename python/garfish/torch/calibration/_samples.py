@@ -1,10 +1,10 @@
 """The rows of tokens that calibrate a model: parts of a text, or what the model writes itself."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from garfish.torch._pretrained import from_pretrained
 from garfish.torch._quantizer import GarfishConfig
@@ -14,21 +14,6 @@ _SAMPLE_TOKENS = 512
 _SAMPLES = 128
 _LEAST_TOKENS = 2048
 _SAMPLES_AT_ONCE = 64
-# These override whatever the model's generation_config.json prefers.
-_PLAIN_SAMPLING: dict[str, Any] = {
-    "do_sample": True,
-    "temperature": 1.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "return_dict_in_generate": False,
-    "max_length": None,
-    "pad_token_id": 0,
-    "disable_compile": True,
-}
 
 
 def samples_of(text: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> torch.Tensor:
@@ -100,17 +85,27 @@ def write_text(
         torch.manual_seed(seed)
         firsts = ordinary[torch.randint(len(ordinary), (sequences, 1), device="cpu")]
         prompts = torch.cat([firsts.new_tensor(before).expand(sequences, -1), firsts], 1).to(model.device)
-        settings = _PLAIN_SAMPLING | {"min_new_tokens": steps, "max_new_tokens": steps}
-        texts = [
-            model.generate(
-                input_ids=batch,
-                attention_mask=torch.ones_like(batch),
-                stopping_criteria=[count_step],
-                **settings,
-            )
-            for batch in prompts.split(_SAMPLES_AT_ONCE)
-        ]
+        with _sampling_plainly(model, steps):
+            texts = [
+                model.generate(
+                    input_ids=batch, attention_mask=torch.ones_like(batch), stopping_criteria=[count_step]
+                )
+                for batch in prompts.split(_SAMPLES_AT_ONCE)
+            ]
     return torch.cat(texts).cpu()
+
+
+@contextlib.contextmanager
+def _sampling_plainly(model: PreTrainedModel, steps: int) -> Iterator[None]:
+    """The model's own settings would fill in whatever a call leaves open. With none, no token ends a text."""
+    own = model.generation_config
+    model.generation_config = GenerationConfig(
+        do_sample=True, top_k=0, max_new_tokens=steps, disable_compile=True
+    )
+    try:
+        yield
+    finally:
+        model.generation_config = own
 
 
 def _sample_length(model: PreTrainedModel) -> int:
