@@ -81,14 +81,18 @@ constexpr auto families = std::to_array<Family>({
     {"mixtral"},
     {"nemotron_h", Formula::ungated},
     {"olmoe"},
+    {"param2moe"},
     {"phimoe"},
     {"qwen2_moe"},
     {"qwen3_5_moe"},
     {"qwen3_moe"},
     {"qwen3_next"},
+    {"qwen3_omni_moe_text"},  // The whole model also has a talker, whose experts have other sizes.
     {"qwen3_vl_moe", Formula::gated, StackOrder::transposed},
     {"qwen4_exp"},
     {"qwen4_moe"},
+    {"sarvam_mla"},
+    {"sarvam_moe"},
     {"solar_open"},
     {"unlimited_ocr"},
 });

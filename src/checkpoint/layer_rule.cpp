@@ -24,6 +24,8 @@ constexpr auto exceptions = std::to_array<Exception>({
     {"llama4_text", "*.self_attn.*", "vLLM would misread it"},
     {"deepseek_ocr2", "*.qwen2_model.*", "tower"},
     {"gpt_oss", "*.self_attn.*", "dense in gpt-oss's own format"},
+    {"param2moe", "*.query_key_value", "transformers splits it"},
+    {"sarvam_moe", "*.query_key_value", "transformers splits it"},
 });
 
 /// A layer whose parent uses its `weight` in place of calling it, known by a sibling that only such a parent
