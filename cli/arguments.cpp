@@ -167,7 +167,7 @@ void describe(CLI::App& app, QuantizeCommand& command) {
   add_choice(app, "--method", command.method, methods, "How each group's range is chosen (default search)");
   add_choice(app, "--zero-kind", command.scheme.zero_kind,
              named(zero_kind_names, {ZeroKind::symmetric, ZeroKind::point}),
-             "Of integer weights (default: point for minmax and for w4a16 by search, or else symmetric)");
+             "Of integer weights (default: point for minmax, and for w4a16 by search outside of experts)");
   add_repeatable(app, "--skip", command.skip, "PATTERN",
                  "Layers to leave dense, such as down_proj or layers.0");
   add_repeatable(app, "--include", command.include, "PATTERN",

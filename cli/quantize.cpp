@@ -72,13 +72,15 @@ ModelReport quantize_with_progress(const QuantizeCommand& command, Device device
     if (step == layer || layer.find(".experts.0.") != std::string_view::npos)
       progress.show(step, done, total);
   };
-  const QuantizeModelOptions options{.scheme = scheme_of(command),
-                                     .method = command.method,
-                                     .include = command.include,
-                                     .skip = command.skip,
-                                     .device = device,
-                                     .if_exists = command.output.if_exists(),
-                                     .progress = show};
+  const QuantizeModelOptions options{
+      .scheme = scheme_of(command),
+      .method = command.method,
+      .include = command.include,
+      .skip = command.skip,
+      .device = device,
+      .if_exists = command.output.if_exists(),
+      .progress = show,
+      .symmetric_experts = command.method == QuantizeMethod::search && !command.scheme.zero_kind};
   announce(device);
   ModelWriter writer(command.model, command.output.path, options);
   if (command.calibrates) host.calibrate(writer, command, device);

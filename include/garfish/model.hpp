@@ -45,6 +45,9 @@ struct QuantizeModelOptions {
   /// Unless it is empty, exactly these layers are quantized, with these schemes. That is for writing weights
   /// that are quantized already; `scheme`, `include` and `skip` then play no part.
   std::map<std::string, Scheme> layer_schemes = {};
+  /// Gives routed experts no zero points even if `scheme` has them, as transformers cannot decode theirs.
+  /// That needs the method `search`. `garfish quantize` sets it unless it is given --zero-kind.
+  bool symmetric_experts = false;
 };
 
 /// What became of a tensor of two or more dimensions, of an expert's matrix in a stack, or of a tied head.

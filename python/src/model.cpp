@@ -38,7 +38,8 @@ void construct_options(QuantizeModelOptions* self, const SchemeLike& scheme, con
                                   .device = Device::parse(device),
                                   .if_exists = force ? IfExists::replace : IfExists::fail,
                                   .progress = reporting_to(progress),
-                                  .layer_schemes = layer_schemes.value_or(std::map<std::string, Scheme>())};
+                                  .layer_schemes = layer_schemes.value_or(std::map<std::string, Scheme>()),
+                                  .symmetric_experts = name != nullptr && chosen == QuantizeMethod::search};
 }
 
 void bind_reports(nb::module_& module) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <regex>
 
 #include "checkpoint/architecture.hpp"
 #include "checkpoint/compressed_tensors_targets.hpp"
@@ -71,15 +72,27 @@ nlohmann::json describe_group(const Scheme& scheme) {
           {"output_activations", nullptr}};
 }
 
-/// transformers takes the first group that mentions experts for theirs, and shared experts may be in another.
-std::vector<Scheme> schemes_of(std::vector<LayerReport> layers) {
-  std::ranges::stable_partition(
-      layers, [](const LayerReport& layer) { return ExpertMatrixName::of(layer.name).has_value(); });
+std::vector<Scheme> schemes_of(const std::vector<LayerReport>& layers) {
   std::vector<Scheme> schemes;
   for (const LayerReport& layer : layers) {
     if (layer.scheme && std::ranges::count(schemes, *layer.scheme) == 0) schemes.push_back(*layer.scheme);
   }
   return schemes;
+}
+
+/// The same regular expressions, in which transformers finds no mention of experts, such as shared ones.
+std::vector<std::string> with_experts_disguised(std::vector<std::string> targets) {
+  const std::regex word("experts");
+  for (std::string& target : targets) target = std::regex_replace(target, word, "expert[s]");
+  return targets;
+}
+
+/// Its target matches no layer, and tells whoever reads the config what the group is for.
+nlohmann::json empty_fp8_group() {
+  nlohmann::json group = describe_group(Scheme::parse("fp8a16"));
+  group["targets"] = {
+      concat(regex_marker, "no layer, but transformers needs it to convert dense tensors and experts")};
+  return group;
 }
 
 /// Makes a reader that would give wrong outputs stop, by a key that it does not know and so shows in an
@@ -115,12 +128,14 @@ void check_exportable(const Scheme& scheme) {
 std::string config_text(const StoredModel& model, const std::vector<LayerReport>& layers) {
   const std::vector<Scheme> schemes = schemes_of(layers);
   const TargetLists lists = target_lists(layers, schemes);
+  const TransformersRoute route = route_for_transformers(model, layers);
   nlohmann::json groups;
   for (std::size_t index = 0; index < schemes.size(); ++index) {
     nlohmann::json& group = groups[concat("group_", index)] = describe_group(schemes[index]);
-    group["targets"] = lists.targets[index];
+    group["targets"] = schemes[index] == route.experts_scheme ? lists.targets[index]
+                                                              : with_experts_disguised(lists.targets[index]);
   }
-  const TransformersRoute route = route_for_transformers(model, layers, schemes);
+  if (route.needs_fp8_group) groups["no_layers"] = empty_fp8_group();
   add_refusals(groups.front(), route, model, layers);
   nlohmann::json result = model.config().raw();
   if (std::ranges::any_of(layers, is_quantized_head)) untie_head(result);

@@ -134,6 +134,15 @@ void fit_schemes(std::vector<LayerReport>& layers, const Scheme& scheme) {
   }
 }
 
+void make_experts_symmetric(std::vector<LayerReport>& layers) {
+  for (LayerReport& layer : layers) {
+    if (!layer.scheme || layer.scheme->zero_kind == ZeroKind::symmetric || !ExpertMatrixName::of(layer.name))
+      continue;
+    layer.scheme->zero_kind = ZeroKind::symmetric;
+    layer.note += concat(layer.note.empty() ? "" : "; ", "symmetric, as experts are by default");
+  }
+}
+
 void impose_scheme(LayerReport& layer, const Scheme& scheme) {
   concerning(concat("layer ", detail::quoted(layer.name)), [&] {
     check_layer(scheme, layer.outputs, layer.inputs);
@@ -158,6 +167,7 @@ void impose_scheme(LayerReport& layer, const Scheme& scheme) {
 std::vector<LayerReport> plan_quantization(std::vector<LayerReport> layers,
                                            const QuantizeModelOptions& options) {
   if (options.layer_schemes.empty()) fit_schemes(layers, options.scheme);
+  if (options.symmetric_experts) make_experts_symmetric(layers);
   for (LayerReport& layer : layers) {
     if (const auto given = options.layer_schemes.find(layer.name); given != options.layer_schemes.end())
       impose_scheme(layer, given->second);

@@ -44,7 +44,9 @@ def test_each_family_is_written_with_a_layer_for_each_matrix(
 @pytest.mark.parametrize(
     ("options", "description"),
     [
-        ("w4a16", "w4a16 g32 zp"),
+        ("w4a16", "w4a16 g32"),
+        ("w4a16 --zero-kind point", "w4a16 g32 zp"),
+        ("w4a16 --method minmax", "w4a16 g32 zp"),
         ("w4a8 --input-rounding fp8_per_group", "w4a8 g32"),
         ("fp8 --scale-per block", "fp8 row"),
         ("fp8 --scale-per tensor", "fp8 row"),

@@ -67,13 +67,15 @@ def test_transformers_never_looks_for_layers_that_it_renames(
 @pytest.mark.parametrize(
     ("model_type", "options", "cause"),
     [
-        ("mixtral", "w4a16", "zero points"),
+        ("mixtral", "w4a16 --zero-kind point", "zero points"),
+        ("mixtral", "w4a16 --method minmax", "zero points"),
         ("mixtral", "nvfp4a16", "NVFP4"),
         ("granitemoe", "w8a16", "stacked"),
         ("mixtral", "w8a16 --skip w2", "dense experts"),
         ("llama4", "w4a16 --skip experts", "dense experts"),
         ("granitemoe", "w4a16 --skip experts", None),
-        ("mixtral", "w4a16 --zero-kind symmetric", None),
+        ("mixtral", "w4a16", None),
+        ("mixtral", "w4a16 --skip experts", None),
         ("llama4", "w4a16", None),
     ],
 )
@@ -83,6 +85,16 @@ def test_transformers_is_stopped_where_it_would_misread_experts(
     write_family(tmp_path / "model", model_type)
     garfish("quantize", tmp_path / "model", "-o", output, "--scheme", *options.split())
     assert [cause in refusal for refusal in refusals_in(settings_of(output))] == ([True] if cause else [])
+
+
+def test_experts_are_symmetric_by_default_and_other_layers_are_not(garfish, tmp_path, output):
+    write_family(tmp_path / "model", "qwen2_moe")
+    assert "symmetric, as experts are by default" in garfish("quantize", tmp_path / "model", "-o", output)
+    for group in settings_of(output)["config_groups"].values():
+        assert group["weights"]["symmetric"] == ("experts" in "".join(group["targets"]))
+    with_zeros = [name for name in load(output / "model.safetensors") if name.endswith("zero_point")]
+    assert with_zeros
+    assert not [name for name in with_zeros if ".experts." in name]
 
 
 def test_skipping_part_of_a_joined_layer_says_what_servers_will_do(garfish, tmp_path, output):

@@ -32,7 +32,10 @@ def check_both_loaders(trial, refusal):
         (CAUSAL, "gpt_bigcode", None),
         (CAUSAL, "zaya", None),
         (CAUSAL, "gpt2", "Conv1D"),
-        (CAUSAL, "qwen3_next", "experts with zero points"),
+        (CAUSAL, "qwen3_next", None),
+        (CAUSAL, "sarvam_moe", None),
+        (CAUSAL, "olmo_hybrid", None),
+        (CAUSAL, "hrm_text", "models of the type hrm_text"),
         (CAUSAL, "granitemoehybrid", "experts that were stacked"),
         (IMAGE_TEXT, "gemma3", None),
         (IMAGE_TEXT, "qwen3_5", None),
@@ -44,6 +47,28 @@ def test_it_matches_the_dense_model_or_transformers_stops(garfish, tmp_path, aut
     trial = Trial.of(auto_class, model_type, tmp_path)
     trial.quantize(garfish)
     check_both_loaders(trial, refusal)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "refusal"),
+    [
+        ("qwen2_moe", "--zero-kind point", "experts with zero points"),
+        ("qwen2_moe", "--skip experts", None),
+        ("sarvam_moe", "--include query_key_value", "a quantized query_key_value"),
+    ],
+)
+def test_a_mixture_with_options(garfish, tmp_path, model_type, options, refusal):
+    trial = Trial.of(CAUSAL, model_type, tmp_path)
+    trial.quantize(garfish, *options.split())
+    check_both_loaders(trial, refusal)
+
+
+def test_a_mixture_that_also_has_code_of_its_own(garfish, tmp_path):
+    """That code may have plain layers for the experts, which only their names can give another scheme."""
+    trial = Trial.of(CAUSAL, "deepseek_v3", tmp_path, auto_map={"AutoModel": "modeling.Model"})
+    trial.quantize(garfish)
+    assert '"dequantize"' not in (trial.output / "config.json").read_text()
+    trial.check_transformers()
 
 
 @pytest.mark.parametrize(

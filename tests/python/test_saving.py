@@ -92,8 +92,16 @@ def test_experts_are_saved_as_they_were_loaded(command, tmp_path, family, option
 @pytest.mark.parametrize("make", [random_model, mixture_model])
 def test_a_model_that_was_quantized_in_place_gets_the_commands_checkpoint(command, tmp_path, make):
     model = make()
-    expected = quantized_folder(command, model, tmp_path, "--group-size", "64")
+    expected = quantized_folder(command, model, tmp_path, "--group-size", "64", "--zero-kind", "point")
     garfish.torch.quantize_(model, garfish.Scheme("w4a16", group_size=64, zero_kind="point"))
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_checkpoint(tmp_path / "saved", expected)
+
+
+def test_experts_get_the_commands_default_in_place_too(command, tmp_path):
+    model = mixture_model(hidden_size=128, intermediate_size=256)
+    expected = quantized_folder(command, model, tmp_path)
+    garfish.torch.quantize_(model)
     model.save_pretrained(tmp_path / "saved")
     assert_same_checkpoint(tmp_path / "saved", expected)
 

@@ -191,6 +191,19 @@ def test_vllm_leaves_skipped_experts_dense(garfish, tmp_path, vllm_method):
     assert vllm_method(settings, FAMILIES["granitemoe"].written_module(), USUAL_NAMES) == "UnquantizedFused"
 
 
+def test_servers_pass_over_the_group_of_no_layers(garfish, tmp_path, vllm_scheme, sglang_scheme, vllm_method):
+    family, settings = (
+        FAMILIES["qwen2_moe"],
+        written_mixture(garfish, tmp_path, "qwen2_moe", "--skip", "experts"),
+    )
+    assert "no_layers" in settings["config_groups"]
+    assert vllm_method(settings, family.written_module(), USUAL_NAMES) == "UnquantizedFused"
+    for choose in (vllm_scheme, sglang_scheme):
+        assert {type(choose(settings, layer)).__name__ for layer in family.layers(family.quantized)} == {
+            "CompressedTensorsWNA16"
+        }
+
+
 def test_vllm_refuses_experts_that_are_partly_dense(garfish, tmp_path, vllm_method):
     settings = written_mixture(garfish, tmp_path, "qwen2_moe", "--skip", "down_proj")
     with pytest.raises(ValueError, match="same quantization scheme"):

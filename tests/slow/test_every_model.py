@@ -20,7 +20,7 @@ TYPES = [
     *((CAUSAL, name) for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     *((IMAGE_TEXT, name) for name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
 ]
-NOT_BUILT, MATCHES, MATCHES_IF_SYMMETRIC = "not built", "matches", "matches without zero points"
+NOT_BUILT, MATCHES, REFUSED = "not built", "matches", "is refused by name"
 
 
 @pytest.fixture(scope="module")
@@ -29,16 +29,14 @@ def outcomes():
     return defaultdict(list)
 
 
-def outcome_in_transformers(trial, garfish):
-    with suppress(RefusedError):
-        trial.check_transformers()
-        return MATCHES
-    trial.quantize(garfish, "--zero-kind", "symmetric")
+def outcome_in_transformers(trial):
     try:
         trial.check_transformers()
     except RefusedError as error:
-        return "is stopped by the config" if "transformers cannot load" in str(error) else "fails by itself"
-    return MATCHES_IF_SYMMETRIC
+        if "transformers cannot load" not in str(error):
+            raise
+        return REFUSED
+    return MATCHES
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -54,7 +52,7 @@ def test_garfish_matches_and_transformers_is_never_wrong(
         pytest.skip(f"cannot build and run it dense: {error!r:.100}")
     trial.quantize(garfish)
     trial.check_garfish()
-    outcomes[outcome_in_transformers(trial, garfish)].append(model_type)
+    outcomes[outcome_in_transformers(trial)].append(model_type)
     # With rounded activations, it is mostly left to find the layers by their names.
     trial.quantize(garfish, "--scheme", "w4a8")
     with suppress(RefusedError):
@@ -68,5 +66,4 @@ def test_most_types_were_tried_and_load_in_transformers(outcomes):
         print(f"\n{outcome}: {len(types)} of {len(TYPES)}", *(() if outcome == MATCHES else types))
     built = len(TYPES) - len(outcomes[NOT_BUILT])
     assert built > 0.85 * len(TYPES)
-    assert len(outcomes[MATCHES]) > 0.65 * built
-    assert len(outcomes[MATCHES] + outcomes[MATCHES_IF_SYMMETRIC]) > 0.85 * built
+    assert len(outcomes[MATCHES]) >= 0.9 * built

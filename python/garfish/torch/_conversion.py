@@ -35,7 +35,7 @@ def quantize_(
     projections that share an input become one layer, and blocks of a known form apply their gates, norms and
     residuals inside the layers' calls. After an error the model is as it was.
 
-    A scheme's name means what it does to `garfish quantize`, so "w4a16" has zero points.
+    A scheme's name means what it does to `garfish quantize`, so "w4a16" has zero points outside of experts.
     """
     chosen = _convertible(model)
     for pattern in [skip] if isinstance(skip, str) else skip:
@@ -151,6 +151,8 @@ def _quantized_experts(
 ) -> ExpertWeights:
     """Each matrix by itself, as in a checkpoint, when its expert is read."""
     stacks = {name: stack.detach() for name, stack in module.named_parameters()}
+    if isinstance(scheme, str) and method == "search":
+        scheme = Scheme(scheme)  # This has no zero points, which transformers could not decode once saved.
 
     def read(index: int) -> Expert:
         *first, down = (quantized(*matrix, scheme, method) for matrix in form.layout.matrices(stacks, index))
