@@ -154,13 +154,18 @@ void describe(CLI::App& app, QuantizeCommand& command) {
   add_output(app, command.output, "OUT_DIR", "The checkpoint's folder");
   add_scheme(app, command.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4|nvfp4a16|mxfp4a16",
              {InputRounding::fp8_static, InputRounding::fp8_per_token, InputRounding::fp8_per_group});
-  const auto calibrate = [&command](const std::string& file) {
+  // CLI11 gives this for the option without a value, which an empty value must not pass for.
+  static constexpr const char* no_file = "its own writing";
+  const auto calibrate = [&app, &command](const std::string& file) {
+    if (file.empty()) throw CLI::ValidationError("--calibrate", "the name of its text file is empty");
+    if (file != no_file && app.count("MODEL") == 0)
+      throw CLI::ValidationError("put MODEL before --calibrate, which takes the next word for its text file");
     command.calibrates = true;
-    if (!file.empty()) command.text_file = file;
+    if (file != no_file) command.text_file = file;
   };
-  app.add_option_function<std::string>("--calibrate", calibrate,
-                                       "Lose less, by running the model on this text or on its own writing")
+  app.add_option_function<std::string>("--calibrate", calibrate, "Lose less, by running the model on a text")
       ->expected(0, 1)
+      ->default_str(no_file)
       ->type_name("[TEXT_FILE]");
   const auto methods =
       named(quantize_method_names, {QuantizeMethod::absmax, QuantizeMethod::minmax, QuantizeMethod::search});

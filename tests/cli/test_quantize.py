@@ -186,3 +186,13 @@ def test_thousands_of_blocks_are_targeted_exactly_and_read_back(
     assert [index for index in range(11000) if pattern.match(f"layers.{index}.mlp.up_proj")] == list(blocks)
     garfish("dequantize", output, "-o", tmp_path / "dense")
     assert load(tmp_path / "dense").keys() == tensors.keys()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["dense", "--calibrate", ""], "text file is empty"), (["--calibrate", "dense"], "put MODEL before")],
+)
+def test_a_slip_beside_calibrate_is_named(garfish, output, arguments, cause):
+    result = garfish.attempt("quantize", *arguments, "-o", output)
+    assert result.returncode != 0
+    assert cause in result.stderr
