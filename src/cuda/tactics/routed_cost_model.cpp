@@ -22,8 +22,8 @@ struct TileClocks {
 };
 constexpr TileClocks mma_clocks{.converting = 40.1, .for_each_token = 0, .stage_latency = 130};
 constexpr TileClocks wgmma_clocks{.converting = 38.3, .for_each_token = 0.71};
-constexpr TileClocks fp8_clocks{.converting = 34.5, .for_each_token = 0.73, .stage_latency = 79};
-constexpr TileClocks block_scaled_clocks{.converting = 0, .for_each_token = 0.75, .stage_latency = 228};
+constexpr TileClocks fp8_clocks{.converting = 34, .for_each_token = 0.72, .stage_latency = 82};
+constexpr TileClocks block_scaled_clocks{.converting = 0, .for_each_token = 0.57, .stage_latency = 206};
 constexpr double fp8_conversion_ratio = 1.1;
 /// Copying many rows by `cp.async` takes more from the consumers than TMA does.
 constexpr double gathering_ratio = 1.13;
@@ -33,6 +33,8 @@ constexpr double storing_clocks_per_tile_and_token = 1.44;
 constexpr double partial_sums_clocks = 912;
 /// The share of a stage's time that passes before a product is up to speed.
 constexpr double filling_stages = 0.68;
+/// Of an expert's weights, what each further token block no longer finds in L2.
+constexpr double rereading_share = 0.5;
 
 constexpr double launches_us = 8.2;
 constexpr double sorting_us = 1.3;
@@ -95,8 +97,9 @@ double product_us(const RoutedTactic& tactic, const PackedLayout& layout, const 
                           (tactic.stage_depth > 1 ? partial_sums_clocks : 0);
   const double loop_us =
       rounds * (round_up(layout.input_tiles, tactic.stage_depth) * clocks + overhead) / clocks_per_us;
+  const double reads = load.experts + rereading_share * (load.token_blocks - load.experts);
   const double memory_us =
-      load.experts * static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
+      reads * static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
   return soft_maximum({loop_us, memory_us}, 6.28) +
          filling_stages * tactic.stage_depth * clocks / clocks_per_us;
 }
