@@ -61,6 +61,8 @@ void bind_checkpoint(nb::module_& module) {
       .def_prop_ro(
           "tensor_names", [](const Checkpoint& checkpoint) { return checkpoint.tensors().names(); },
           "The names of all tensors in the files.")
+      .def_prop_ro("files", &Checkpoint::files,
+                   "Those of its tensors, its configs and the index of its shards.")
       .def("tensor", &read_tensor<&TensorFile::read>, "name"_a, WithoutGil(),
            "A tensor of f32, f16 or bf16, mapped read-only.")
       .def("integer_tensor", &read_tensor<&TensorFile::read_integers>, "name"_a, WithoutGil(),

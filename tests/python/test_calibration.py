@@ -8,9 +8,9 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from safetensors.torch import load_file  # noqa: E402
-from small_models import logits_of, random_model  # noqa: E402
+from small_models import edit_tensors, logits_of, random_model  # noqa: E402
 from test_expert_models import mixture_model  # noqa: E402
-from tiny_models import tiny_model  # noqa: E402
+from tiny_models import tiny_config  # noqa: E402
 from word_texts import save_tokenizer, text_of  # noqa: E402
 
 import garfish.torch  # noqa: E402
@@ -98,10 +98,16 @@ def test_other_grids(tmp_path, device, scheme):
     assert_improves(random_model(**WIDE), tmp_path, scheme, device=device)
 
 
-def test_a_tied_head(tmp_path):
-    assert "model.embed_tokens.weight" not in assert_improves(
-        random_model(**WIDE, tie_word_embeddings=True), tmp_path, include=["lm_head"]
-    )
+@pytest.mark.parametrize("is_in_the_file", [False, True])
+def test_a_tied_head(tmp_path, is_in_the_file):
+    model = random_model(**WIDE, tie_word_embeddings=True)
+    dense = saved(model, tmp_path / "dense")
+    if is_in_the_file:
+        edit_tensors(dense, lambda tensors: tensors.update({"lm_head.weight": model.lm_head.weight.detach()}))
+    assert "not calibrated" not in calibrated(dense, tmp_path / "out", include=["lm_head"])["lm_head"]
+    assert "model.embed_tokens.weight" not in changed_tensors(dense, tmp_path / "out")
+    plain = without_data(dense, tmp_path / "plain", include=["lm_head"])
+    assert error_of(tmp_path / "out", model) < 0.85 * error_of(plain, model)
 
 
 @pytest.mark.parametrize("make", [random_model, mixture_model])
@@ -139,10 +145,9 @@ def test_no_scale_is_folded_where_the_block_would_change(tmp_path):
 
 def test_no_scale_is_folded_into_what_an_indexer_reads(tmp_path):
     """It stays dense, and with fewer tokens than it may choose it has no effect on the block's result."""
-    sizes = {"vocab_size": 100, "max_position_embeddings": 66}
-    dense = saved(
-        tiny_model(transformers.AutoModelForCausalLM, "deepseek_v32", **sizes).bfloat16(), tmp_path / "dense"
-    )
+    config = tiny_config("deepseek_v32", vocab_size=100, **WIDE)
+    torch.manual_seed(1)
+    dense = saved(transformers.AutoModelForCausalLM.from_config(config).bfloat16(), tmp_path / "dense")
     calibrated(dense, tmp_path / "out")
     changed = changed_tensors(dense, tmp_path / "out")
     assert f"{BLOCK}.post_attention_layernorm.weight" in changed
@@ -189,11 +194,18 @@ def test_samples_come_from_all_of_a_long_text(tmp_path):
 
 def test_what_cannot_be_calibrated_is_refused(tmp_path):
     threads = threading.active_count()
+    albert = transformers.AlbertConfig(
+        hidden_size=64, intermediate_size=64, num_attention_heads=2, vocab_size=100
+    )
     model = random_model(**WIDE)
     with pytest.raises(ValueError, match="the text has 100 tokens, but calibration needs at least 2048"):
         calibrated(saved(model, tmp_path / "llama"), tmp_path / "out", text=text_of(100))
     with pytest.raises(ValueError, match="BertForMaskedLM cannot write text of its own; give a text file"):
         calibrated(saved(random_model("bert"), tmp_path / "bert"), tmp_path / "out", text=None)
+    with pytest.raises(NotImplementedError, match="several times, so one scale may not suit its inputs"):
+        calibrated(saved(transformers.AlbertModel(albert), tmp_path / "albert"), tmp_path / "out", "nvfp4")
+    with pytest.raises(NotImplementedError, match="the model's code changes the weights of"):
+        calibrated(saved(random_model("rwkv", rescale_every=1), tmp_path / "rwkv"), tmp_path / "out")
     model.model.embed_tokens.weight.data[7, 0] = torch.inf
     with pytest.raises(ValueError, match=f"the inputs of '{BLOCK}.self_attn.q_proj' are not finite"):
         calibrated(saved(model, tmp_path / "infinite"), tmp_path / "out")

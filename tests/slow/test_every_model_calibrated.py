@@ -30,7 +30,7 @@ def outcomes():
 def text_file(monkeypatch, tmp_path):
     """These models have no tokenizers, so random tokens stand for any text."""
     generator = torch.Generator().manual_seed(0)
-    monkeypatch.setattr(calibration.AutoTokenizer, "from_pretrained", lambda *_, **__: None)
+    monkeypatch.setattr(calibration, "tokenizer_in", lambda _: None)
     monkeypatch.setattr(
         calibration, "samples_of", lambda *_: torch.randint(5, 200, (16, 32), generator=generator)
     )
@@ -51,6 +51,13 @@ def test_the_result_is_the_dense_model(tmp_path, text_file, outcomes, auto_class
     except Exception as error:
         pytest.skip(f"cannot build and run it dense: {error!r:.100}")
 
+    # On their 4-bit grid the weights would lose nothing without data, which would be no yardstick.
+    dense, generator = auto_class.from_pretrained(tmp_path / "dense", dtype=torch.float32), torch.Generator()
+    for matrix in (each for each in dense.parameters() if each.ndim > 1):
+        matrix.data = matrix * (0.5 + torch.rand(matrix.shape, generator=generator))
+    dense.save_pretrained(tmp_path / "dense")
+    expected = logits_of(dense)
+
     def error_with(calibrate):
         report = garfish.torch.quantize_model(
             tmp_path / "dense",
@@ -64,7 +71,7 @@ def test_the_result_is_the_dense_model(tmp_path, text_file, outcomes, auto_class
         model = garfish.torch.from_pretrained(
             trial.output, model_class=auto_class, device="cpu", dtype=trial.dtype
         )
-        return error_of(logits_of(model), trial.expected), report
+        return error_of(logits_of(model), expected), report
 
     try:
         error, report = error_with(text_file)

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer
 
 from garfish._core import ModelWriter
+from garfish.torch._tokenizer import tokenizer_in
 from garfish.torch.calibration._block import calibrate_block
 from garfish.torch.calibration._mapped_model import MappedModel
 from garfish.torch.calibration._passes import started_passes
 from garfish.torch.calibration._precision import using_tf32
-from garfish.torch.calibration._rounding import check_needs_no_text
+from garfish.torch.calibration._rounding import check_needs_no_text, needs_input_scale
 from garfish.torch.calibration._samples import own_samples, samples_of, write_text
 
 __all__ = ["calibrate", "samples_of", "write_text"]
@@ -31,7 +31,7 @@ def calibrate(
     """
     report = progress or (lambda *_: None)
     model = MappedModel(model_folder, writer.plan)
-    tokenizer = AutoTokenizer.from_pretrained(model_folder, trust_remote_code=False)
+    tokenizer = tokenizer_in(model_folder)
     if text is None:
         samples = own_samples(model, tokenizer, device, report)
     else:
@@ -39,6 +39,8 @@ def calibrate(
     model.move_frame_to(device)
 
     total = len(model.unwritten)
+    # A layer that the model comes back to could outgrow a scale from its first inputs.
+    must_see_all = any(map(needs_input_scale, model.unwritten.values()))
     with (
         torch.no_grad(),
         using_tf32(True),
@@ -51,7 +53,7 @@ def calibrate(
                 if parts.names:
                     report(parts.names[0], done, total)
                 # Nothing goes past the head, whose results have the vocabulary's size for each token.
-                is_last = block is model.head or not model.unwritten
+                is_last = block is model.head or not (model.unwritten or must_see_all)
                 if parts.names or not is_last:
                     calibrate_block(parts, passes, writer, is_last)
     if len(model.unwritten) == total:

@@ -8,10 +8,9 @@ from torch.nn import functional
 
 from garfish._core import ExpertWeights, Gate, ModelWriter, Scheme, Weights
 from garfish.torch._formulas import apply_gate
+from garfish.torch._stored_experts import DOWN_NAMES, GATE_NAMES, UP_NAMES, module_of
 from garfish.torch.calibration._moments import Moments
 from garfish.torch.calibration._rounding import Magnitudes, Target, needs_input_scale, quantize_
-
-_GATES, _UPS, _DOWNS = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 
 
 class _Projection(NamedTuple):
@@ -39,7 +38,7 @@ class DenseExperts(torch.nn.Module):
     def __init__(self, layer: str, stored: ExpertWeights, schemes: Mapping[str, Scheme]) -> None:
         super().__init__()
         self.mixture, self._stored, self._gate = stored.mixture, stored, stored.expert(0).up.gate
-        self._list = layer if layer.endswith(".experts") else f"{layer}.experts"
+        self._list = module_of(layer)
         self.schemes = {name: scheme for name, scheme in schemes.items() if name.startswith(f"{self._list}.")}
         self._experts: list[tuple[_Projection, _Projection]] = []
 
@@ -112,14 +111,14 @@ class DenseExperts(torch.nn.Module):
             moments = Moments(inputs.shape[1], x.device)
             moments.add(inputs * shares)
             dense_inner = self._activate(up(inputs))
-            halves = {_UPS: up.matrix}
+            halves = {UP_NAMES: up.matrix}
             if self._gate:
-                halves = dict(zip((_GATES, _UPS), up.matrix.chunk(2), strict=True))
+                halves = dict(zip((GATE_NAMES, UP_NAMES), up.matrix.chunk(2), strict=True))
             self._quantize_matrices(index, halves, moments, largest_input, writer)
 
             moments = Moments(dense_inner.shape[1], x.device)
             moments.add(self._activate(up(inputs)) * shares, dense_inner * shares)
-            self._quantize_matrices(index, {_DOWNS: down.matrix}, moments, largest_inner, writer)
+            self._quantize_matrices(index, {DOWN_NAMES: down.matrix}, moments, largest_inner, writer)
 
     def _quantize_matrices(
         self,

@@ -13,7 +13,8 @@ import torch
 
 from garfish._core import ModelWriter
 from garfish.torch._tensors import finished
-from garfish.torch.calibration._mapped_model import Layer, Parts, Stored
+from garfish.torch.calibration._files import Stored
+from garfish.torch.calibration._mapped_model import Layer, Parts
 from garfish.torch.calibration._passes import Call, tensors_in
 from garfish.torch.calibration._precision import using_tf32
 
@@ -170,7 +171,7 @@ def _are_close(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) 
 
     def is_close(one: torch.Tensor, other: torch.Tensor) -> bool:
         if one.shape != other.shape or not one.is_floating_point() or torch.equal(one, other):
-            return torch.equal(one, other)
+            return bool(torch.equal(one, other))
         return bool(((one - other).norm(dim=-1) <= 1e-3 * other.norm(dim=-1)).all())
 
     return len(found) == len(expected) and all(map(is_close, found, expected))

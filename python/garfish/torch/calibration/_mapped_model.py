@@ -16,15 +16,10 @@ from garfish.torch._conversion import install_experts
 from garfish.torch._linear import is_conv1d
 from garfish.torch._report import check_report
 from garfish.torch._stand_ins import is_plain_linear
-from garfish.torch._stored_experts import find_experts, stored_experts, tensor_prefixes
+from garfish.torch._stored_experts import find_experts, stored_experts
 from garfish.torch.calibration._experts import DenseExperts
-
-
-class Stored(NamedTuple):
-    """A tensor in the model's files."""
-
-    name: str
-    tensor: torch.Tensor
+from garfish.torch.calibration._files import Stored, find_stored, mapped_tensors
+from garfish.torch.calibration._rounding import needs_input_scale
 
 
 class Layer(NamedTuple):
@@ -66,7 +61,7 @@ class MappedModel:
         if model_class.main_input_name != "input_ids":
             raise ValueError(f"a {model_class.__name__} takes no text, so text cannot calibrate it")
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        tensors = _mapped_tensors(checkpoint)
+        tensors = mapped_tensors(checkpoint)
         # transformers copies a tensor of any other type.
         dtype = max(tensors.values(), key=lambda each: each.numel() * each.is_floating_point()).dtype
         with torch.device("meta"):
@@ -88,17 +83,23 @@ class MappedModel:
                 self.module, {name: DenseExperts(layer, checkpoint.experts(layer), self.unwritten)}
             )
 
-        self._stored = _find_stored(self.module, tensors)
-        self._layers = dict(self._find_layers(plan))
+        self._stored = find_stored(self.module, tensors, checkpoint)
         self.head = self.module.get_output_embeddings()
+        self._layers = dict(self._find_layers(plan, checkpoint))
         self.blocks = list(dict.fromkeys(self._blocks_in(self.module)))
         uses = collections.Counter(each for _, each in self.module.named_parameters(remove_duplicate=False))
         self._shared = {each for each, count in uses.items() if count > 1}
 
-    def _find_layers(self, plan: ModelPlan) -> Iterator[tuple[torch.nn.Module, Layer]]:
+    def _find_layers(
+        self, plan: ModelPlan, checkpoint: Checkpoint
+    ) -> Iterator[tuple[torch.nn.Module, Layer]]:
         planned = {layer.tensor: (layer.name, layer.scheme) for layer in plan.layers if layer.scheme}
-        for module in self.module.modules():
+        for name, module in self.module.named_modules():
             stored = self._stored.get(module.weight) if is_plain_linear(module) or is_conv1d(module) else None
+            if stored and module is self.head and f"{name}.weight" in planned:
+                # A file may hold a tied head beside the embedding, which is all that transformers loads.
+                own = Stored.of(f"{name}.weight", checkpoint)
+                stored = own if own.has_values_of(module.weight) else None
             if stored and stored.name in planned:
                 yield module, Layer(*planned[stored.name], stored.tensor.dtype, module)
 
@@ -121,12 +122,14 @@ class MappedModel:
     def loaded(self, block: torch.nn.Module, device: torch.device) -> Iterator[Parts]:
         """A block that the model runs again is dense then, and has nothing to quantize."""
         modules = list(block.modules())
+        layers = {layer.name: layer for each in modules if (layer := self._layers.get(each))}
+        for layer in layers.values():
+            self._check(layer)
         before = [(dict(each._parameters), dict(each._buffers)) for each in modules]
         copies = self._load(modules, device)
         experts = [each for each in modules if isinstance(each, DenseExperts)]
         for each in experts:
             each.load(device)
-        layers = {layer.name: layer for each in modules if (layer := self._layers.get(each))}
         parts = Parts(
             [layer for name, layer in layers.items() if name in self.unwritten],
             [each for each in experts if not self.unwritten.keys().isdisjoint(each.schemes)],
@@ -145,12 +148,24 @@ class MappedModel:
         for each in experts:
             each.unload()
 
+    def _check(self, layer: Layer) -> None:
+        if not self._stored[layer.module.weight].has_values_of(layer.module.weight):
+            raise NotImplementedError(
+                f"the model's code changes the weights of {layer.name!r}; skip it, or do not calibrate"
+            )
+        if layer.name not in self.unwritten and needs_input_scale(layer.scheme):
+            raise NotImplementedError(
+                f"the model runs {layer.name!r} several times, so one scale may not suit its inputs; skip it"
+            )
+
     def _load(self, modules: list[torch.nn.Module], device: torch.device) -> dict[torch.Tensor, torch.Tensor]:
         """Gives the modules copies of their tensors, in float32. Returns them by the originals."""
         copies: dict[torch.Tensor, torch.Tensor] = {}
         for tensors in (each for module in modules for each in (module._parameters, module._buffers)):
             for key, tensor in tensors.items():
                 if tensor is not None and tensor not in copies:
+                    if tensor in self._stored and not self._stored[tensor].has_values_of(tensor):
+                        del self._stored[tensor]  # The model's code has changed it.
                     source = self._stored[tensor].tensor if tensor in self._stored else tensor.detach()
                     moved = source.to(device, copy=True)
                     copies[tensor] = moved.float() if moved.is_floating_point() else moved
@@ -161,30 +176,3 @@ class MappedModel:
         """A decoder gets the same text as its encoder."""
         inputs = {"decoder_input_ids": tokens} if self.module.config.is_encoder_decoder else {}
         self.module(input_ids=tokens, **inputs, use_cache=False)
-
-
-def _mapped_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """All but those of experts, and the masks that old models stored."""
-    tensors, experts = {}, tensor_prefixes(checkpoint)
-    for name in (each for each in checkpoint.tensor_names if not each.startswith(experts)):
-        for read in (checkpoint.integer_tensor, checkpoint.tensor):
-            with contextlib.suppress(ValueError, NotImplementedError):
-                tensors[name] = torch.from_dlpack(read(name))
-    return tensors
-
-
-def _find_stored(model: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> dict[torch.Tensor, Stored]:
-    """The tensor that each parameter is, unless transformers has split, joined or reordered it."""
-    names = {(tensor.data_ptr(), tensor.shape, tensor.stride()): name for name, tensor in tensors.items()}
-    found = {}
-    for own_name, parameter in model.named_parameters():
-        name = names.get((parameter.data_ptr(), parameter.shape, parameter.stride()))
-        if (
-            name is None
-            and own_name in tensors
-            and torch.equal(tensors[own_name].to(parameter.dtype), parameter)
-        ):
-            name = own_name  # It has only been given another type.
-        if name is not None:
-            found[parameter] = Stored(name, tensors[name])
-    return found

@@ -5,6 +5,7 @@ computes between its blocks, or passes from one to the next, needs no code here.
 """
 
 import contextlib
+import copy
 import functools
 import queue
 import threading
@@ -12,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from transformers import Cache
 
 _BATCH_TOKENS = 4096
 _PROBE_TOKENS = 32
@@ -23,9 +25,13 @@ class Call(NamedTuple):
     options: dict[str, Any]
 
     def run(self) -> object:
-        """It can be repeated, although some blocks add to their input in place."""
-        arguments = [each.clone() if isinstance(each, torch.Tensor) else each for each in self.arguments[:1]]
-        return self.block(*arguments, *self.arguments[1:], **self.options)
+        """It can be repeated, although some blocks add to their input in place, or fill a cache unasked."""
+        first = [each.clone() if isinstance(each, torch.Tensor) else each for each in self.arguments[:1]]
+        options = {
+            key: copy.deepcopy(each) if isinstance(each, Cache) else each
+            for key, each in self.options.items()
+        }
+        return self.block(*first, *self.arguments[1:], **options)
 
 
 class _Abandoned(BaseException):
