@@ -25,7 +25,8 @@ class Stored(NamedTuple):
 
 def mapped_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     """All but the experts. Some models write to their weights, and then get a copy of those pages."""
-    experts, tensors = tensor_prefixes(checkpoint), {}
+    experts = tensor_prefixes(checkpoint)
+    tensors: dict[str, torch.Tensor] = {}
     # Laguna stores its router's bias among the experts.
     names = {
         name
