@@ -78,7 +78,9 @@ void bind_model(nb::module_& module) {
 
   nb::class_<ModelPlan>(module, "ModelPlan",
                         "What quantizing a model would do with each layer. The package does not export this.")
-      .def(nb::init<const Path&, const QuantizeModelOptions&>(), "model_folder"_a, "options"_a, WithoutGil())
+      .def(nb::init<const Path&, const QuantizeModelOptions&>(), "model_folder"_a, "options"_a, WithoutGil(),
+           nb::sig("def __init__(self, model_folder: str | os.PathLike[str], options: QuantizeModelOptions) "
+                   "-> None"))
       .def_prop_ro("layers", &ModelPlan::layers)
       .def_prop_ro("shared_scales", &ModelPlan::shared_scales,
                    "Sets of layers that servers join, and that so need the same tensor-wide scales.")
@@ -89,7 +91,9 @@ void bind_model(nb::module_& module) {
   nb::class_<ModelWriter>(module, "ModelWriter",
                           "Writes a checkpoint a layer at a time. The package does not export this.")
       .def(nb::init<const Path&, const Path&, const QuantizeModelOptions&>(), "model_folder"_a,
-           "output_folder"_a, "options"_a, WithoutGil())
+           "output_folder"_a, "options"_a, WithoutGil(),
+           nb::sig("def __init__(self, model_folder: str | os.PathLike[str], output_folder: str | "
+                   "os.PathLike[str], options: QuantizeModelOptions) -> None"))
       .def_prop_ro("plan", &ModelWriter::plan)
       .def("write", &ModelWriter::write, "layer"_a, "weights"_a, "note"_a = "", nb::kw_only(),
            "relative_error"_a = nb::none(),

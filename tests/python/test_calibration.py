@@ -129,6 +129,17 @@ def test_schemes_that_round_activations_or_have_8_bits(tmp_path, make, scheme, m
     assert error_of(tmp_path / "out", model) < most_error
 
 
+def test_transformers_own_loader_runs_the_result(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = random_model(**WIDE, attention_bias=True)
+    dense = saved(model, tmp_path / "dense")
+    calibrated(dense, tmp_path / "out")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    own = logits_of(garfish.torch.from_pretrained(tmp_path / "out", device="cpu"), JUDGED)
+    assert (logits_of(stock, JUDGED) - own).norm() < (logits_of(model, JUDGED) - own).norm() / 3
+    assert stock.generate(JUDGED[:1], min_new_tokens=4, max_new_tokens=4).shape == (1, 36)
+
+
 def test_no_scale_is_folded_where_the_block_would_change(tmp_path):
     # A norm that also feeds a dense layer, or a router.
     changed = assert_improves(random_model(**WIDE), tmp_path / "skip", skip=["layers.0.self_attn.k_proj"])

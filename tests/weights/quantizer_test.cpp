@@ -117,7 +117,7 @@ TEST_P(Calibrated, ChangesOnlyTheInputsThatItIsGiven) {
   DenseSample dense(DType::bf16, outputs, inputs - 1);
   Quantizer quantizer(dense.on(device()), {});
   const std::vector<float> before = values_of(quantizer.weights());
-  const auto zeros = [this](std::int64_t rows) {
+  const auto zeros = [](std::int64_t rows) {
     return Tensor(DType::f32, rows, 4, [](auto, auto) { return 0.0F; }, device());
   };
   const Tensor values = zeros(outputs);
