@@ -19,6 +19,9 @@ enum class WeightType : std::int32_t {
   fp8 = 6,    ///< e4m3, in groups of 128 or more.
   nvfp4 = 7,  ///< e2m1 in groups of 16, with e4m3 scales.
   mxfp4 = 8,  ///< e2m1 in groups of 32, with e8m0 scales.
+  /// int4 beside FP8 activations, where a product may round each scaled weight to e4m3, and keep only 14 bits
+  /// of its sums.
+  int4_fast = 9,
 };
 
 /// How a group of codes is placed around zero. `q` is a code less the middle of its type's range.
@@ -53,9 +56,9 @@ struct GARFISH_API Scheme {
   /// Consecutive outputs that share their scales, or `all_outputs`. Only fp8 can have more than 1.
   std::int32_t group_outputs = 1;
 
-  /// Reads "w4a16", "w8a16" or "w4a8", giving symmetric groups of 128; "fp8" or "fp8a16", giving a scale for
-  /// each output; "nvfp4", "nvfp4a16" or "mxfp4a16"; or a dense "f32", "tf32", "f16" or "bf16". FP8
-  /// activations are scaled per token.
+  /// Reads "w4a16", "w8a16", "w4a8" or "w4a8-fast", giving symmetric groups of 128; "fp8" or "fp8a16", giving
+  /// a scale for each output; "nvfp4", "nvfp4a16" or "mxfp4a16"; or a dense "f32", "tf32", "f16" or "bf16".
+  /// FP8 activations are scaled per token.
   static Scheme parse(std::string_view name);
   /// As `parse` reads it.
   [[nodiscard]] std::string name() const;
@@ -66,7 +69,8 @@ struct GARFISH_API Scheme {
   /// The type of dense weights, or of codes. Integer ones are unsigned.
   [[nodiscard]] constexpr DType dtype() const {
     switch (weight_type) {
-      case WeightType::int4: return DType::uint4;
+      case WeightType::int4:
+      case WeightType::int4_fast: return DType::uint4;
       case WeightType::int8: return DType::uint8;
       case WeightType::f16: return DType::f16;
       case WeightType::bf16: return DType::bf16;

@@ -11,6 +11,7 @@ constexpr std::pair<std::string_view, Scheme> named_schemes[] = {
     {"w4a16", {WeightType::int4}},
     {"w8a16", {WeightType::int8}},
     {"w4a8", {.weight_type = WeightType::int4, .input_rounding = InputRounding::fp8_per_token}},
+    {"w4a8-fast", {.weight_type = WeightType::int4_fast, .input_rounding = InputRounding::fp8_per_token}},
     {"fp8", {WeightType::fp8, Scheme::whole_row, ZeroKind::symmetric, InputRounding::fp8_per_token}},
     {"fp8a16", {WeightType::fp8, Scheme::whole_row}},
     {"nvfp4", {WeightType::nvfp4, 16, ZeroKind::symmetric, InputRounding::nvfp4}},

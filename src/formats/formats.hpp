@@ -25,14 +25,19 @@ struct FormatList {
 /// The formats whose weights lie in tiles, in the order of register fragments.
 using TiledFormats = FormatList<Int4, Int8, Nvfp4, Mxfp4>;
 
+/// The type whose format holds such weights.
+constexpr WeightType stored_type(WeightType type) {
+  return type == WeightType::int4_fast ? WeightType::int4 : type;
+}
+
 constexpr bool is_tiled(const Scheme& scheme) {
-  return TiledFormats::has(scheme.weight_type);
+  return TiledFormats::has(stored_type(scheme.weight_type));
 }
 
 /// Calls `function` with a value of a tiled format's type.
 template <class Function>
 constexpr decltype(auto) with_format(WeightType type, const Function& function) {
-  return TiledFormats::visit(type, function);
+  return TiledFormats::visit(stored_type(type), function);
 }
 
 constexpr bool has_integer_codes(const Scheme& scheme) {

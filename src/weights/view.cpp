@@ -40,7 +40,7 @@ void check_input_rounding(const Scheme& scheme) {
   require(rounding >= InputRounding::none && rounding <= InputRounding::fp8_per_group_pow2,
           "unknown input rounding ", static_cast<int>(rounding));
   const WeightType type = scheme.weight_type;
-  if (rounds_to_fp8(rounding) && type != WeightType::int4 && type != WeightType::fp8)
+  if (rounds_to_fp8(rounding) && stored_type(type) != WeightType::int4 && type != WeightType::fp8)
     fail(ErrorCode::unsupported, "only int4 and fp8 weights take FP8 activations");
   if (rounding == InputRounding::nvfp4 && type != WeightType::nvfp4)
     fail(ErrorCode::unsupported, "only nvfp4 weights take NVFP4 activations");
