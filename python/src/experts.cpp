@@ -6,10 +6,10 @@ namespace {
 using Self = Held<Experts>;
 
 void construct(Self* self, const ExpertWeights& weights, const std::string& dtype, const std::string& device,
-               bool batch_invariant, bool dependent_launch, const CachePath& cache) {
+               bool batch_invariant, bool dependent_launch, bool portable, const CachePath& cache) {
   const DType type = float_dtype(dtype);
   const nb::gil_scoped_release unlocked;
-  const LinearOptions options = options_of(batch_invariant, dependent_launch, cache);
+  const LinearOptions options = options_of(batch_invariant, dependent_launch, portable, cache);
   new (self) Self{Experts(weights, type, Device::parse(device), options), options, {}};
 }
 
@@ -22,8 +22,8 @@ void bind_experts(nb::module_& module) {
       module, "Experts", "ExpertsSpec",
       "A mixture of experts packed for one device. It is immutable, and threads and streams may share it.")
       .def("__init__", &construct, "weights"_a, "dtype"_a, "device"_a, nb::kw_only(),
-           "batch_invariant"_a = false, "dependent_launch"_a = true, "cache"_a = nb::none(),
-           nb::sig(signature.c_str()),
+           "batch_invariant"_a = false, "dependent_launch"_a = true, "portable"_a = false,
+           "cache"_a = nb::none(), nb::sig(signature.c_str()),
            "Packs the experts on `device`, one at a time. The other arguments are as `Linear` takes them.")
       .def("with_buffer", &with_buffer<Experts>, "packed"_a,
            "This layer over an array that `pack_expert` fills, and which it keeps alive. It reads the array\n"

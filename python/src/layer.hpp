@@ -25,8 +25,10 @@ struct Held {
 
 using CachePath = std::optional<std::filesystem::path>;
 
-inline LinearOptions options_of(bool batch_invariant, bool dependent_launch, const CachePath& cache) {
+inline LinearOptions options_of(bool batch_invariant, bool dependent_launch, bool portable,
+                                const CachePath& cache) {
   return {.dependent_launch = dependent_launch,
+          .portable = portable,
           .batch_invariant = batch_invariant,
           .cache = cache ? TuningCache::open(*cache) : TuningCache()};
 }
@@ -34,8 +36,8 @@ inline LinearOptions options_of(bool batch_invariant, bool dependent_launch, con
 /// The end of the signature of a function that takes the arguments of `options_of`.
 inline std::string with_layer_options(const std::string& start, const std::string& result) {
   return start +
-         ", *, batch_invariant: bool = False, dependent_launch: bool = True, cache: str | os.PathLike[str] | "
-         "None = None) -> " +
+         ", *, batch_invariant: bool = False, dependent_launch: bool = True, portable: bool = False, "
+         "cache: str | os.PathLike[str] | None = None) -> " +
          result;
 }
 
@@ -67,14 +69,14 @@ nb::class_<Held<Layer>> bind_layer(nb::module_& module, const char* name, const 
                                    const char* summary) {
   using Self = Held<Layer>;
   const auto of_spec = [](const Spec& spec, const std::string& device, bool batch_invariant,
-                          bool dependent_launch, const CachePath& cache) {
-    const LinearOptions options = options_of(batch_invariant, dependent_launch, cache);
+                          bool dependent_launch, bool portable, const CachePath& cache) {
+    const LinearOptions options = options_of(batch_invariant, dependent_launch, portable, cache);
     return Self{Layer(spec, Device::parse(device), options), options, {}};
   };
   return nb::class_<Self>(module, name, summary)
       .def_static(
           "of_spec", of_spec, "spec"_a, "device"_a, nb::kw_only(), "batch_invariant"_a = false,
-          "dependent_launch"_a = true, "cache"_a = nb::none(), WithoutGil(),
+          "dependent_launch"_a = true, "portable"_a = false, "cache"_a = nb::none(), WithoutGil(),
           nb::sig(with_layer_options("def of_spec(spec: " + spec_name + ", device: str", name).c_str()),
           "A layer that has its tactics and no weights, for `with_buffer` and `tune`.")
       .def_prop_ro(

@@ -7,10 +7,10 @@ using Self = Held<Linear>;
 
 void construct(Self* self, const Weights& weights, const std::string& dtype,
                const std::optional<std::string>& device, bool batch_invariant, bool dependent_launch,
-               const CachePath& cache) {
+               bool portable, const CachePath& cache) {
   const DType type = float_dtype(dtype);
   const nb::gil_scoped_release unlocked;
-  const LinearOptions options = options_of(batch_invariant, dependent_launch, cache);
+  const LinearOptions options = options_of(batch_invariant, dependent_launch, portable, cache);
   new (self)
       Self{Linear(weights, type, device ? Device::parse(*device) : weights.device(), options), options, {}};
 }
@@ -30,12 +30,13 @@ void bind_linear(nb::module_& module) {
       module, "Linear", "LayerSpec",
       "A layer packed for one device. It is immutable, and threads and streams may share it.")
       .def("__init__", &construct, "weights"_a, "dtype"_a, "device"_a = nb::none(), nb::kw_only(),
-           "batch_invariant"_a = false, "dependent_launch"_a = true, "cache"_a = nb::none(),
-           nb::sig(signature.c_str()),
+           "batch_invariant"_a = false, "dependent_launch"_a = true, "portable"_a = false,
+           "cache"_a = nb::none(), nb::sig(signature.c_str()),
            "Packs `weights` on `device`, or on their own, for activations of `dtype`: f16, bf16, or the\n"
            "type of dense weights. `batch_invariant` gives a row the same bits in any batch. `cache` is\n"
            "a file of tuned tactics to use instead of the user's. Without `dependent_launch`, a call on\n"
-           "Hopper waits for the kernel before it to end.")
+           "Hopper waits for the kernel before it to end. `portable` uses the code that serves any GPU or\n"
+           "CPU, even where there is faster code for this one.")
       .def("with_buffer", &over_buffer, "packed"_a, nb::kw_only(), "settled"_a = false,
            "This layer over an array that `pack` fills, and which it keeps alive. It reads the array in\n"
            "stream order. If `settled`, it loads weights while the kernel before it is still running, so\n"
