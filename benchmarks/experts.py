@@ -20,16 +20,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from graph_timing import SHORTEST_REPLAY_US, Graph, describe_machine, time_in_turns
 from peer_experts import PEERS, Forward, Parts
-from peers import REST_SECONDS, SHORTEST_REPLAY_US, Row, installed_versions, replay
 from random_experts import FORMATS, MODELS, Layer, Routing, random_routing
 from turns import Measure, in_turns
 
 DEVICE = "cuda:0"
 COLD_BYTES = 512 << 20  # Of other weights, which are read before any are read again.
 BYTES_PER_US, FLOPS_PER_US = 3.1e6, 1500e6  # An H100's best. They only decide how many calls a graph has.
+REST_SECONDS = 0.08
 CHECKED_ROWS = 64
 MOST_ERROR = {"int4": 0.015, "mxfp4": 0.015, "fp8": 0.07}  # FP8 rounds the activations too, twice.
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -85,12 +88,14 @@ def add_expectations(layer: Layer, points: Sequence[Point]) -> None:
 
 def time_point(point: Point, forward: Forward, copies: Sequence[Parts], most_error: float) -> Row:
     turns = zip(itertools.cycle(copies[: point.copies]), point.routings)
-    calls = [partial(forward, parts, point.x, routing) for parts, routing in turns]
+    torch.cuda.empty_cache()  # Frees the last graph's memory.
+    graph = Graph([partial(forward, parts, point.x, routing) for parts, routing in turns])
     time.sleep(REST_SECONDS)
-    us, y = replay(calls, 5)
+    y = graph.result()
+    (us,) = time_in_turns([graph], 5)
     if not (error := point.error_of(y)) < most_error:
         return {"failure": f"its result is {error:.1%} off"}
-    return {"us": round(us / len(calls), 2), "error": round(error, 4)}
+    return {"us": round(us, 2), "error": round(error, 4)}
 
 
 def prepare(case: Case) -> Measure:
@@ -186,7 +191,7 @@ def main() -> None:
         if name in PEERS[peer][1] and FORMATS[name].divides(MODELS[model])
     ]
     rows: list[Row] = []
-    report = {"device": torch.cuda.get_device_name(), "versions": installed_versions(), "rows": rows}
+    report = describe_machine() | {"rows": rows}
     print_line(str(report["device"]), arguments.tokens, 0)
     for case, result in in_turns(prepare, cases, arguments.limit, arguments.deadline):
         if "error" in result:

@@ -1,136 +1,275 @@
-"""The peers that peers.py times, each made from the same dense bf16 weights."""
+"""The peers that sweep.py times, each made from the same dense bf16 weights."""
 
+import functools
+import importlib.util
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+import os
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
-
-GROUP_SIZE = 128
-
-Call = Callable[[], torch.Tensor]
-
-
-@dataclass
-class Peer:
-    weights: torch.Tensor
-    """What its parts stand for, in f32."""
-    parts: list[torch.Tensor]
-    bind: Callable[[torch.Tensor, list[torch.Tensor]], Call]
-    """Makes a call from an input and a copy of the parts."""
-    round_input: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.bfloat16
-    takes: Callable[[int], bool] = lambda _: True
-    """Whether it is timed on so many tokens."""
-
+from contenders import (
+    DEVICE,
+    FP8,
+    GROUP_SIZE,
+    MOST_FP8_WEIGHTS_ERROR,
+    Contender,
+    Library,
+    Parts,
+    Problem,
+    Variant,
+    as_fp8,
+    on_fp8_grid,
+    unit_scales,
+)
+from sweep_report import launched
 
 HUMMING_INT4 = {"dtype": "int4", "group_size": GROUP_SIZE}
 HUMMING_FP4 = {"dtype": "float4e2m1"}
 HUMMING_WEIGHTS: dict[str, dict[str, object]] = {
     "w4a16": HUMMING_INT4,
     "w4a8": HUMMING_INT4,
+    "w4a8-fast": HUMMING_INT4,
     "fp8": {"dtype": "float8e4m3"},
     "nvfp4a16": HUMMING_FP4 | {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
     "mxfp4a16": HUMMING_FP4 | {"group_size": 32, "scale_dtype": "float8e8m0"},
 }
 
 
-def on_fp8_grid(x: torch.Tensor) -> torch.Tensor:
-    """Values in bf16 that scaling each token to FP8 leaves as they are."""
-    return (x * 448 / x.abs().amax(1, keepdim=True)).to(torch.float8_e4m3fn).bfloat16()
+def _humming_schemas(problem: Problem) -> list[object]:
+    """Those of the weights and of the input."""
+    from humming.schema import BaseInputSchema, BaseWeightSchema
+
+    scheme, method = problem.scheme, {"quant_method": "humming"}
+    if scheme.group_outputs != 1:
+        raise ValueError("it is timed only on scales that outputs do not share")
+    zero_points = {"has_zero_point": scheme.zero_kind == "point"}
+    input_type = {"dtype": "bfloat16" if scheme.input_rounding == "none" else "float8e4m3"}
+    return [
+        BaseWeightSchema.from_config(HUMMING_WEIGHTS[scheme.name] | zero_points | method),
+        BaseInputSchema.from_config(input_type | method),
+    ]
 
 
-def humming(dense: torch.Tensor, token_counts: list[int], *, scheme: str, chained: bool) -> Peer:
-    """With the tiles that its own heuristic chooses."""
-    from humming.forward import humming_forward
-    from humming.layer import HummingLayer
+def _humming_tile(config: object, tokens: int, is_chained: bool) -> dict[str, Any]:
+    """What a layer of Humming's chooses when left to itself."""
     from humming.tune import get_heuristics_config
 
-    rounds = not scheme.endswith("a16")
-    layer = HummingLayer(
-        *dense.shape,
-        weight_config=dict(HUMMING_WEIGHTS[scheme]),
-        input_config={"dtype": "float8e4m3"} if rounds else None,
-        torch_dtype=dense.dtype,
-    ).cuda()
+    tile: dict[str, Any] = next(tile for _, last, tile in get_heuristics_config(config) if tokens <= last)
+    return tile | {"use_pdl": is_chained}
+
+
+def _compile_humming(problem: Problem) -> None:
+    from humming.kernel.humming import HummingKernel
+    from humming.transform import prepare_layer_config
+
+    os.environ["HUMMING_MAX_PARALLEL_BUILD_WORKERS"] = "2"  # There is a process for every two cores.
+    shape = (problem.outputs, problem.inputs)
+    config = prepare_layer_config(*shape, *_humming_schemas(problem), torch_dtype=torch.bfloat16)
+    ranges = [
+        (tokens - 1, tokens, _humming_tile(config, tokens, is_chained))
+        for tokens in problem.token_counts
+        for is_chained in problem.chainings
+    ]
+    HummingKernel.prepare_kernels(config.to_str(), None, json.dumps(ranges))
+
+
+def _humming(problem: Problem, dense: torch.Tensor) -> Contender:
+    from humming.forward import humming_forward
+    from humming.layer import HummingLayer
+
+    with torch.device(DEVICE):
+        layer = HummingLayer(*dense.shape, *_humming_schemas(problem), torch_dtype=dense.dtype)
     layer.load_from_unquantized(dense)
     weights = layer.weight_schema.dequant_tensors(layer.state_dict()).float()
     layer.transform()
-    # It compiles a kernel for each range that it is given.
-    ranges = [
-        (first, last, settings | {"use_pdl": chained})
-        for first, last, settings in get_heuristics_config(layer.humming_config)
-        if any(first <= tokens <= last for tokens in token_counts)
-    ]
-    forward = partial(
-        humming_forward,
-        layer.humming_config,
-        locks=layer.locks,
-        tuning_config=json.dumps(ranges),
-        use_pdl=chained,
-    )
-    names = [
-        name
-        for name in ("weight", "weight_scale", "weight_scale_2")
-        if getattr(layer, name, None) is not None
-    ]
-    return Peer(
+    names = ("weight", "weight_scale", "weight_scale_2", "zero_point")
+    named = {name: part.data for name in names if (part := getattr(layer, name, None)) is not None}
+
+    def variant(x: torch.Tensor, is_chained: bool) -> Variant:
+        tile = _humming_tile(layer.humming_config, len(x), is_chained)
+        forward = partial(
+            humming_forward,
+            layer.humming_config,
+            inputs=x,
+            locks=layer.locks,
+            tuning_config=json.dumps([[0, 2**30, tile]]),
+            use_pdl=is_chained,
+        )
+        tactic = "x".join(map(str, tile["block_shape"]))
+        return Variant(lambda parts: forward(**dict(zip(named, parts, strict=True))), tactic)
+
+    return Contender(
         weights,
-        [getattr(layer, name).data for name in names],
-        lambda x, parts: partial(forward, inputs=x, **dict(zip(names, parts, strict=True))),
-        round_input=on_fp8_grid if rounds else torch.Tensor.bfloat16,
+        list(named.values()),
+        lambda x: {launched("Humming", each): variant(x, each) for each in problem.chainings},
+        torch.Tensor.bfloat16 if problem.scheme.input_rounding == "none" else on_fp8_grid,
     )
 
 
-def pytorch_int4(dense: torch.Tensor, _: list[int]) -> Peer:
-    """`_weight_int4pack_mm`. Its time grows with every eight tokens, so it is timed on few."""
-    groups = dense.float().unflatten(1, (-1, GROUP_SIZE))
-    scales = (groups.abs().amax(2, keepdim=True) / 7).bfloat16()
-    levels = (groups / scales).round().clamp(-8, 7)
-    codes = (levels + 8).flatten(1).to(torch.uint8)
-    packed = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
-    scales_and_offsets = torch.cat([scales, torch.zeros_like(scales)], 2).transpose(0, 1).contiguous()
-    return Peer(
-        (levels * scales).flatten(1),
-        [packed, scales_and_offsets],
-        lambda x, parts: partial(torch._weight_int4pack_mm, x, parts[0], GROUP_SIZE, parts[1]),
-        takes=lambda tokens: tokens <= 128,
+def _cublas(_: Problem, dense: torch.Tensor) -> Contender:
+    return Contender(
+        dense.float(), [dense], lambda x: {"cuBLASLt bf16": Variant(lambda parts: x @ parts[0].T)}
     )
 
 
-def cublas_fp8(dense: torch.Tensor, _: list[int], *, scale_per: str, fast_accumulation: bool = False) -> Peer:
-    """On input that is already FP8, with a scale for all of it, for each token, or for each group of one."""
-    n, k = dense.shape
-    rows, columns = {"tensor": (n, k), "output": (1, k), "block": (GROUP_SIZE, GROUP_SIZE)}[scale_per]
-    blocks = dense.float().reshape(n // rows, rows, k // columns, columns)
+def _quantize_to_fp8(dense: torch.Tensor, rows: int, columns: int) -> tuple[torch.Tensor, Parts]:
+    """What the weights become, and their codes and the scales of blocks of that size."""
+    blocks = dense.float().unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
     scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-    codes = (blocks / scales).to(torch.float8_e4m3fn)
-    multiply = partial(torch._scaled_mm, out_dtype=dense.dtype, use_fast_accum=fast_accumulation)
-
-    def bind(x: torch.Tensor, parts: list[torch.Tensor]) -> Call:
-        ones = torch.ones(k // columns, 1 if scale_per == "tensor" else len(x), device=x.device)
-        return partial(multiply, x, parts[0].T, ones.T, parts[1].T)
-
-    return Peer(
-        (codes.float() * scales).reshape(n, k),
-        [codes.reshape(n, k), scales.reshape(n // rows, k // columns)],
-        bind,
-        round_input=lambda x: x.to(torch.float8_e4m3fn),
-        takes=lambda tokens: scale_per != "block" or tokens % 4 == 0,  # cuBLASLt takes no others.
-    )
+    codes = as_fp8(blocks / scales)
+    return (codes.float() * scales).view_as(dense), [codes.view_as(dense), scales[:, 0, :, 0].contiguous()]
 
 
-MakePeer = Callable[[torch.Tensor, list[int]], Peer]
+def _cublas_fp8(problem: Problem, dense: torch.Tensor) -> Contender:
+    """On input that is FP8 already. In a case of other weights, it has one scale and fast accumulation."""
+    is_fp8 = problem.scheme.name == "fp8"
+    rounding = problem.scheme.input_rounding if is_fp8 else "fp8_static"
+    blocks = {
+        "fp8_static": dense.shape,
+        "fp8_per_token": (1, problem.inputs),
+        "fp8_per_group": [GROUP_SIZE] * 2,
+    }
+    product = partial(torch._scaled_mm, out_dtype=dense.dtype, use_fast_accum=not is_fp8)
+
+    def variants(x: torch.Tensor) -> dict[str, Variant]:
+        if rounding == "fp8_per_group" and len(x) % 4 != 0:
+            return {}  # cuBLASLt refuses those.
+        scales = unit_scales(x, rounding)
+        return {"cuBLASLt FP8": Variant(lambda parts: product(x, parts[0].T, scales, parts[1].T))}
+
+    return Contender(*_quantize_to_fp8(dense, *blocks[rounding]), variants, as_fp8)
 
 
-def peers_of(scheme: str, scale_per: str) -> dict[str, MakePeer]:
-    peers: dict[str, MakePeer] = {}
-    if scale_per == "output":  # HUMMING_WEIGHTS has no other FP8 scales.
-        peers["Humming"] = partial(humming, scheme=scheme, chained=False)
-        peers["Humming, chained"] = partial(humming, scheme=scheme, chained=True)
-    if scheme == "w4a16":
-        peers["PyTorch int4"] = pytorch_int4
-        peers["cuBLASLt FP8"] = partial(cublas_fp8, scale_per="tensor", fast_accumulation=True)
-    if scheme == "fp8":
-        peers["cuBLASLt FP8"] = partial(cublas_fp8, scale_per=scale_per)
-    return peers
+def _deep_gemm_variant(x: torch.Tensor, outputs: int, is_chained: bool) -> Variant:
+    import deep_gemm
+
+    scales, y = unit_scales(x, "fp8_per_group"), x.new_empty(len(x), outputs, dtype=torch.bfloat16)
+
+    def multiply(parts: Parts) -> torch.Tensor:
+        deep_gemm.set_pdl(is_chained)
+        deep_gemm.fp8_gemm_nt((x, scales), parts, y, disable_ue8m0_cast=True)
+        return y
+
+    return Variant(multiply)
+
+
+def _compile_deep_gemm(problem: Problem) -> None:
+    """It compiles a kernel only when it is to run it."""
+    outputs, inputs = problem.outputs, problem.inputs
+    codes = torch.empty(outputs, inputs, dtype=FP8, device=DEVICE)
+    scales = torch.empty(outputs // GROUP_SIZE, inputs // GROUP_SIZE, device=DEVICE)
+    for tokens in problem.token_counts:
+        _deep_gemm_variant(codes.new_empty(tokens, inputs), outputs, False).multiply([codes, scales])
+    torch.cuda.synchronize()
+
+
+def _deep_gemm(problem: Problem, dense: torch.Tensor) -> Contender:
+    def variants(x: torch.Tensor) -> dict[str, Variant]:
+        return {
+            launched("DeepGEMM", each): _deep_gemm_variant(x, len(dense), each) for each in problem.chainings
+        }
+
+    return Contender(*_quantize_to_fp8(dense, GROUP_SIZE, GROUP_SIZE), variants, as_fp8)
+
+
+def _quantize_to_int4(dense: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Levels from -8 to 7 as [N,G,128], and scales of bf16 as [N,G]."""
+    groups = dense.float().unflatten(1, (-1, GROUP_SIZE))
+    scales = (groups.abs().amax(2) / 7.5).bfloat16()
+    return (groups / scales[..., None]).round().clamp(-8, 7).to(torch.int8), scales
+
+
+def _dequantize(levels: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return (levels * scales.float()[..., None]).flatten(1)
+
+
+def _pack_nibbles(low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    return ((low & 15) | (high << 4)).flatten(1).view(torch.uint8)
+
+
+def _pack_words(codes: torch.Tensor) -> torch.Tensor:
+    """[K/8,N] of int32, column-major, with the first code in the lowest bits."""
+    return _pack_nibbles(codes[..., ::2], codes[..., 1::2]).view(torch.int32).T
+
+
+def _pytorch_int4(_: Problem, dense: torch.Tensor) -> Contender:
+    """`_weight_int4pack_mm`. Its time grows with every eight tokens, so it is timed on few."""
+    levels, scales = _quantize_to_int4(dense)
+    packed = torch._convert_weight_to_int4pack(_pack_nibbles(levels[..., 1::2] + 8, levels[..., ::2] + 8), 8)
+    scales_and_offsets = torch.stack([scales.T, torch.zeros_like(scales.T)], 2).contiguous()
+
+    def variants(x: torch.Tensor) -> dict[str, Variant]:
+        variant = Variant(lambda parts: torch._weight_int4pack_mm(x, parts[0], GROUP_SIZE, parts[1]))
+        return {"PyTorch int4": variant} if len(x) <= 128 else {}
+
+    return Contender(_dequantize(levels, scales), [packed, scales_and_offsets], variants)
+
+
+@functools.cache
+def _load_vllm_kernels() -> None:
+    """Into `torch.ops._C`. Importing vLLM would do that too, but takes longer than timing them."""
+    package = importlib.util.find_spec("vllm")
+    if package is None or package.origin is None:
+        raise ImportError("vLLM is not installed")
+    torch.ops.load_library(Path(package.origin).with_name("_C_stable_libtorch.abi3.so"))
+
+
+def _marlin(problem: Problem, dense: torch.Tensor) -> Contender:
+    """With vLLM's defaults: partial sums are added in f32, without atomics."""
+    _load_vllm_kernels()
+    uint4b8 = 1125899907892224  # vLLM's number for codes of 4 bits whose zero is 8.
+    outputs, inputs = problem.outputs, problem.inputs
+    levels, scales = _quantize_to_int4(dense)
+    packed = torch.ops._C.gptq_marlin_repack(_pack_words(levels + 8).contiguous(), inputs, outputs, 4)
+    permuted_scales = scales.T.reshape(-1, 8, 8).mT.reshape(-1, outputs)
+    locks = dense.new_zeros(4096, dtype=torch.int32)
+
+    def multiply(x: torch.Tensor, parts: Parts) -> torch.Tensor:
+        operands = (x, None, parts[0], None, parts[1], None, None, locks, uint4b8, len(x), outputs, inputs)
+        return torch.ops._C.marlin_gemm(
+            *operands, use_atomic_add=False, use_fp32_reduce=True, is_zp_float=False
+        )
+
+    parts = [packed, permuted_scales]
+    return Contender(_dequantize(levels, scales), parts, lambda x: {"Marlin": Variant(partial(multiply, x))})
+
+
+def _cutlass_w4a8(_: Problem, dense: torch.Tensor) -> Contender:
+    """vLLM's, after its kernel that rounds each token. A scale is a group's FP8 factor times an output's."""
+    _load_vllm_kernels()
+    kernels = torch.ops._C
+    levels, scales = _quantize_to_int4(dense)
+    output_scales = scales.float().amax(1, keepdim=True) * 8 / 448  # Then the level -8 just fits FP8.
+    group_scales = as_fp8(scales / output_scales)
+    parts = [
+        kernels.cutlass_encode_and_reorder_int4b(_pack_words(levels)),
+        kernels.cutlass_pack_scale_fp8(group_scales.T.contiguous()),
+        output_scales,
+    ]
+
+    def variants(x: torch.Tensor) -> dict[str, Variant]:
+        rounded, token_scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32)
+
+        def multiply(parts: Parts) -> torch.Tensor:
+            kernels.dynamic_per_token_scaled_fp8_quant(rounded, x, token_scales, None)
+            return kernels.cutlass_w4a8_mm(
+                rounded, *parts[:2], GROUP_SIZE, parts[2], token_scales, None, None
+            )
+
+        return {"CUTLASS W4A8": Variant(multiply)}
+
+    weights = _dequantize(levels, group_scales.float() * output_scales)
+    return Contender(weights, parts, variants, on_fp8_grid, MOST_FP8_WEIGHTS_ERROR)
+
+
+PEERS = {
+    "humming": Library(_humming, _compile_humming),
+    "cublas": Library(_cublas),
+    "cublas-fp8": Library(_cublas_fp8),
+    "deep-gemm": Library(_deep_gemm, _compile_deep_gemm),
+    "pytorch-int4": Library(_pytorch_int4),
+    "marlin": Library(_marlin),
+    "cutlass-w4a8": Library(_cutlass_w4a8),
+}

@@ -1,4 +1,4 @@
-"""Draws each 4-bit kernel's speed-up over cuBLASLt against M, from a file that peers.py saved."""
+"""Draws each 4-bit kernel's speed-up over cuBLASLt against M, from sweep.py's file for one case and model."""
 
 import argparse
 import json

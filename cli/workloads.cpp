@@ -8,31 +8,11 @@
 #include <filesystem>
 
 #include "garfish/checkpoint.hpp"
+#include "models.hpp"
 #include "terminal.hpp"
 
 namespace garfish::cli {
 namespace {
-
-struct Shape {
-  std::int64_t outputs;
-  std::int64_t inputs;
-};
-
-/// The four linear layers of one block, with q, k and v fused, and gate and up.
-struct Model {
-  std::string_view name;
-  std::array<Shape, 4> layers;
-  bool has_bias = false;
-};
-
-constexpr std::array models{
-    Model{"llama3-8b", {{{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}}}},
-    Model{"llama3-70b", {{{10240, 8192}, {8192, 8192}, {57344, 8192}, {8192, 28672}}}},
-    Model{"llama3-70b-tp8", {{{1280, 8192}, {8192, 1024}, {7168, 8192}, {8192, 3584}}}},
-    Model{"qwen2.5-7b", {{{4608, 3584}, {3584, 3584}, {37888, 3584}, {3584, 18944}}}},
-    Model{"gemma2-9b", {{{8192, 3584}, {3584, 4096}, {28672, 3584}, {3584, 14336}}}},
-    Model{"bert-base", {{{2304, 768}, {768, 768}, {3072, 768}, {768, 3072}}}, true},
-    Model{"bert-large", {{{3072, 1024}, {1024, 1024}, {4096, 1024}, {1024, 4096}}}, true}};
 
 /// The routed experts of one block.
 struct ExpertsModel {

@@ -8,8 +8,8 @@ namespace garfish::python {
 namespace {
 
 template <class Layer>
-TuningReport tune_layer(const Held<Layer>& held, std::int64_t max_tokens, double budget_seconds,
-                        bool retune) {
+TuningReport tune_layer(const Held<Layer>& held, std::int64_t max_tokens, double budget_seconds, bool retune,
+                        const std::vector<std::int64_t>& tokens) {
   const auto heed_interrupts = [](std::int64_t, std::size_t, std::size_t) {
     const nb::gil_scoped_acquire locked;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -18,15 +18,18 @@ TuningReport tune_layer(const Held<Layer>& held, std::int64_t max_tokens, double
               {.max_tokens = max_tokens,
                .budget_seconds = budget_seconds,
                .retune = retune,
-               .progress = heed_interrupts});
+               .progress = heed_interrupts,
+               .tokens = tokens});
 }
 
 template <class Layer>
 void bind_tune(nb::module_& module) {
   const TuneOptions defaults;
   module.def("tune", &tune_layer<Layer>, "layer"_a, nb::kw_only(), "max_tokens"_a = defaults.max_tokens,
-             "budget_seconds"_a = defaults.budget_seconds, "retune"_a = defaults.retune, WithoutGil(),
-             "Times the layer's tactics and adds the fastest to its cache, for such layers made afterwards.");
+             "budget_seconds"_a = defaults.budget_seconds, "retune"_a = defaults.retune,
+             "tokens"_a = defaults.tokens, WithoutGil(),
+             "Times the layer's tactics and adds the fastest to its cache, for such layers made afterwards.\n"
+             "Given `tokens`, it tunes only the ranges that hold those numbers, whatever `max_tokens` says.");
 }
 
 }  // namespace
