@@ -6,7 +6,7 @@ namespace garfish::cli {
 namespace {
 
 bool has_integers(const Scheme& scheme) {
-  return scheme.weight_type == WeightType::int4 || scheme.weight_type == WeightType::int8;
+  return scheme.dtype() == DType::uint4 || scheme.dtype() == DType::uint8;
 }
 
 bool has_fp8_input(const Scheme& scheme) {

@@ -31,6 +31,7 @@ std::vector<float> as_floats(const OwnedMatrix& y) {
 }
 
 Weights weight_only(Weights weights) {
+  if (weights.scheme.weight_type == WeightType::int4_fast) weights.scheme.weight_type = WeightType::int4;
   weights.scheme.input_rounding = InputRounding::none;
   return weights;
 }

@@ -79,8 +79,8 @@ void bind_scheme(nb::module_& module) {
                      "What a layer's numbers mean. Its name alone will do wherever one is wanted.")
       .def("__init__", &construct, "name"_a, nb::kw_only(), "group_size"_a = nb::none(),
            "zero_kind"_a = nb::none(), "input_rounding"_a = nb::none(), "group_outputs"_a = nb::none(),
-           "`name` is w4a16, w8a16, w4a8, fp8, fp8a16, nvfp4, nvfp4a16, mxfp4a16, f32, tf32, f16 or bf16.\n"
-           "The other arguments replace what it implies: for integers, symmetric groups of 128.")
+           "`name` is w4a16, w8a16, w4a8, w4a8-fast, fp8, fp8a16, nvfp4, nvfp4a16, mxfp4a16, f32, tf32, f16\n"
+           "or bf16. The other arguments replace what it implies: for integers, symmetric groups of 128.")
       .def_prop_ro("name", &Scheme::name, "As the constructor takes it.")
       .def_ro("group_size", &Scheme::group_size, "Consecutive inputs that share a scale; 0 for a whole row.")
       .def_prop_ro("zero_kind", &zero_kind_of, "symmetric, point or offset.")

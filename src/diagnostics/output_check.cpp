@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 #include <vector>
 
 #include "core/errors.hpp"
@@ -16,9 +17,13 @@ namespace {
 
 /// Rounding scale, weight and output each adds noise of at most 0.6 units; the error bound, being for the
 /// worst case, would let a wrong term among thousands pass. In f32 the additions make most of the noise.
-double noise_limit(const Weights& weights, DType activation_dtype) {
-  const double additions = unit_roundoff(DType::f32) * std::sqrt(static_cast<double>(weights.inputs()));
-  return 4 * std::max(operand_roundoff(weights.scheme, activation_dtype), additions);
+/// Where FP8 tensor cores add all K products, each loses up to 2^-13 of a sum that grows as the root of their
+/// number, which makes at most 0.6 units of 2^-14 * sqrt(K). Outputs that are all zero have the noise 1.
+double noise_limit(const WeightsView& weights, DType activation_dtype) {
+  const bool has_short_sums = weights.scheme.weight_type == WeightType::int4_fast;
+  const double additions = (has_short_sums ? 0x1p-14 : unit_roundoff(DType::f32)) *
+                           std::sqrt(static_cast<double>(weights.inputs()));
+  return std::min(4 * std::max(operand_roundoff(weights.scheme, activation_dtype), additions), 0.5);
 }
 
 /// Of so many outputs, each of which takes so many products.
@@ -44,39 +49,57 @@ std::int64_t affordable_products(Device device, Effort effort) {
   return std::int64_t{1} << ((device.is_cuda() ? 30 : 24) - (effort == Effort::quick ? 4 : 0));
 }
 
-OutputCheck::OutputCheck(OutputSample sample, double noise_limit, Device device)
+OutputCheck::OutputCheck(OutputSample sample, Device device)
     : sample_(sample),
-      noise_limit_(noise_limit),
-      expectations_(static_cast<std::size_t>(sample_.count()) * sizeof(Expectation), device),
       summaries_(static_cast<std::size_t>(sample_.batches()) * sizeof(ErrorSummary), device) {}
 
 OutputCheck::OutputCheck(const Weights& weights, const ConstMatrix& x, const ForwardOptions& options,
                          DType activation_dtype, DType output_dtype, std::int64_t max_products)
-    : OutputCheck(sample_of(weights, options, x.rows, max_products), noise_limit(weights, activation_dtype),
-                  x.device) {
+    : OutputCheck(sample_of(weights, options, x.rows, max_products), x.device) {
   const Backend& backend = backend_of(x.device);
-  const WeightsView view(weights);
+  WeightsView view(weights);
   const bool rounds = view.scheme.input_rounding != InputRounding::none;
   const Buffer memory(rounds ? x.rows * view.positions() * sizeof(RoundedInput) : 0, x.device);
   auto* rounded = reinterpret_cast<RoundedInput*>(memory.data());
   if (rounds) backend.jobs().run(RoundInputs{view, x, GivenScales::of(options), rounded}, nullptr);
-  auto* expectations = reinterpret_cast<Expectation*>(expectations_.data());
-  backend.jobs().run(ExpectOutputs{view, x, rounded, activation_dtype, output_dtype, options.alpha,
-                                   Finish::of(weights.gate, options), sample_, expectations},
-                     nullptr);
+  const auto expect_as = [&](WeightType type) {
+    view.scheme.weight_type = type;
+    backend.jobs().run(ExpectOutputs{view, x, rounded, activation_dtype, output_dtype, options.alpha,
+                                     Finish::of(weights.gate, options), sample_,
+                                     add_reference(noise_limit(view, activation_dtype))},
+                       nullptr);
+  };
+  expect_as(stored_type(weights.scheme.weight_type));
+  if (weights.scheme.weight_type == WeightType::int4_fast) expect_as(WeightType::int4_fast);
   synchronize(x.device);
 }
 
 OutputCheck::OutputCheck(const RouteRows& terms, std::int64_t max_products)
     : OutputCheck(sample_of(terms.rows.rows / terms.top_k * terms.rows.columns, terms.top_k, max_products),
-                  4 * unit_roundoff(terms.rows.dtype), terms.rows.device) {
+                  terms.rows.device) {
   backend_of(terms.rows.device)
       .jobs()
-      .run(ExpectCombined{terms, sample_, reinterpret_cast<Expectation*>(expectations_.data())}, nullptr);
+      .run(ExpectCombined{terms, sample_, add_reference(4 * unit_roundoff(terms.rows.dtype))}, nullptr);
+}
+
+Expectation* OutputCheck::add_reference(double noise_limit) {
+  const std::size_t bytes = static_cast<std::size_t>(sample_.count()) * sizeof(Expectation);
+  references_.push_back({Buffer(bytes, summaries_.device()), noise_limit});
+  return reinterpret_cast<Expectation*>(references_.back().expectations.data());
 }
 
 Verification OutputCheck::operator()(const ConstMatrix& y) const {
-  SummarizeErrors job{y, sample_, reinterpret_cast<const Expectation*>(expectations_.data()), nullptr};
+  std::vector<Verification> verdicts;
+  for (const Reference& reference : references_) verdicts.push_back(compare(y, reference));
+  // Of two that fail, one inside its bound says more.
+  return std::ranges::min(verdicts, {}, [](const Verification& verdict) {
+    return std::tuple(!verdict.passed, verdict.worst_error > 1, verdict.relative_error);
+  });
+}
+
+Verification OutputCheck::compare(const ConstMatrix& y, const Reference& reference) const {
+  SummarizeErrors job{y, sample_, reinterpret_cast<const Expectation*>(reference.expectations.data()),
+                      nullptr};
   std::vector<ErrorSummary> summaries(static_cast<std::size_t>(job.count()));
   job.summaries = reinterpret_cast<ErrorSummary*>(summaries_.data());
   backend_of(y.device).jobs().run(job, nullptr);
@@ -89,7 +112,7 @@ Verification OutputCheck::operator()(const ConstMatrix& y) const {
     all.squared_typical += summary.squared_typical;
   }
   const double noise = all.squared_errors == 0 ? 0 : std::sqrt(all.squared_errors / all.squared_typical);
-  return {.passed = all.worst_fraction_of_bound <= 1 && noise <= noise_limit_,
+  return {.passed = all.worst_fraction_of_bound <= 1 && noise <= reference.noise_limit,
           .worst_error = all.worst_fraction_of_bound,
           .relative_error = noise,
           .compared = sample_.count(),

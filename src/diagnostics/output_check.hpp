@@ -12,7 +12,9 @@ namespace garfish::detail {
 /// A thorough check takes about a tenth of a second on a CPU, and less on a GPU.
 std::int64_t affordable_products(Device device, Effort effort);
 
-/// The reference result for one input, kept on its device to judge any number of outputs.
+/// The reference result for one input, kept on its device to judge any number of outputs. A layer of
+/// w4a8-fast has two, with its weights rounded and as they are. A limit wide enough for both would pass many
+/// faults.
 class OutputCheck {
  public:
   /// `weights` and `x` are on one device. Outputs are sampled if all would take over `max_products` products.
@@ -28,11 +30,19 @@ class OutputCheck {
   [[nodiscard]] Verification operator()(const ConstMatrix& y) const;
 
  private:
-  OutputCheck(OutputSample sample, double noise_limit, Device device);
+  struct Reference {
+    Buffer expectations;
+    double noise_limit;
+  };
+
+  OutputCheck(OutputSample sample, Device device);
+
+  /// Returns the room for its expectations.
+  Expectation* add_reference(double noise_limit);
+  [[nodiscard]] Verification compare(const ConstMatrix& y, const Reference& reference) const;
 
   OutputSample sample_;
-  double noise_limit_;
-  Buffer expectations_;
+  std::vector<Reference> references_;
   Buffer summaries_;
 };
 

@@ -85,8 +85,10 @@ Weights quantize_integers(const ConstMatrix& dense, const Scheme& scheme, Quanti
     zeros = make.matrix(dtype, dense.rows, scales.columns);
   }
 
+  Scheme stored = scheme;
+  stored.weight_type = detail::stored_type(scheme.weight_type);
   run_and_wait({.dense = dense,
-                .rule = {scheme, dense.dtype},
+                .rule = {stored, dense.dtype},
                 .searches = method == QuantizeMethod::search,
                 .form = detail::CodeForm::rows,
                 .codes = codes,

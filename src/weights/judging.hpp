@@ -61,7 +61,7 @@ struct ExpectOutputs {
  private:
   /// It is rounded even where an activation follows, since cuBLASLt stores it first.
   [[nodiscard]] GARFISH_HOST_DEVICE Expectation output_at(std::int64_t token, std::int64_t output) const {
-    const TermSums terms(weights, x, rounded, token, output);
+    const TermSums terms(weights, activation_dtype, x, rounded, token, output);
     return rounded_to(output_dtype, expect_output(weights, activation_dtype, terms, alpha, output));
   }
 };

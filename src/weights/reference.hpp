@@ -9,10 +9,12 @@
 #include "core/host_device.hpp"
 #include "core/sizes.hpp"
 #include "formats/input_rounding.hpp"
+#include "weights/fast_rounding.hpp"
 #include "weights/view.hpp"
 
 // The definition of a layer's result, in float64, and the error bound of docs/numerics.md.
-// Nothing here knows the packed layout.
+// Nothing here knows the packed layout. For `WeightType::int4_fast` this is the result with rounded weights;
+// the other result that such a layer may give is that of `WeightType::int4`.
 
 namespace garfish::detail {
 
@@ -89,9 +91,10 @@ struct TermSums {
   /// `magnitudes`, with FP8's least normal number added to each operand.
   double fp8_magnitudes = 0;
 
-  /// `rounded` is null unless the scheme rounds activations.
-  GARFISH_HOST_DEVICE TermSums(const WeightsView& layer, const ConstMatrix& x, const RoundedInput* rounded,
-                               std::int64_t token, std::int64_t channel) {
+  /// `rounded` is null unless the scheme rounds activations, whose type is `dtype`.
+  GARFISH_HOST_DEVICE TermSums(const WeightsView& layer, DType dtype, const ConstMatrix& x,
+                               const RoundedInput* rounded, std::int64_t token, std::int64_t channel) {
+    const FastRounding fast(layer, dtype, channel);
     const double least_normal_level = has_integer_codes(layer.scheme) ? 8 : E4m3::least_normal;
     std::int64_t position = 0;
     for (std::int64_t group = 0; group < layer.groups(); ++group) {
@@ -107,8 +110,12 @@ struct TermSums {
         const RoundedInput operand = rounded != nullptr
                                          ? rounded[token * layer.positions() + position]
                                          : RoundedInput{activation_at(layer, x, token, position), 1};
-        add(operand, layer.level(channel, input, zero) * scale, offset,
-            least_normal_level * std::fabs(scale));
+        const float level = layer.level(channel, input, zero);
+        if (layer.scheme.weight_type == WeightType::int4_fast) {
+          add(operand, fast(level, scale), offset, fast.least_normal_weight());
+        } else {
+          add(operand, level * scale, offset, least_normal_level * std::fabs(scale));
+        }
       }
     }
   }
@@ -140,10 +147,17 @@ GARFISH_HOST_DEVICE double sum_bound(const WeightsView& weights, DType dtype, co
                                                       : 0x1p-116 * (terms.activations + inputs));
   // Tensor cores truncate, so an addition in f32 can lose a whole last place.
   bound += (inputs + 8) * 0x1p-23 * terms.magnitudes;
-  // Those for FP8 keep 13 bits below the largest of 128 terms and their running sum. This also covers
-  // rounding activations to 16 bits, where each group of them has a scale.
-  if (rounds_to_fp8(scheme.input_rounding))
+  if (scheme.weight_type == WeightType::int4_fast) {
+    // Each step of FP8 tensor cores truncates 32 products, the running sum and the new one, 13 bits below the
+    // largest of them.
+    bound += 34 * static_cast<double>(ceil_div(weights.positions(), 32)) * 0x1p-13 * terms.fp8_magnitudes;
+    // Packing leaves the very largest f16 scales as they are, which halves the step of e4m3's subnormals.
+    bound += 0x1p-12 * terms.largest_scale * terms.activations;
+  } else if (rounds_to_fp8(scheme.input_rounding)) {
+    // Those for FP8 keep 13 bits below the largest of 128 terms and their running sum. This also covers
+    // rounding activations to 16 bits, where each group of them has a scale.
     bound += 132 * 0x1p-13 * terms.fp8_magnitudes + 0x1p-25 * terms.largest_input_scale * terms.weights;
+  }
   return bound;
 }
 

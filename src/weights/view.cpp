@@ -42,6 +42,8 @@ void check_input_rounding(const Scheme& scheme) {
   const WeightType type = scheme.weight_type;
   if (rounds_to_fp8(rounding) && stored_type(type) != WeightType::int4 && type != WeightType::fp8)
     fail(ErrorCode::unsupported, "only int4 and fp8 weights take FP8 activations");
+  if (type == WeightType::int4_fast && !rounds_to_fp8(rounding))
+    fail(ErrorCode::unsupported, "w4a8-fast needs FP8 activations; for 16-bit ones use w4a16");
   if (rounding == InputRounding::nvfp4 && type != WeightType::nvfp4)
     fail(ErrorCode::unsupported, "only nvfp4 weights take NVFP4 activations");
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/sizes.hpp"
+#include "formats/formats.hpp"
 #include "weights/float_quantizer.hpp"
 
 namespace garfish::testing {
@@ -12,15 +13,21 @@ using detail::round_up;
 
 Scheme random_scheme(Dice& dice) {
   using enum InputRounding;
-  Scheme scheme = Scheme::parse(dice.pick(
-      {"w4a16", "w4a16", "w4a16",  "w4a16", "w4a8",     "w4a8",     "w4a8", "w8a16", "w8a16", "w8a16",
-       "fp8",   "fp8",   "fp8a16", "nvfp4", "nvfp4a16", "mxfp4a16", "f16",  "bf16",  "f32",   "tf32"}));
+  Scheme scheme = Scheme::parse(
+      dice.pick({"w4a16",     "w4a16",     "w4a16",    "w4a16", "w4a8",  "w4a8", "w4a8", "w4a8-fast",
+                 "w4a8-fast", "w4a8-fast", "w8a16",    "w8a16", "w8a16", "fp8",  "fp8",  "fp8a16",
+                 "nvfp4",     "nvfp4a16",  "mxfp4a16", "f16",   "bf16",  "f32",  "tf32"}));
   if (scheme.input_rounding == fp8_per_token)
     scheme.input_rounding = dice.pick({fp8_static, fp8_per_token, fp8_per_group, fp8_per_group_pow2});
   if (scheme.weight_type == WeightType::fp8) {
     scheme.group_size = dice.pick({128, 256, Scheme::whole_row});
     scheme.group_outputs = dice.pick({1, 1, 24, 128, Scheme::all_outputs});
-  } else if (scheme.weight_type == WeightType::int4 || scheme.weight_type == WeightType::int8) {
+  } else if (scheme.weight_type == WeightType::int4_fast && !dice.one_in(4)) {
+    // Only these have tactics that w4a8 lacks.
+    scheme.input_rounding = dice.pick({fp8_static, fp8_per_token});
+    scheme.group_size = dice.pick({128, 128, 256, Scheme::whole_row});
+    scheme.zero_kind = dice.pick({ZeroKind::symmetric, ZeroKind::point});
+  } else if (detail::has_integer_codes(scheme)) {
     scheme.group_size = dice.pick({16, 32, 64, 128, 128, 256, Scheme::whole_row});
     scheme.zero_kind = dice.pick({ZeroKind::symmetric, ZeroKind::point, ZeroKind::offset});
   }

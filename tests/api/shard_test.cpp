@@ -31,7 +31,8 @@ Tensor dequantized(const Weights& weights) {
 
 /// The reference's, in float64.
 std::vector<double> exact_outputs(const Weights& weights, ConstMatrix x) {
-  const Weights on_host = weights.to(Device::cpu());
+  Weights on_host = weights.to(Device::cpu());
+  on_host.scheme.weight_type = detail::stored_type(weights.scheme.weight_type);
   const detail::WeightsView view(on_host);
   const Buffer memory = detail::move_to(x, Device::cpu(), nullptr);
   std::vector<detail::RoundedInput> storage(x.rows * view.positions());
@@ -57,8 +58,8 @@ LayerSpec random_spec(std::mt19937& random) {
   const auto any = [&]<class Value>(std::initializer_list<Value> values) {
     return values.begin()[random() % values.size()];
   };
-  Scheme scheme = Scheme::parse(
-      any({"w4a16", "w4a16", "w8a16", "w4a8", "fp8", "fp8a16", "nvfp4", "nvfp4a16", "mxfp4a16", "bf16"}));
+  Scheme scheme = Scheme::parse(any({"w4a16", "w4a16", "w8a16", "w4a8", "w4a8-fast", "fp8", "fp8a16", "nvfp4",
+                                     "nvfp4a16", "mxfp4a16", "bf16"}));
   if (detail::has_integer_codes(scheme)) {
     scheme.group_size = any({16, 32, 64, 128, 256, Scheme::whole_row});
     scheme.zero_kind = any({ZeroKind::symmetric, ZeroKind::point, ZeroKind::offset});

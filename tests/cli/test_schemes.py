@@ -12,6 +12,7 @@ BENCH = ("bench", "--shape", "144x384", "--m", 2)
     [
         ("w4a16 --zero-kind offset --act-order", "w4a16 g128 offset"),
         ("w4a8 --zero-kind point --input-rounding fp8_static --pre-scale --bias", "w4a8 g128 zp x-static"),
+        ("w4a8-fast --zero-kind point --group-size 256", "w4a8-fast g256 zp"),
         ("fp8 --scale-per block --rounded-input", "fp8 128x128 x-g128"),
         ("fp8a16 --scale-per tensor --dtype f16", "fp8a16 tensor"),
         ("nvfp4 --rounded-input", "nvfp4"),

@@ -129,6 +129,8 @@ std::vector<LayerSpec> float_schemes(std::int64_t outputs, std::int64_t inputs) 
                             {WeightType::int4, 128, ZeroKind::point, fp8_static},
                             {WeightType::int4, 256, symmetric, fp8_per_group},
                             {WeightType::int4, 32, ZeroKind::offset, fp8_per_token},
+                            {WeightType::int4_fast, 128, symmetric, fp8_per_token},
+                            {WeightType::int4_fast, 256, ZeroKind::point, fp8_static},
                             {WeightType::fp8, row, symmetric, fp8_static, Scheme::all_outputs},
                             {WeightType::fp8, row, symmetric, fp8_per_token},
                             {WeightType::fp8, 128, symmetric, fp8_per_group, 128},
@@ -141,7 +143,7 @@ std::vector<LayerSpec> float_schemes(std::int64_t outputs, std::int64_t inputs) 
   std::vector<LayerSpec> specs;
   for (const Scheme& scheme : schemes) {
     for (const DType dtype : {DType::f16, DType::bf16}) {
-      const DType scale_dtype = scheme.weight_type == WeightType::int4 ? DType::f16 : DType::f32;
+      const DType scale_dtype = detail::has_integer_codes(scheme) ? DType::f16 : DType::f32;
       specs.push_back({scheme, outputs, inputs, dtype, scheme.scale_dtype(scale_dtype)});
     }
   }
