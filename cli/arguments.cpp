@@ -76,6 +76,7 @@ void add_checkpoint(CLI::App& app, std::string& checkpoint) {
 void add_checkpoint_options(CLI::App& app, CheckpointOptions& options) {
   app.add_flag("--weight-only", options.weight_only,
                "Keep activations in 16 bits, whatever the checkpoint asks");
+  app.add_flag("--fast-w4a8", options.fast_w4a8, "Run w4a8 layers as the less exact w4a8-fast");
 }
 
 void add_checkpoint(CLI::App& app, CheckpointChoice& checkpoint) {
@@ -133,7 +134,8 @@ void add_workloads(CLI::App& app, WorkloadChoice& layers, const std::string& mod
       ->type_name("MODEL");
   add_checkpoint_options(app, layers.checkpoint_options);
   add_repeatable(app, "--shape", layers.shapes, "NxK", "A layer with N outputs and K inputs");
-  add_scheme(app, layers.scheme, "w4a16|w8a16|w4a8|fp8|fp8a16|nvfp4|nvfp4a16|mxfp4a16|f32|tf32|f16|bf16",
+  add_scheme(app, layers.scheme,
+             "w4a16|w8a16|w4a8|w4a8-fast|fp8|fp8a16|nvfp4|nvfp4a16|mxfp4a16|f32|tf32|f16|bf16",
              {InputRounding::fp8_static, InputRounding::fp8_per_token, InputRounding::fp8_per_group,
               InputRounding::fp8_per_group_pow2});
   const auto zero_kinds = named(zero_kind_names, {ZeroKind::symmetric, ZeroKind::point, ZeroKind::offset});

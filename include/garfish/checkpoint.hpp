@@ -23,6 +23,8 @@ class Json;
 struct CheckpointOptions {
   /// Keeps activations in 16 bits, however the checkpoint asks for them to be rounded.
   bool weight_only = false;
+  /// Gives linear layers of the scheme "w4a8" the less exact "w4a8-fast", which no checkpoint can ask for.
+  bool fast_w4a8 = false;
 };
 
 /// The values of a model's config.json. A key may go into objects, as "rope_scaling.factor" does.

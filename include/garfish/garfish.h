@@ -126,6 +126,9 @@ enum {
   GARFISH_WEIGHT_FP8 = 6,    ///< e4m3, in groups of 128 or more.
   GARFISH_WEIGHT_NVFP4 = 7,  ///< e2m1 in groups of 16, with e4m3 scales.
   GARFISH_WEIGHT_MXFP4 = 8,  ///< e2m1 in groups of 32, with e8m0 scales.
+  /// int4 beside FP8 activations, where a product may round each scaled weight to e4m3, and keep only 14 bits
+  /// of its sums.
+  GARFISH_WEIGHT_INT4_FAST = 9,
 };
 enum { GARFISH_ZERO_SYMMETRIC = 0, GARFISH_ZERO_POINT = 1, GARFISH_ZERO_OFFSET = 2 };
 enum { GARFISH_GROUP_WHOLE_ROW = 0, GARFISH_GROUP_ALL_OUTPUTS = -1 };
@@ -287,6 +290,7 @@ GARFISH_API garfish_status garfish_expert_weights_shard(const garfish_expert_wei
 
 typedef struct garfish_checkpoint_options {
   bool weight_only;  ///< Keeps activations in 16 bits, however the checkpoint asks for them to be rounded.
+  bool fast_w4a8;    ///< Gives w4a8 linear layers the less exact `GARFISH_WEIGHT_INT4_FAST`.
 } garfish_checkpoint_options;
 
 /// A Hugging Face model on disk, quantized or dense. Any number of threads may use one at once.

@@ -33,13 +33,16 @@ void bind_checkpoint(nb::module_& module) {
   nb::class_<Checkpoint>(module, "Checkpoint", "A Hugging Face model on disk, quantized or dense.")
       .def(
           "__init__",
-          [](Checkpoint* self, const std::filesystem::path& path, bool weight_only) {
-            new (self) Checkpoint(Checkpoint::open(path, {.weight_only = weight_only}));
+          [](Checkpoint* self, const std::filesystem::path& path, bool weight_only, bool fast_w4a8) {
+            new (self)
+                Checkpoint(Checkpoint::open(path, {.weight_only = weight_only, .fast_w4a8 = fast_w4a8}));
           },
-          "path"_a, nb::kw_only(), "weight_only"_a = false, WithoutGil(),
-          nb::sig("def __init__(self, path: str | os.PathLike[str], *, weight_only: bool = False) -> None"),
+          "path"_a, nb::kw_only(), "weight_only"_a = false, "fast_w4a8"_a = false, WithoutGil(),
+          nb::sig("def __init__(self, path: str | os.PathLike[str], *, weight_only: bool = False, "
+                  "fast_w4a8: bool = False) -> None"),
           "Checks the config against every layer's tensors, and reads no weights. `weight_only` keeps\n"
-          "activations in 16 bits, however the checkpoint asks for them to be rounded.")
+          "activations in 16 bits, however the checkpoint asks for them to be rounded. `fast_w4a8` gives\n"
+          "linear layers of w4a8 the less exact w4a8-fast.")
       .def_prop_ro("layers", &Checkpoint::layers, "The names of the quantized linear layers.")
       .def_prop_ro("dense_layers", &Checkpoint::dense_layers,
                    "Those of the linear layers that are stored dense.")

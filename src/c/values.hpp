@@ -136,7 +136,7 @@ inline garfish_weights_parts to_c(const Weights& weights) {
 
 inline CheckpointOptions from_c(const garfish_checkpoint_options* options) {
   if (options == nullptr) return {};
-  return {.weight_only = options->weight_only};
+  return {.weight_only = options->weight_only, .fast_w4a8 = options->fast_w4a8};
 }
 
 inline LayerSpec from_c(const garfish_layer_spec& spec) {

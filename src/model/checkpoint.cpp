@@ -45,6 +45,16 @@ std::string refusal_of(const Attempt& attempt) {
   }
 }
 
+ImportedLayer import_quantized(const StoredModel& model, const std::string& name,
+                               const detail::Importer* importer, const CheckpointOptions& options) {
+  ImportedLayer layer = model.import_quantized(name, importer, options.weight_only);
+  Scheme& scheme = layer.scheme;
+  if (options.fast_w4a8 && scheme.weight_type == WeightType::int4 &&
+      scheme.input_rounding != InputRounding::none)
+    scheme.weight_type = WeightType::int4_fast;
+  return layer;
+}
+
 void note_parts(InspectedLayer& entry, const ImportedLayer& layer) {
   entry.has_bias = entry.has_bias || layer.bias;
   entry.has_pre_scale = entry.has_pre_scale || layer.pre_scale;
@@ -157,7 +167,7 @@ Checkpoint Checkpoint::open(const std::filesystem::path& path, const CheckpointO
   const StoredModel& model = state->model;
   const std::unique_ptr<detail::Importer> importer = model.importer();
   state->quantized_names = import_each(*state, model.quantized_layers(), [&](const std::string& name) {
-    state->layers.emplace(name, model.import_quantized(name, importer.get(), options.weight_only));
+    state->layers.emplace(name, import_quantized(model, name, importer.get(), options));
   });
   state->dense_names = import_each(*state, model.dense_layers(), [&](const std::string& name) {
     state->layers.emplace(name, model.import_dense(name));
@@ -230,7 +240,8 @@ Inspection inspect(const std::filesystem::path& path, const CheckpointOptions& o
       inspect_layer(result, model, name, options.weight_only, describe_layer);
   };
   inspect_each(model.quantized_layers(), [&](InspectedLayer& entry, bool weight_only) {
-    describe(entry, model.import_quantized(entry.name, importer.get(), weight_only), model.tensors());
+    describe(entry, import_quantized(model, entry.name, importer.get(), {weight_only, options.fast_w4a8}),
+             model.tensors());
   });
   inspect_each(model.dense_layers(), [&](InspectedLayer& entry, bool /*weight_only*/) {
     describe(entry, model.import_dense(entry.name), model.tensors());

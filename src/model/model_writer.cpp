@@ -215,6 +215,18 @@ class ModelOutput {
 
 namespace {
 
+/// A plan may have such layers, for a model that is quantized as it is loaded.
+const PlannedModel& writable(const PlannedModel& model) {
+  for (const LayerReport& layer : model.layers) {
+    if (layer.scheme && layer.scheme->weight_type == WeightType::int4_fast) {
+      fail(ErrorCode::unsupported,
+           "a checkpoint cannot record w4a8-fast; write w4a8, which has the same weights, and open it with "
+           "fast_w4a8 (--fast-w4a8)");
+    }
+  }
+  return model;
+}
+
 ModelOutput& unfinished(const std::unique_ptr<ModelOutput>& output) {
   require(output != nullptr, "the writer has been committed already");
   return *output;
@@ -226,7 +238,7 @@ ModelOutput& unfinished(const std::unique_ptr<ModelOutput>& output) {
 ModelWriter::ModelWriter(const std::filesystem::path& model_folder,
                          const std::filesystem::path& output_folder, const QuantizeModelOptions& options)
     : plan_(model_folder, options),
-      output_(std::make_unique<detail::ModelOutput>(*plan_.model_, output_folder)) {}
+      output_(std::make_unique<detail::ModelOutput>(detail::writable(*plan_.model_), output_folder)) {}
 
 ModelWriter::~ModelWriter() = default;
 

@@ -39,6 +39,7 @@ static_assert(same(DType::f32, GARFISH_DTYPE_F32) && same(DType::f16, GARFISH_DT
               same(DType::int32, GARFISH_DTYPE_INT32) && same(DType::int64, GARFISH_DTYPE_INT64));
 static_assert(same(WeightType::int4, GARFISH_WEIGHT_INT4) && same(WeightType::int8, GARFISH_WEIGHT_INT8) &&
               same(WeightType::f32, GARFISH_WEIGHT_F32) && same(WeightType::f16, GARFISH_WEIGHT_F16) &&
+              same(WeightType::int4_fast, GARFISH_WEIGHT_INT4_FAST) &&
               same(WeightType::bf16, GARFISH_WEIGHT_BF16) && same(WeightType::tf32, GARFISH_WEIGHT_TF32) &&
               same(WeightType::fp8, GARFISH_WEIGHT_FP8) && same(WeightType::nvfp4, GARFISH_WEIGHT_NVFP4) &&
               same(WeightType::mxfp4, GARFISH_WEIGHT_MXFP4));
@@ -297,22 +298,24 @@ TEST_F(CApiCheckpoint, GivesWeightsThatOutliveIt) {
   EXPECT_EQ(spec.outputs, 64);
 }
 
-TEST_F(CApiCheckpoint, OpensWeightOnlyOnRequest) {
+TEST_F(CApiCheckpoint, ChangesSchemesOnRequest) {
   write_sample_model(path("dense"), {.hidden_size = 64, .blocks = 1});
   QuantizeModelOptions options;
-  options.scheme = Scheme::parse("fp8");
-  quantize_model(path("dense"), path("fp8"), options);
-  const auto rounding_after = [&](const garfish_checkpoint_options& how) {
+  options.scheme = Scheme::parse("w4a8");
+  quantize_model(path("dense"), path("w4a8"), options);
+  const auto scheme_after = [&](const garfish_checkpoint_options& how) {
     const auto checkpoint =
-        own(garfish_checkpoint_destroy, garfish_checkpoint_open, path("fp8").c_str(), &how);
+        own(garfish_checkpoint_destroy, garfish_checkpoint_open, path("w4a8").c_str(), &how);
     const auto weights = own(garfish_weights_destroy, garfish_checkpoint_weights, checkpoint.get(),
                              "model.layers.0.mlp.up_proj");
     garfish_weights_parts parts{};
     succeeds(garfish_weights_get_parts(weights.get(), &parts));
-    return parts.scheme.input_rounding;
+    return parts.scheme;
   };
-  EXPECT_EQ(rounding_after({}), GARFISH_ROUNDING_FP8_PER_TOKEN);
-  EXPECT_EQ(rounding_after({.weight_only = true}), GARFISH_ROUNDING_NONE);
+  EXPECT_EQ(scheme_after({}).input_rounding, GARFISH_ROUNDING_FP8_PER_TOKEN);
+  EXPECT_EQ(scheme_after({.weight_only = true}).input_rounding, GARFISH_ROUNDING_NONE);
+  EXPECT_EQ(scheme_after({}).weight_type, GARFISH_WEIGHT_INT4);
+  EXPECT_EQ(scheme_after({.fast_w4a8 = true}).weight_type, GARFISH_WEIGHT_INT4_FAST);
 }
 
 TEST(CApiValues, KeepEveryMemberOfASpec) {

@@ -78,6 +78,7 @@ def test_no_block_or_group_is_short(garfish, model, tmp_path):
     [
         ("nvfp4", "(--calibrate), or use nvfp4a16"),
         ("w4a8 --input-rounding fp8_static", "(--calibrate), or use scales per token"),
+        ("w4a8-fast", "write w4a8, which has the same weights"),
         ("fp8 --method minmax", "minmax"),
         ("fp8 --scale-per tensor --group-size 128", "only in blocks or as a whole tensor"),
     ],

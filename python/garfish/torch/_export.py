@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,12 @@ def save_checkpoint(model: PreTrainedModel, options: Mapping[str, Any]) -> None:
         else:
             form.skeleton.save_pretrained(result, state_dict=form.dense)
         _move_files(result, folder)
+    if any(scheme.name == "w4a8-fast" for scheme in form.schemes):
+        warnings.warn(
+            "a checkpoint cannot record w4a8-fast, so those layers are saved as w4a8, which has the same"
+            " weights; load it with fast_w4a8=True",
+            stacklevel=3,
+        )
 
 
 def _write_draft(form: StoredForm, draft: Path) -> None:
@@ -85,7 +92,7 @@ def _write_layers(form: StoredForm, draft: Path, result: Path) -> None:
     schemes, global_scales = {}, {}
     for layer, read in form.layers.items():
         weights = read()
-        schemes[layer] = _scheme_among(form.schemes, weights)
+        schemes[layer] = _recordable(_scheme_among(form.schemes, weights))
         if weights.scheme.name.startswith("nvfp4") and weights.channel_scale is not None:
             global_scales[layer] = copy_of(weights.channel_scale)[0].item()
 
@@ -112,6 +119,14 @@ def _scheme_among(known: Collection[Scheme], weights: Weights) -> Scheme:
     sizes = (own.group_size or weights.inputs, own.group_size)
     equals = (restate(group_size=size, group_outputs=span) for span in spans for size in sizes)
     return next((scheme for scheme in equals if scheme in known), own)
+
+
+def _recordable(scheme: Scheme) -> Scheme:
+    if scheme.name != "w4a8-fast":
+        return scheme
+    return Scheme(
+        "w4a8", group_size=scheme.group_size, zero_kind=scheme.zero_kind, input_rounding=scheme.input_rounding
+    )
 
 
 def _restated(weights: Weights, scheme: Scheme, global_scale: float | None) -> Weights:

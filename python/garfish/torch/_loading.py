@@ -94,7 +94,7 @@ def _open(
     if settings.scheme is not None:
         planned = PlannedCheckpoint(request.folder, settings, device)
         return planned, planned.shapes
-    checkpoint = Checkpoint(request.folder, weight_only=settings.weight_only)
+    checkpoint = Checkpoint(request.folder, weight_only=settings.weight_only, fast_w4a8=settings.fast_w4a8)
     if not _is_quantized(checkpoint):
         raise NotImplementedError(
             f"{request.location.name!r} is not quantized; quantize it first, or give a GarfishConfig a scheme"

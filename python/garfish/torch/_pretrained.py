@@ -19,6 +19,7 @@ def from_pretrained(
     device: torch.device | str | None = None,
     model_class: type[Any] | None = None,
     weight_only: bool = False,
+    fast_w4a8: bool = False,
     fuse: bool = True,
     batch_invariant: bool = False,
     quantization_config: "GarfishConfig | None" = None,
@@ -27,18 +28,22 @@ def from_pretrained(
     """Loads a quantized checkpoint from a folder or the Hugging Face hub, and never holds its layers dense.
 
     By default the model is on the first usable GPU, or else the CPU, and of the class that its config names.
-    `model_class` is another class, or an `Auto` one. `weight_only`, `fuse` and `batch_invariant` are as in
-    `GarfishConfig`, and `options` are those of transformers' `from_pretrained`, such as `dtype` and `token`.
+    `model_class` is another class, or an `Auto` one. `weight_only`, `fast_w4a8`, `fuse` and `batch_invariant`
+    are as in `GarfishConfig`, and `options` are those of transformers' `from_pretrained`, such as `dtype`.
     """
     from garfish.torch._arguments import class_named_by_config, expand_user
     from garfish.torch._quantizer import GarfishConfig
 
-    settings = GarfishConfig(weight_only=weight_only, fuse=fuse, batch_invariant=batch_invariant)
+    settings = GarfishConfig(
+        weight_only=weight_only, fast_w4a8=fast_w4a8, fuse=fuse, batch_invariant=batch_invariant
+    )
     if quantization_config is not None:
         if not isinstance(quantization_config, GarfishConfig):
             raise ValueError(f"quantization_config is a {type(quantization_config).__name__}, not Garfish's")
         if settings != GarfishConfig():
-            raise ValueError("give weight_only, fuse and batch_invariant to the quantization_config")
+            raise ValueError(
+                "give weight_only, fast_w4a8, fuse and batch_invariant to the quantization_config"
+            )
         settings = quantization_config
     if options.get("device_map") is None:
         options["device_map"] = _core.preferred_device() if device is None else device
@@ -51,7 +56,7 @@ def from_pretrained(
 
 
 def patch_transformers(
-    *, weight_only: bool = False, fuse: bool = True, batch_invariant: bool = False
+    *, weight_only: bool = False, fast_w4a8: bool = False, fuse: bool = True, batch_invariant: bool = False
 ) -> None:
     """From now on, transformers' own `from_pretrained` loads quantized checkpoints onto Garfish.
 
@@ -60,4 +65,6 @@ def patch_transformers(
     """
     from garfish.torch._quantizer import GarfishConfig
 
-    GarfishConfig.default = GarfishConfig(weight_only=weight_only, fuse=fuse, batch_invariant=batch_invariant)
+    GarfishConfig.default = GarfishConfig(
+        weight_only=weight_only, fast_w4a8=fast_w4a8, fuse=fuse, batch_invariant=batch_invariant
+    )

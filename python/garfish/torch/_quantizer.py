@@ -32,9 +32,10 @@ class GarfishConfig(QuantizationConfigMixin):
     With a `scheme`, a dense model is quantized as `garfish quantize` would with that `method`, `include` and
     `skip`, one layer at a time. Without one, the checkpoint must be quantized already.
 
-    `weight_only` keeps activations in 16 bits whatever the checkpoint asks. With `fuse`, projections that
-    share an input become one layer where that is exact, and blocks of a known form apply their gates,
-    norms and residuals inside the layers' calls. `batch_invariant` gives a row the same bits in any batch.
+    `weight_only` keeps activations in 16 bits whatever the checkpoint asks, and `fast_w4a8` runs its w4a8
+    layers as the less exact w4a8-fast. With `fuse`, projections that share an input become one layer where
+    that is exact, and blocks of a known form apply their gates, norms and residuals inside the layers' calls.
+    `batch_invariant` gives a row the same bits in any batch.
     """
 
     quant_method: str = dataclasses.field(default="garfish", init=False, repr=False)
@@ -44,6 +45,7 @@ class GarfishConfig(QuantizationConfigMixin):
     include: Sequence[str] = ()
     skip: Sequence[str] = ()
     weight_only: bool = False
+    fast_w4a8: bool = False
     fuse: bool = True
     batch_invariant: bool = False
 
@@ -55,6 +57,8 @@ class GarfishConfig(QuantizationConfigMixin):
             raise ValueError("include and skip choose the layers of a dense model, so they need a scheme")
         if self.scheme is not None and self.weight_only:
             raise ValueError("weight_only is for quantized checkpoints; choose a scheme such as 'fp8a16'")
+        if self.scheme is not None and self.fast_w4a8:
+            raise ValueError("fast_w4a8 is for quantized checkpoints; choose the scheme 'w4a8-fast'")
 
 
 class GarfishQuantizer(HfQuantizer):
