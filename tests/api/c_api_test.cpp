@@ -313,9 +313,9 @@ TEST_F(CApiCheckpoint, ChangesSchemesOnRequest) {
     return parts.scheme;
   };
   EXPECT_EQ(scheme_after({}).input_rounding, GARFISH_ROUNDING_FP8_PER_TOKEN);
-  EXPECT_EQ(scheme_after({.weight_only = true}).input_rounding, GARFISH_ROUNDING_NONE);
+  EXPECT_EQ(scheme_after({.weight_only = true, .fast_w4a8 = false}).input_rounding, GARFISH_ROUNDING_NONE);
   EXPECT_EQ(scheme_after({}).weight_type, GARFISH_WEIGHT_INT4);
-  EXPECT_EQ(scheme_after({.fast_w4a8 = true}).weight_type, GARFISH_WEIGHT_INT4_FAST);
+  EXPECT_EQ(scheme_after({.weight_only = false, .fast_w4a8 = true}).weight_type, GARFISH_WEIGHT_INT4_FAST);
 }
 
 TEST(CApiValues, KeepEveryMemberOfASpec) {
