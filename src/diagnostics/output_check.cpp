@@ -90,6 +90,7 @@ Expectation* OutputCheck::add_reference(double noise_limit) {
 
 Verification OutputCheck::operator()(const ConstMatrix& y) const {
   std::vector<Verification> verdicts;
+  verdicts.reserve(references_.size());
   for (const Reference& reference : references_) verdicts.push_back(compare(y, reference));
   // Of two that fail, one inside its bound says more.
   return std::ranges::min(verdicts, {}, [](const Verification& verdict) {
