@@ -121,21 +121,25 @@ def compiling(jobs: Sequence[Job]) -> Iterator[None]:
 
 
 class Sweep:
-    def __init__(self, output: Path | None, deadline: float) -> None:
-        self.output, self.deadline = output, deadline
+    def __init__(self, jobs: Sequence[Job], output: Path | None, deadline: float) -> None:
+        self.jobs, self.output, self.deadline = jobs, output, deadline
+        self.points: collections.Counter[str] = collections.Counter()
+        for job in jobs:
+            self.points[job.case] += len(job.problem.token_counts)
         self.rows: list[dict[str, Any]] = []
         self.failures: list[dict[str, Any]] = []
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self.report = describe_machine() | {
+            "points": self.points,
             "seconds": self.seconds,
             "failures": self.failures,
             "rows": self.rows,
         }
         self.arena = Arena()
 
-    def run(self, jobs: Sequence[Job]) -> None:
+    def run(self) -> None:
         """Takes the first job whose compilations have ended. If one failed, timing meets the same error."""
-        left = list(jobs)
+        left = list(self.jobs)
         while left and time.monotonic() < self.deadline:
             compilations = {each for job in left for each in job.compilations if not each.done()}
             if job := next((job for job in left if compilations.isdisjoint(job.compilations)), None):
@@ -144,7 +148,8 @@ class Sweep:
                 self._save()
                 # Garfish allocates for itself, so PyTorch's cache must not take all of the memory.
                 if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
-                    torch.cuda.empty_cache()
+                    with self._counting("freeing memory"):
+                        torch.cuda.empty_cache()
             else:
                 with self._counting("waiting for compilers"):
                     wait(compilations, 1, FIRST_COMPLETED)
@@ -204,11 +209,11 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    deadline, jobs = time.monotonic() + arguments.deadline, list(list_jobs(arguments))
+    start, jobs = time.monotonic(), list(list_jobs(arguments))
     with compiling(jobs):
         if arguments.compile_only:
             compilations = [each for job in jobs for each in job.compilations]
-            done = wait(compilations, None if math.isinf(deadline) else arguments.deadline).done
+            done = wait(compilations, None if math.isinf(arguments.deadline) else arguments.deadline).done
             errors = [repr(error) for each in done if (error := each.exception())]
             print(
                 f"{len(done) - len(errors)} of {len(compilations)} compilations are done.",
@@ -217,15 +222,15 @@ def main() -> None:
             )
             return
         torch.manual_seed(1)
-        sweep = Sweep(arguments.output, deadline)
-        points = sweep.report["points"] = sum(len(job.problem.token_counts) for job in jobs)
+        sweep = Sweep(jobs, arguments.output, start + arguments.deadline)
+        sweep.seconds["starting"] = round(time.monotonic() - start, 2)
         try:
-            sweep.run(jobs)
+            sweep.run()
         finally:
             if len({job.model for job in jobs}) == 1:
                 print_times(sweep.report)
             print_ratios(sweep.report)
-    if sweep.failures or len(sweep.rows) < points:
+    if sweep.failures or len(sweep.rows) < sweep.points.total():
         sys.exit(1)
 
 

@@ -86,7 +86,10 @@ def print_ratios(report: Row) -> None:
                 _print_worst(f"  {kind} blocks", blocks_of(layers), ours, rival, token_counts)
                 _print_worst(f"  {kind} layers", layers, ours, rival, token_counts)
     spent = ", ".join(f"{seconds:.0f} s {activity}" for activity, seconds in report["seconds"].items())
-    print(f"\n{len(report['rows'])} of {report['points']} points: {spent}")
+    print(f"\n{len(report['rows'])} points: {spent}")
+    for case, points in report["points"].items():
+        if missing := points - sum(row["case"] == case for row in report["rows"]):
+            print(f"{case}: the run ended before {missing} of its {points} points")
     tactics = [tactic for row in report["rows"] for tactic in row["tactics"].values()]
     if count := sum(tactic.endswith(OUT_OF_REACH) for tactic in tactics):
         print(f"At {count} points, the tuner's winner for the range serves only larger M.")

@@ -52,7 +52,7 @@ def test_no_held_out_layer_is_a_fitted_one():
 def report_lines(tmp_path, rows, *options):
     file = tmp_path / "sweep.json"
     file.write_text(
-        json.dumps({"device": "A GPU", "seconds": {}, "failures": [], "rows": rows, "points": 12})
+        json.dumps({"device": "A GPU", "seconds": {}, "failures": [], "rows": rows, "points": {"w4a16": 12}})
     )
     text = subprocess.check_output(
         [sys.executable, BENCHMARKS / "sweep_report.py", file, *options], text=True
@@ -86,7 +86,8 @@ def test_reports_the_worst_of_whole_blocks_and_of_layers(tmp_path):
         "held-out blocks 0.90 - phi-4",
         "held-out layers 1.20 3.00 phi-4 7680x5120",
         "",
-        "9 of 12 points:",
+        "9 points:",
+        "w4a16: the run ended before 3 of its 12 points",
     ]
     assert report_lines(tmp_path, rows, "--over", "1.5") == [
         f"3.00 w4a16 phi-4 7680x5120 M=16 | {OURS} 30 t | {PEER} 10"
