@@ -10,6 +10,8 @@
 
 namespace garfish {
 
+struct Weights;
+
 /// The orders in which other libraries keep the N·K integer codes of a layer; docs/raw-layouts.md has each
 /// one's formula and the sizes that it takes. The bytes do not record their layout.
 enum class RawLayout : std::int32_t {
@@ -33,6 +35,13 @@ GARFISH_API void to_raw_layout(const ConstMatrix& codes, RawLayout layout, std::
 /// `codes` is contiguous, or the transposed view of a contiguous matrix.
 GARFISH_API void from_raw_layout(std::span<const std::byte> raw, RawLayout layout, const Matrix& codes,
                                  Stream stream = nullptr);
+
+/// `pack` for weights whose `codes` view raw bytes, as a contiguous [N,K] matrix. It gives what
+/// `from_raw_layout` and then `pack` would, with no copy between them. `packed` is on the weights' device.
+/// This is for packing before every call: on Hopper it overlaps the kernels before and after it, as
+/// `Linear::forward` does, so wait for it before a settled layer uses the buffer.
+GARFISH_API void pack_raw(const Weights& weights, RawLayout layout, DType activation_dtype,
+                          std::span<std::byte> packed, Stream stream = nullptr);
 
 /// Reads NVFP4's scales, [N,G] of e4m3, from tiles of 128 rows by 4 columns, as Blackwell takes them. `raw`
 /// is exactly those tiles, on the same device. It too only enqueues work.

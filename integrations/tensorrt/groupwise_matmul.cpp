@@ -66,6 +66,7 @@ class GroupwiseMatmul final : public LayerContract {
       if (layout_ == RawLayout::sm80) layout_ = RawLayout::sm80_w4a8;
       if (layout_ == RawLayout::sm90) layout_ = RawLayout::sm90_w4a8;
     }
+    terms_.raw_layout = layout_;
 
     std::size_t count = 1;
     if (has(pre_scale_bit)) pre_scale_ = count++;
@@ -109,23 +110,15 @@ class GroupwiseMatmul final : public LayerContract {
             .pre_scale_dtype = has(pre_scale_bit) ? terms_.output_dtype : DType::f32};
   }
 
-  [[nodiscard]] std::size_t scratch_size(const LayerSpec& spec) const override {
-    return static_cast<std::size_t>(spec.outputs * spec.inputs * scheme_.weight_bits() / 8);
-  }
-
   [[nodiscard]] Weights weights(const LayerSpec& spec, const Call& call,
-                                std::span<std::byte> scratch) const override {
-    const Matrix codes(scratch.data(), scheme_.dtype(), {spec.outputs, spec.inputs}, device_);
-    from_raw_layout({static_cast<const std::byte*>(call.inputs[codes_]), scratch_size(spec)}, layout_, codes,
-                    call.stream);
-
+                                std::span<std::byte> /*scratch*/) const override {
     const auto input = [&](std::size_t index, DType dtype, std::int64_t rows, std::int64_t columns) {
       return ConstMatrix(call.inputs[index], dtype, {rows, columns}, device_);
     };
     const std::int64_t groups = scheme_.group_count(spec.inputs);
     Weights weights;
     weights.scheme = scheme_;
-    weights.codes = codes;
+    weights.codes = input(codes_, scheme_.dtype(), spec.outputs, spec.inputs);
     weights.scales = input(scales_, scale_dtype(), groups, spec.outputs).transposed();
     if (has(zeros_bit)) weights.zeros = input(zeros_, scale_dtype(), groups, spec.outputs).transposed();
     if (has(pre_scale_bit)) weights.pre_scale = input(pre_scale_, terms_.output_dtype, 1, spec.inputs);

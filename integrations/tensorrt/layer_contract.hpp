@@ -4,10 +4,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "garfish/linear.hpp"
+#include "garfish/raw_layout.hpp"
 #include "plugin.hpp"
 
 namespace garfish::tensorrt {
@@ -45,6 +47,7 @@ class LayerContract {
     std::vector<DType> input_dtypes = {};
     std::size_t output_count = 1;
     Packing packing = Packing::at_load;
+    std::optional<RawLayout> raw_layout = {};  ///< Of the codes that `weights` gives, if they have one.
   };
 
   using Runner = std::function<void(const Product&)>;

@@ -190,7 +190,12 @@ class LinearPlugin final : public Plugin {
 
   void pack_into(std::span<std::byte> packed, const LayerSpec& spec, const Call& call,
                  std::span<std::byte> scratch) const {
-    pack(contract_->weights(spec, call, scratch), spec.activation_dtype, packed, host_.device, call.stream);
+    const Weights weights = contract_->weights(spec, call, scratch);
+    if (terms_.raw_layout) {
+      pack_raw(weights, *terms_.raw_layout, spec.activation_dtype, packed, call.stream);
+    } else {
+      pack(weights, spec.activation_dtype, packed, host_.device, call.stream);
+    }
   }
 
   /// Needs the mutex. It waits, so that every stream may then read the weights, and read them early.

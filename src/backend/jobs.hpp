@@ -33,6 +33,14 @@ class Jobs : public Interface {
   virtual void prepare_row_passes(DType dtype) const = 0;
   /// A `dependent` pass may start while the kernel before it is finishing.
   virtual void pass_over_rows(const RowPass& pass, bool dependent, Stream stream) const = 0;
+
+  /// Does the work of all the packing jobs, with the same bytes as the result. Returns false, and does
+  /// nothing, if the device has no such code for these weights. A `chained` pass may overlap the kernels
+  /// around it.
+  [[nodiscard]] virtual bool pack_in_one_pass(const PackingTask& /*task*/, bool /*chained*/,
+                                              Stream /*stream*/) const {
+    return false;
+  }
 };
 
 }  // namespace garfish::detail

@@ -29,6 +29,7 @@ garfish_cuda_objects(cuda "${common_code}"
   dispatch/sorting.cu
   jobs.cu
   launch.cpp
+  packing/packing.cu
   partition.cpp
   quantize/quantize.cu
   rows/row_kernel.cu

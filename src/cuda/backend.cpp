@@ -8,6 +8,7 @@
 #include "cuda/cublas/library.hpp"
 #include "cuda/dispatch/dispatcher.hpp"
 #include "cuda/jobs.hpp"
+#include "cuda/packing/packing.hpp"
 #include "cuda/quantize/quantize.hpp"
 #include "cuda/rows/row_passes.hpp"
 #include "cuda/runtime.hpp"
@@ -74,6 +75,11 @@ class GpuJobs final : public Jobs {
   void pass_over_rows(const RowPass& pass, bool dependent, Stream stream) const override {
     const DeviceScope scope(gpu_.index);
     launch_row_pass(gpu_, pass, dependent, stream);
+  }
+
+  [[nodiscard]] bool pack_in_one_pass(const PackingTask& task, bool chained, Stream stream) const override {
+    const DeviceScope scope(gpu_.index);
+    return launch_packing(gpu_, task, chained, stream);
   }
 
  private:

@@ -6,6 +6,7 @@
 #include "core/sizes.hpp"
 #include "devices/backends.hpp"
 #include "devices/matrix_maker.hpp"
+#include "garfish/raw_layout.hpp"
 
 namespace garfish {
 
@@ -17,11 +18,11 @@ namespace {
 /// Enqueues the work that fills a buffer, from weights on its own device.
 class Packer {
  public:
-  Packer(const PackedLayout& layout, const WeightsView& weights, std::byte* packed, Stream stream)
-      : layout_(layout), weights_(weights), packed_(packed), stream_(stream) {}
+  Packer(const PackingTask& task, Stream stream) : task_(task), stream_(stream) {}
 
-  void run() const {
-    backend_.jobs().run(PackEpilogues{layout_, weights_, packed_}, stream_);
+  void run(bool chained) const {
+    if (backend_.jobs().pack_in_one_pass(task_, chained, stream_)) return;
+    backend_.jobs().run(PackEpilogues{task_}, stream_);
     if (weights_.scheme.is_dense()) {
       pack_dense();
     } else {
@@ -46,12 +47,12 @@ class Packer {
 
   void pack_quantized() const {
     if (is_tiled(weights_.scheme) || layout_.has_tile_scales())
-      backend_.jobs().run(PackRecords{layout_, weights_, packed_}, stream_);
-    backend_.jobs().run(PackCodes{layout_, weights_, packed_}, stream_);
+      backend_.jobs().run(PackRecords{task_}, stream_);
+    backend_.jobs().run(PackCodes{task_}, stream_);
     if (layout_.spec.order_length > 0) {
       // An order on a GPU may not have been checked, and unpacking must find a position for every input.
       clear(layout_.positions_offset, layout_.given_scales_offset);
-      backend_.jobs().run(PackOrder{layout_, weights_, packed_}, stream_);
+      backend_.jobs().run(PackOrder{task_}, stream_);
     }
     keep(weights_.channel_scale, layout_.channel_scale_offset, DType::f32);
     if (!layout_.keeps_given_scales) return;
@@ -71,12 +72,24 @@ class Packer {
     backend_.memory().fill(packed_ + begin, 0, static_cast<std::size_t>(end - begin), stream_);
   }
 
-  const PackedLayout& layout_;
-  WeightsView weights_;
-  std::byte* packed_;
+  const PackingTask& task_;
+  const PackedLayout& layout_ = task_.layout;
+  const WeightsView& weights_ = task_.weights;
+  std::byte* packed_ = task_.packed;
   Stream stream_;
   const Backend& backend_ = backend_of(weights_.codes.device);
 };
+
+/// Throws unless the weights can be packed into the buffer.
+PackingTask checked_task(const Weights& weights, DType activation_dtype, std::span<std::byte> packed) {
+  const PackingTask task{PackedLayout(LayerSpec::of(weights, activation_dtype)), WeightsView(weights),
+                         packed.data()};
+  check_packed_buffer(task.layout.size, packed);
+  require(task.weights.input_scale != 0, "this scheme rounds activations with a static scale, ",
+          "but input_scale has not been set; take it from calibration data");
+  if (!weights.device().is_cuda()) check_group_values(task.weights);
+  return task;
+}
 
 }  // namespace
 }  // namespace detail
@@ -126,16 +139,22 @@ void detail::check_device_group_values(const Weights& weights) {
 
 void pack(const Weights& weights, DType activation_dtype, std::span<std::byte> packed, Device device,
           Stream stream) {
-  const PackedLayout layout(LayerSpec::of(weights, activation_dtype));
-  detail::check_packed_buffer(layout.size, packed);
-  detail::require(detail::WeightsView(weights).input_scale != 0,
-                  "this scheme rounds activations with a static scale, ",
-                  "but input_scale has not been set; take it from calibration data");
-  if (!weights.device().is_cuda()) detail::check_group_values(detail::WeightsView(weights));
+  detail::PackingTask task = detail::checked_task(weights, activation_dtype, packed);
   const Weights local = weights.device() != device ? weights.to(device, stream) : Weights{};
   const bool is_copied = local.codes.data != nullptr;
-  detail::Packer(layout, detail::WeightsView(is_copied ? local : weights), packed.data(), stream).run();
+  if (is_copied) task.weights = detail::WeightsView(local);
+  detail::Packer(task, stream).run(/*chained=*/false);
   if (is_copied) synchronize(device, stream);
+}
+
+void pack_raw(const Weights& weights, RawLayout layout, DType activation_dtype, std::span<std::byte> packed,
+              Stream stream) {
+  detail::PackingTask task = detail::checked_task(weights, activation_dtype, packed);
+  const ConstMatrix& codes = weights.codes;
+  task.raw_order = detail::raw_order(codes, layout);
+  detail::require(codes.column_stride == 1 && codes.row_stride == codes.columns,
+                  "Weights::codes must be contiguous to view a raw layout");
+  detail::Packer(task, stream).run(/*chained=*/true);
 }
 
 Weights detail::unpack(const PackedLayout& layout, const std::byte* packed, Device device, Stream stream) {

@@ -1,1 +1,1 @@
-garfish_objects(weights experts_layout.cpp layout.cpp mixture.cpp regrouping.cpp scans.cpp view.cpp)
+garfish_objects(weights experts_layout.cpp layout.cpp mixture.cpp raw_layout.cpp regrouping.cpp scans.cpp view.cpp)

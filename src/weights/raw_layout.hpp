@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "core/elements.hpp"
 #include "core/host_device.hpp"
 #include "formats/input_rounding.hpp"
+#include "garfish/raw_layout.hpp"
 
 // A buffer of codes is a row of slots: bytes, or halves of bytes with the even slot in the low one.
 
@@ -67,6 +69,14 @@ struct SlotOrder {
             position - offset + (element / run * 4 + offset / word_slots) * run + element % run};
   }
 };
+
+/// What errors call the codes.
+inline constexpr std::string_view codes_role = "the matrix of codes";
+
+SlotOrder strided_order(const ConstMatrix& codes);
+
+/// Throws unless the layout takes codes of this type and shape.
+SlotOrder raw_order(const ConstMatrix& codes, RawLayout layout);
 
 /// Fills each byte of one buffer of codes from another that has them in a different order.
 struct ReorderCodes {

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "garfish/error.hpp"
+#include "garfish/raw_layout.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 
@@ -95,6 +96,38 @@ TEST_P(Packing, ACallersBufferServesAsTheLayersOwnDoes) {
   EXPECT_THROW(outputs_of(without_weights, x.view()), Error);
   const std::vector<std::byte> after = bytes_of(memory);
   EXPECT_THAT(std::vector(after.end() - 16, after.end()), ::testing::Each(std::byte{0xFF}));
+}
+
+TEST_P(Packing, CodesInARawLayoutGiveTheSameBytes) {
+  for (const LayerSpec& spec : all_schemes(12, 384, {64})) {
+    const Weights weights = random_weights(spec).to(device());
+    const Buffer expected = poisoned_buffer(spec.packed_size(), device());
+    pack(weights, spec.activation_dtype, expected.bytes(), device());
+    const RawLayout last = spec.scheme.weight_bits() == 4 ? RawLayout::wi4a16 : RawLayout::sm90;
+    for (int index = 0; index <= static_cast<int>(last); ++index) {
+      const Tensor codes(weights.codes.dtype, spec.outputs, spec.inputs, device());
+      to_raw_layout(weights.codes, RawLayout{index}, codes.buffer().bytes());
+      Weights raw = weights;
+      raw.codes = codes.view();
+      const Buffer packed = poisoned_buffer(spec.packed_size(), device());
+      pack_raw(raw, RawLayout{index}, spec.activation_dtype, packed.bytes());
+      ASSERT_EQ(bytes_of(packed), bytes_of(expected)) << spec.description() << " in layout " << index;
+    }
+  }
+}
+
+TEST(PackingErrors, NameWhatDoesNotSuitARawLayout) {
+  const Buffer packed(1 << 16, Device::cpu());
+  const auto expect_refusal = [&](const Weights& weights, const char* cause) {
+    EXPECT_THAT([&] { pack_raw(weights, RawLayout::sm80, DType::bf16, packed.bytes()); },
+                ::testing::ThrowsMessage<Error>(::testing::HasSubstr(cause)));
+  };
+  expect_refusal(random_weights({{}, 4, 96}), "multiples of [4, 64]");
+  expect_refusal(random_weights({{WeightType::mxfp4, 32}, 4, 64, DType::bf16, DType::e8m0}),
+                 "is e2m1 but must be int4");
+  Weights narrowed = random_weights({{}, 4, 128});
+  narrowed.codes.columns = 64;
+  expect_refusal(narrowed, "must be contiguous");
 }
 
 TEST_P(Packing, DequantizingFollowsEachKindOfZero) {

@@ -195,8 +195,8 @@ TEST_P(TensorRt, FullyConnectedTakesItsWeightsAsInputsByOutputs) {
 
 TEST_P(TensorRt, GarfishLinearTakesEveryScheme) {
   std::vector<LayerSpec> specs;
-  for (const char* each : {"w4a16", "w8a16", "w4a8", "fp8", "fp8a16", "nvfp4", "nvfp4a16", "mxfp4a16", "f32",
-                           "tf32", "f16", "bf16"}) {
+  for (const char* each : {"w4a16", "w8a16", "w4a8", "w4a8-fast", "fp8", "fp8a16", "nvfp4", "nvfp4a16",
+                           "mxfp4a16", "f32", "tf32", "f16", "bf16"}) {
     LayerSpec spec{.scheme = Scheme::parse(each), .outputs = 136, .inputs = 256, .has_bias = true};
     if (spec.scheme.is_dense()) spec.activation_dtype = spec.scheme.dtype();
     if (spec.scheme.dtype() == DType::e2m1)
