@@ -12,6 +12,13 @@ if(GARFISH_CUDA)
     garfish_compile_options(${program})
     target_link_libraries(${program} PRIVATE garfish_internal)
   endforeach()
+
+  add_executable(record_times cost_model/record.cpp)
+  add_executable(fit_costs cost_model/fit.cpp cost_model/recording.cpp)
+  foreach(program IN ITEMS record_times fit_costs)
+    garfish_compile_options(${program})
+    target_link_libraries(${program} PRIVATE garfish_internal garfish_fmt garfish_nlohmann_json)
+  endforeach()
 endif()
 
 if(TARGET garfish_tensorrt_driver)

@@ -11,6 +11,12 @@ add_executable(garfish_tests ${sources})
 garfish_compile_options(garfish_tests)
 garfish_precompile(garfish_tests <gmock/gmock.h> <random> <thread>)
 target_include_directories(garfish_tests PRIVATE .)
+if(GARFISH_CUDA)
+  set(recordings ${PROJECT_SOURCE_DIR}/benchmarks/cost_model)
+  target_sources(garfish_tests PRIVATE ${recordings}/recording.cpp)
+  set_source_files_properties(cuda/cost_model_test.cpp PROPERTIES
+    INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/benchmarks COMPILE_DEFINITIONS GARFISH_RECORDINGS="${recordings}")
+endif()
 # cuda/out_of_memory_test.cpp and checkpoint/interruption_test.cpp make these fail.
 foreach(function IN ITEMS cudaMalloc cudaFree pwrite fsync mkdtemp linkat rename renameat2)
   target_link_options(garfish_tests PRIVATE LINKER:--wrap=${function})

@@ -1,9 +1,14 @@
 # A driver refuses the PTX of an nvcc that is newer than itself, so every GPU that exists gets machine code.
-# That of a major version serves its minor ones. All but Hopper's own is compiled from the PTX for Ampere.
-set(beside_hopper sm_80,sm_100,sm_110,sm_120,compute_80)
+# That of a major version serves its minor ones.
+set(blackwell sm_100,sm_110,sm_120)
+set(beside_hopper sm_80,${blackwell},compute_80)
 set(hopper_code --generate-code=arch=compute_90a,code=sm_90a)
 set(portable_code "--generate-code=arch=compute_80,code=[sm_90,${beside_hopper}]")
 set(common_code ${hopper_code} "--generate-code=arch=compute_80,code=[${beside_hopper}]")
+# Hopper and Blackwell share this PTX, so that Hopper tests it.
+set(tma_code "--generate-code=arch=compute_90,code=[sm_90,${blackwell},compute_90]")
+# Blackwell has the code above in its place, and compiles this PTX only if it is asked for the portable path.
+set(ampere_code "--generate-code=arch=compute_80,code=[sm_80,sm_90,compute_80]")
 
 # garfish_cuda_objects(NAME CODE SOURCES...)
 function(garfish_cuda_objects name code)
@@ -37,12 +42,14 @@ garfish_cuda_objects(cuda "${common_code}"
   runtime.cpp
   shared_library.cpp
   tactics/cost_model.cpp
+  tactics/costs.cpp
   tactics/cublas_executor.cpp
   tactics/executors.cpp
   tactics/geometry.cpp
   tactics/kernel_executor.cpp
   tactics/kernel_loader.cpp
   tactics/kernel_operands.cpp
+  tactics/kernel_tactic.cpp
   tactics/routed_cost_model.cpp
   tactics/routed_executor.cpp
   tactics/routed_geometry.cpp
@@ -60,14 +67,17 @@ foreach(format IN LISTS GARFISH_FORMATS)
   string(SUBSTRING ${format} 1 -1 rest)
   string(TOUPPER ${initial} initial)
   set(type ${initial}${rest})
-  foreach(target IN ITEMS hopper portable)
-    garfish_cuda_objects(${target}_${format} "${${target}_code}" kernels/${target}.cu kernels/routed/${target}.cu)
+  set(hopper_sources kernels/hopper.cu kernels/routed/hopper.cu)
+  if(format MATCHES "^(int4|fp8)$")
+    list(APPEND hopper_sources kernels/fp8.cu)
+  endif()
+  garfish_cuda_objects(hopper_${format} "${hopper_code}" ${hopper_sources})
+  garfish_cuda_objects(tma_${format} "${tma_code}" kernels/tma.cu)
+  garfish_cuda_objects(portable_${format} "${portable_code}" kernels/expand.cu kernels/routed/portable.cu)
+  garfish_cuda_objects(ampere_${format} "${ampere_code}" kernels/portable.cu)
+  foreach(target IN ITEMS hopper tma portable ampere)
     target_compile_definitions(garfish_${target}_${format} PRIVATE GARFISH_FORMAT=${type})
   endforeach()
-  if(format MATCHES "^(int4|fp8)$")
-    garfish_cuda_objects(fp8_inputs_${format} "${hopper_code}" kernels/fp8.cu)
-    target_compile_definitions(garfish_fp8_inputs_${format} PRIVATE GARFISH_FORMAT=${type})
-  endif()
   list(APPEND built_types ${type})
 endforeach()
 list(JOIN built_types "," built_types)

@@ -33,8 +33,10 @@ std::string describe_driver() {
 
 std::string describe_gpu(int index) {
   const GpuProperties gpu = GpuProperties::of(index);
+  const char* kernels_beside_hopper = gpu.capability > 90 ? "TMA" : "portable";
   return concat(gpu.name, ", sm_", gpu.capability, ", ", gpu.multiprocessors, " multiprocessors, ",
-                gpu.memory_bytes >> 20, " MiB, ", gpu.capability == 90 ? "tuned" : "portable", " kernels");
+                gpu.memory_bytes >> 20, " MiB, ", gpu.capability == 90 ? "tuned" : kernels_beside_hopper,
+                " kernels");
 }
 
 std::string describe_nccl() {

@@ -44,12 +44,13 @@ std::vector<TacticTable::Estimate> TacticTable::estimates(std::int64_t tokens) c
   return result;
 }
 
-/// More tokens hardly ever take less time, so an executor is not asked again until the best has caught up
-/// with it.
+/// More tokens hardly ever take less time, so an executor is not asked again until the best has nearly caught
+/// up with it.
 const Executor* TacticTable::cheapest(std::vector<Estimate>& earlier, std::int64_t tokens) {
+  constexpr double most_fall = 1.25;  // cuBLASLt is that much slower on a ragged tile than on a full one.
   double least_us = std::ranges::min(earlier, {}, &Estimate::us).executor->estimated_us(tokens);
   for (Estimate& estimate : earlier) {
-    if (estimate.us > least_us) continue;
+    if (estimate.us > most_fall * least_us) continue;
     estimate.us = estimate.executor->estimated_us(tokens);
     least_us = std::min(least_us, estimate.us);
   }

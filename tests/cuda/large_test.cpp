@@ -19,9 +19,28 @@ TEST_F(GpuLarge, EveryTacticIsRightWithFullPatchesAndSeveralWaves) {
   }
 }
 
-TEST_F(GpuLarge, EveryTacticIsRightAcrossBandsAndChunksOfTokens) {
+TEST_F(GpuLarge, EveryTacticIsRightAcrossBandsOfTokens) {
   const LayerSpec spec{.scheme = {}, .outputs = 4400, .inputs = 520, .has_bias = true};
   expect_all_tactics_right(random_weights(spec), DType::bf16, gpu, {2348});
+}
+
+/// Without a bias cuBLASLt stores y itself, and with one it leaves sums to finish.
+TEST_F(GpuLarge, DequantizingIsRightAcrossChunksOfChannelsAndTokens) {
+  for (const bool has_bias : {false, true}) {
+    const Weights weights =
+        random_weights(
+            {.scheme = {.zero_kind = ZeroKind::point}, .outputs = 6416, .inputs = 520, .has_bias = has_bias})
+            .to(gpu);
+    const Linear layer(weights, DType::bf16, gpu, {.portable = true});
+    const std::vector<Tactic> tactics = layer.tactics(1);
+    const auto tactic = std::ranges::find(tactics, "dequantize + cuBLASLt", &Tactic::name);
+    ASSERT_NE(tactic, tactics.end());
+    const Tensor x = Tensor::random(DType::bf16, 2348, 520, gpu);
+    const Tensor y(DType::bf16, 2348, 6416, gpu);
+    poison(y.buffer());
+    run(layer.with_tactic(*tactic), x.view(), y.view(), {.alpha = 0.75F});
+    EXPECT_TRUE(passed(detail::OutputCheck(weights, x.view(), 0.75F, every_output)(y.view()))) << has_bias;
+  }
 }
 
 TEST_F(GpuLarge, OffsetsPass32Bits) {

@@ -60,7 +60,7 @@ TEST_F(GpuOrdering, LongReplaysOfEveryTacticGiveTheSameBits) {
         LayerSpec{{WeightType::int4, 32, ZeroKind::offset}, 2304, 16384, DType::f16},
         LayerSpec{{WeightType::int8, 64, ZeroKind::point}, 2304, 16384, DType::f16},
         LayerSpec{{WeightType::int8, 16}, 2304, 16384}, LayerSpec{Scheme::parse("bf16"), 2304, 8192},
-        LayerSpec{Scheme::parse("w4a8"), 2304, 8192},
+        LayerSpec{Scheme::parse("w4a8-fast"), 2304, 8192},
         LayerSpec{{WeightType::fp8, 128, ZeroKind::symmetric, InputRounding::fp8_per_group}, 2304, 8192},
         LayerSpec{Scheme::parse("nvfp4"), 2304, 8192, DType::bf16, DType::e4m3},
         LayerSpec{Scheme::parse("mxfp4a16"), 2304, 8192, DType::f16, DType::e8m0},
@@ -76,6 +76,22 @@ TEST_F(GpuOrdering, LongReplaysOfEveryTacticGiveTheSameBits) {
     const detail::OutputCheck check(weights, x.view(), 1, every_output);
     for (const Linear& layer : all_tactics(weights, spec.activation_dtype, gpu)) {
       expect_equal_replays(layer, x, check, 200, load);
+    }
+  }
+}
+
+/// Blocks take several patches here, so a loader runs ahead into the next while the last is stored.
+TEST_F(GpuOrdering, LongReplaysOfManyPatchesGiveTheSameBits) {
+  const MemoryLoad load;
+  for (const char* scheme : {"w4a8-fast", "fp8"}) {
+    const Weights weights =
+        random_weights({.scheme = Scheme::parse(scheme), .outputs = 7000, .inputs = 1024, .has_bias = true})
+            .to(gpu);
+    const Tensor x = Tensor::random(DType::bf16, 620, 1024, gpu);
+    const detail::OutputCheck check(weights, x.view(), 1, every_output);
+    for (const Linear& layer : all_tactics(weights, DType::bf16, gpu)) {
+      if (layer.tactic(1).name().find("x1, split 1") != std::string::npos)
+        expect_equal_replays(layer, x, check, 25, load);
     }
   }
 }

@@ -105,12 +105,12 @@ TEST_F(GpuSanitizer, ProductsOfOtherFormats) {
 }
 
 TEST_F(GpuSanitizer, ProductsOfFp8Activations) {
-  expect_each_kind_right({Scheme::parse("w4a8"), 23, 392}, 7);
+  expect_each_kind_right({Scheme::parse("w4a8-fast"), 23, 392}, 7);
   expect_each_kind_right(
       {{WeightType::fp8, 128, ZeroKind::symmetric, InputRounding::fp8_per_group, 128}, 23, 392}, 7);
 }
 
-/// The first two have more patches than an H100 has room for, so that blocks take several, and in the second
+/// The first four have more patches than an H100 has room for, so that blocks take several, and in the second
 /// a warpgroup sits out the last. The others take the widest tiles, whose kernels move registers between
 /// warps, alone and in a pair.
 TEST_F(GpuSanitizer, ProductsOfManyTokens) {
@@ -119,11 +119,14 @@ TEST_F(GpuSanitizer, ProductsOfManyTokens) {
   for (const auto& [name, outputs, inputs, tokens] :
        {std::tuple{"batch 256x16, warps 16x1, split 1", 7, 136, 2200},
         {"batch 128x48, warps 8x1, split 1", 775, 136, 1000},
+        {"mma batch 256x32, warps 8x1, split 1", 40, 136, 4400},
+        {"portable mma batch 256x48, warps 8x1, split 1", 1630, 136, 1000},
         {"batch 128x256, warps 8x1, split 1", 7, 136, 250},
         {"batch 128x256, warps 8x1, split 1, paired", 135, 520, 130}}) {
     const LayerSpec spec{{}, outputs, inputs};
     const Weights weights = random_weights(spec);
-    const Linear layer(weights, DType::bf16, gpu);
+    const Linear layer(weights, DType::bf16, gpu,
+                       {.portable = std::string_view(name).starts_with("portable")});
     const std::vector<Tactic> tactics = layer.tactics(1);
     const auto tactic = std::ranges::find(tactics, name, &Tactic::name);
     ASSERT_NE(tactic, tactics.end()) << "there is no tactic " << name << "; name another of its kind";
@@ -133,6 +136,7 @@ TEST_F(GpuSanitizer, ProductsOfManyTokens) {
 
 TEST_F(GpuSanitizer, PortableProductsAndExpansion) {
   expect_each_kind_right(deep_layer, 13, {.portable = true});
+  expect_each_kind_right({{}, 32, 392}, 7, {.portable = true});  // cuBLASLt stores this one's y.
   for (const LayerSpec& spec : formats_for_16_bits()) expect_each_kind_right(spec, 7, {.portable = true});
 }
 

@@ -46,12 +46,12 @@ __device__ __forceinline__ void post(Packet* to, const Packet& packet) {
 template <class Element>
 __device__ __forceinline__ Packet sum_in_switch(const Packet* from) {
   Packet sum = packet_of(nan_pair);
-  if constexpr (on_hopper && is_half<Element>) {
+  if constexpr (since_hopper && is_half<Element>) {
     asm volatile("multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.f16x2 {%0, %1, %2, %3}, [%4];"
                  : "=r"(sum.x), "=r"(sum.y), "=r"(sum.z), "=r"(sum.w)
                  : "l"(from)
                  : "memory");
-  } else if constexpr (on_hopper) {
+  } else if constexpr (since_hopper) {
     asm volatile("multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.bf16x2 {%0, %1, %2, %3}, [%4];"
                  : "=r"(sum.x), "=r"(sum.y), "=r"(sum.z), "=r"(sum.w)
                  : "l"(from)
@@ -62,7 +62,7 @@ __device__ __forceinline__ Packet sum_in_switch(const Packet* from) {
 
 __device__ __forceinline__ void post_to_all([[maybe_unused]] Packet* to,
                                             [[maybe_unused]] const Packet& packet) {
-  if constexpr (on_hopper) {
+  if constexpr (since_hopper) {
     asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(packet.x),
                  "r"(packet.y), "r"(packet.z), "r"(packet.w)
                  : "memory");

@@ -16,7 +16,7 @@ namespace {
 
 /// On Hopper, a block then fits on a multiprocessor beside one of a product that leaves half of it free.
 constexpr int block_warps = 16;
-constexpr int thread_registers = on_hopper ? 56 : 96;
+constexpr int thread_registers = since_hopper ? 56 : 96;
 constexpr unsigned run_packets = 4 * warp_lanes;
 
 template <class Element>
@@ -205,7 +205,7 @@ class Summer {
 template <class Element>
 __device__ __forceinline__ void reduce(const Reduction& reduction) {
   const Exchange& exchange = reduction.exchange;
-  const bool by_multicast = on_hopper && reduction.multicast.parts != nullptr;
+  const bool by_multicast = since_hopper && reduction.multicast.parts != nullptr;
   const bool is_pushed = reduction.x.data == nullptr && !by_multicast;
   if (reduction.releases_next_kernel) release_next_kernel();
   // A product lets this kernel start only after its own wait, so all before the product has finished.

@@ -34,6 +34,7 @@ struct LoopTraits {
   int least_tokens = tokens;
   int token_step = tokens;
   bool has_token_rows = false;  ///< It is a `BlockScaledLoop`.
+  bool rounds_to_fp8 = false;   ///< Its scaled weights, as `WeightType::int4_fast` allows.
 
   /// Whole teams are launched.
   [[nodiscard]] constexpr int threads() const {
@@ -59,11 +60,14 @@ struct LoopTraits {
 /// One compiled instance of `product_kernel` or `routed_kernel`, as the host sees it.
 struct Kernel : LoopTraits {
   const void* function;
+  bool has_tma = false;  ///< And so clusters and dependent launch. Only linear layers ask.
 };
 
 // Each is compiled once for each format, in a translation unit of its own.
 template <class Format>
 std::vector<Kernel> hopper_kernels();
+template <class Format>
+std::vector<Kernel> tma_kernels();
 template <class Format>
 std::vector<Kernel> portable_kernels();
 template <class Format>

@@ -1,6 +1,5 @@
-// The sm_90a kernels that multiply the format GARFISH_FORMAT by 16-bit activations.
+// The `wgmma` kernels that multiply the format GARFISH_FORMAT by 16-bit activations.
 
-#include "cuda/kernels/mma_loop.cuh"
 #include "cuda/kernels/product_kernel.cuh"
 #include "cuda/kernels/tma_loader.cuh"
 #include "cuda/kernels/wgmma_loop.cuh"
@@ -11,36 +10,43 @@ namespace {
 /// The commoner a scheme is, the more of the library's size and build time it gets.
 enum class Tiles { few, many, all };
 
-template <class Format, class Element, RecordKind Records, WgmmaTile... Shapes>
-void add_wgmma_kernels(std::vector<Kernel>& kernels) {
-  add_kernels_of<TmaLoader, Format, WgmmaLoop<Format, Element, Records, Shapes>...>(kernels);
-}
+/// Blocks of so many warpgroups, for each of these numbers of tokens.
+template <class Format, class Element, RecordKind Records>
+struct Adder {
+  std::vector<Kernel>& kernels;
+
+  template <int Warpgroups, int... Tokens>
+  void whole() const {
+    add_kernels_of<TmaLoader, Format, WgmmaLoop<Format, Element, Records, WgmmaTile{Tokens, Warpgroups}>...>(
+        kernels);
+  }
+
+  /// Two of these fit a multiprocessor.
+  template <int... Tokens>
+  void half() const {
+    add_kernels_of<
+        TmaLoader, Format,
+        WgmmaLoop<Format, Element, Records, WgmmaTile{.tokens = Tokens, .warpgroups = 2, .blocks = 2}>...>(
+        kernels);
+  }
+};
 
 template <class Format, class Element, RecordKind Records, Tiles Count>
 void add_kernels(std::vector<Kernel>& kernels) {
-  add_kernels_of<TmaLoader, Format, MmaLoop<Format, Element, Records, 8>>(kernels);
-  if constexpr (std::is_same_v<Format, Int4>) {
-    constexpr InputForm pre_scaling{.applies_pre_scale = true};
-    add_kernels_of<TmaLoader, Format, MmaLoop<Format, Element, Records, 8, pre_scaling>,
-                   MmaLoop<Format, Element, Records, 16, pre_scaling>>(kernels);
-  }
-  add_wgmma_kernels<Format, Element, Records, WgmmaTile{.tokens = 16, .warpgroups = 2, .blocks = 2},
-                    WgmmaTile{.tokens = 32, .warpgroups = 2, .blocks = 2},
-                    WgmmaTile{.tokens = 64, .warpgroups = 2, .blocks = 2},
-                    WgmmaTile{.tokens = 128, .warpgroups = 2}, WgmmaTile{.tokens = 256, .warpgroups = 2}>(
-      kernels);
-  if constexpr (Count >= Tiles::many || std::is_same_v<Format, Dense>)
-    add_wgmma_kernels<Format, Element, Records, WgmmaTile{.tokens = 96, .warpgroups = 2}>(kernels);
+  const Adder<Format, Element, Records> add{kernels};
+  add.template half<16, 32, 64>();
+  add.template whole<2, 128, 256>();
+  if constexpr (Count >= Tiles::many || std::is_same_v<Format, Dense>) add.template whole<2, 96>();
   if constexpr (Count >= Tiles::many) {
-    add_wgmma_kernels<Format, Element, Records, WgmmaTile{.tokens = 16, .warpgroups = 4},
-                      WgmmaTile{.tokens = 32, .warpgroups = 4}, WgmmaTile{.tokens = 48, .warpgroups = 4},
-                      WgmmaTile{.tokens = 64, .warpgroups = 3}, WgmmaTile{.tokens = 64, .warpgroups = 4},
-                      WgmmaTile{.tokens = 128, .warpgroups = 3}, WgmmaTile{.tokens = 160, .warpgroups = 2},
-                      WgmmaTile{.tokens = 192, .warpgroups = 2}>(kernels);
+    add.template whole<2, 160, 192>();
+    add.template whole<3, 64, 128>();
+    add.template whole<4, 16, 32, 48, 64>();
   }
+  // With widths in fine steps, some cut of the tokens pads little and also fills its last round of patches.
   if constexpr (Count == Tiles::all) {
-    add_wgmma_kernels<Format, Element, Records, WgmmaTile{.tokens = 48, .warpgroups = 2, .blocks = 2},
-                      WgmmaTile{.tokens = 96, .warpgroups = 3}>(kernels);
+    add.template half<48>();
+    add.template whole<2, 72, 80, 88, 104, 112, 120, 136, 144, 152, 168, 176, 208>();
+    add.template whole<3, 72, 80, 88, 96, 104, 112, 120, 144>();
   }
 }
 

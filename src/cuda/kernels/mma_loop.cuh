@@ -13,16 +13,19 @@ namespace garfish::detail::gpu {
 /// That a block takes.
 enum class Patches { one, many };
 
-/// The main loop for few tokens, whose speed is that of reading the weights. It multiplies with `mma.sync`,
-/// which every GPU has. Its warps divide both the patch's channel tiles and the input tiles of each stage.
+/// The main loop that multiplies with `mma.sync`, which every GPU has. On Hopper it is the fastest for few
+/// tokens, and elsewhere it takes many too. Its warps divide both the patch's channel tiles and the input
+/// tiles of each stage.
 template <class Format, class ElementType, RecordKind Records, int Tokens, InputForm Input = InputForm{},
           Patches Count = Patches::one>
 class MmaLoop {
  public:
   using Element = ElementType;
   static constexpr int octets = Tokens / octet_tokens;
-  /// With more than one dense tile a warp, too few stages would fit.
-  static constexpr int warp_tiles = Format::bits == 16 ? 1 : 4 / octets;
+  static constexpr bool decodes = Tokens <= most_decode_tokens;
+  /// With more than one dense tile a warp, too few stages would fit. With fewer than two of another format,
+  /// reading activations from shared memory would take longer than multiplying them.
+  static constexpr int warp_tiles = Format::bits == 16 ? 1 : std::max(4 / octets, 2);
   static constexpr int consumer_warps = 8;
   static constexpr LoopTraits traits{.instruction = Instruction::mma,
                                      .activation_dtype = Element::dtype,
@@ -32,7 +35,7 @@ class MmaLoop {
                                      .consumer_warps = consumer_warps,
                                      .team_warps = 1,
                                      .warp_tiles = warp_tiles,
-                                     .blocks_per_multiprocessor = 2,
+                                     .blocks_per_multiprocessor = decodes ? 2 : 1,
                                      .has_fixed_tile = false,
                                      .is_persistent = Count == Patches::many,
                                      .moves_registers = false,
@@ -43,10 +46,11 @@ class MmaLoop {
 
   __device__ __forceinline__ MmaLoop(const ProductParams& params, const Patch& patch, int warp)
       : params_(params), patch_(patch), share_(share_of(params, patch, warp)) {
-    // Tokens past the last repeat it. Their sums are never stored.
+    // Tokens past the last repeat it, or are stale bytes. Their sums are never stored.
 #pragma unroll
-    for (int octet = 0; octet < octets; ++octet) {
-      const int token = std::min(octet * octet_tokens + lane_index() % 8, patch.tokens.count - 1);
+    for (int octet = 0; octet < addressed_octets; ++octet) {
+      const int token =
+          std::min(octet * octet_tokens + lane_index() % 8, decodes ? patch.tokens.count - 1 : Tokens);
       token_offsets_[octet] = keep_in_register(token * box_row_bytes + lane_index() / 8 * 16);
     }
   }
@@ -84,38 +88,50 @@ class MmaLoop {
  private:
   using Reader = TileReader<Format, Element, Records>;
 
-  /// Warps w and w + 4 share a scheduler, so the channel tiles, whose counts may differ, change slowest.
+  /// Warps w and w + 4 share a scheduler. So the channel tiles change slowest, and the warps that have one
+  /// more than the others are neighbours.
   static __device__ __forceinline__ WarpShare share_of(const ProductParams& params, const Patch& patch,
                                                        int warp) {
-    const int depth = warp & (params.schedule.stage_depth - 1);
-    const auto tiles_before = [&](int first_warp) {
-      return first_warp * patch.channel_tiles.count / consumer_warps;
-    };
-    const int first_tile = tiles_before(warp - depth);
-    return {depth, {first_tile, tiles_before(warp - depth + params.schedule.stage_depth) - first_tile}};
+    const int stage_depth = params.schedule.stage_depth;
+    const int column = warp >> (__ffs(stage_depth) - 1);
+    const int fewest = patch.channel_tiles.count * stage_depth / consumer_warps;
+    const int larger_shares =
+        patch.channel_tiles.count - (fewest * consumer_warps >> (__ffs(stage_depth) - 1));
+    return {warp & (stage_depth - 1),
+            {column * fewest + std::min(column, larger_shares), fewest + (column < larger_shares ? 1 : 0)}};
   }
 
-  /// A box of activations in registers, where it serves all of a warp's tiles.
-  struct Box {
-    ActivationFragment steps[box_steps][octets];
+  static constexpr int held_steps = decodes ? box_steps : 2;
+  /// Boxes for many tokens have room for all of them, so the first octet's address gives the others.
+  static constexpr int addressed_octets = decodes ? octets : 1;
 
-    __device__ __forceinline__ Box(const std::byte* box, const int (&token_offsets)[octets]) {
+  /// Some steps of activations in registers, where they serve all of a warp's tiles.
+  struct HeldSteps {
+    ActivationFragment steps[held_steps][octets];
+
+    /// From `first_step` of a box on.
+    __device__ __forceinline__ HeldSteps(const std::byte* box, int first_step,
+                                         const int (&token_offsets)[addressed_octets]) {
 #pragma unroll
       for (int octet = 0; octet < octets; ++octet) {
-        const std::uint32_t first_half = swizzled(shared_address(box + token_offsets[octet]));
-        load_two_steps(steps[0][octet], steps[1][octet], first_half);
-        load_two_steps(steps[2][octet], steps[3][octet], first_half ^ box_row_bytes / 2);
+        const std::uint32_t row = swizzled(shared_address(box + token_offsets[octet % addressed_octets]));
+        const int rows_before = (octet - octet % addressed_octets) * octet_tokens * box_row_bytes;
+#pragma unroll
+        for (int step = 0; step < held_steps; step += 2)
+          load_two_steps(steps[step][octet], steps[step + 1][octet],
+                         (row ^ (first_step + step) * step_bytes) + rows_before);
       }
     }
 
     /// Read as if it were every token's row, the pre-scale comes in the order of the activations.
     __device__ __forceinline__ void pre_scale(const std::byte* row) {
-      ActivationFragment factors[box_steps];
-      const std::uint32_t first_half = shared_address(row) + lane_index() / 8 * 16;
-      load_two_steps(factors[0], factors[1], first_half);
-      load_two_steps(factors[2], factors[3], first_half + box_row_bytes / 2);
+      ActivationFragment factors[held_steps];
 #pragma unroll
-      for (int step = 0; step < box_steps; ++step) {
+      for (int step = 0; step < held_steps; step += 2)
+        load_two_steps(factors[step], factors[step + 1],
+                       shared_address(row) + lane_index() / 8 * 16 + step * step_bytes);
+#pragma unroll
+      for (int step = 0; step < held_steps; ++step) {
 #pragma unroll
         for (ActivationFragment& tokens : steps[step]) {
           tokens = {{pair_multiply<Element>(tokens.pairs[0], factors[step].pairs[0]),
@@ -133,28 +149,45 @@ class MmaLoop {
   };
 
   /// An `mma` has to wait for the one before on the same accumulator, so few tiles alternate between spare
-  /// ones. Not where the routing decides how many tiles there are, since it would then change a row's bits.
+  /// ones. Not with many patches, where the routing may decide how many tiles there are, and must not change
+  /// a row's bits.
   template <int Tiles>
   static constexpr int chains = Count == Patches::one ? warp_tiles / Tiles : 1;
 
   template <int Tiles>
   __device__ __forceinline__ void multiply_stage(Accumulators& accumulators, Reader (&readers)[Tiles],
                                                  const Ring& ring) const {
+    // With many tokens, the loop and the barrier keep the compiler from loading so far ahead that registers
+    // spill.
+#pragma unroll(decodes ? 2 : 1)
+    for (unsigned box = 0; box < tile_steps / box_steps; ++box) {
+#pragma unroll
+      for (int first = 0; first < box_steps; first += held_steps) {
+        HeldSteps held(ring.activations(share_.depth) + box * params_.shared.box_bytes, first,
+                       token_offsets_);
+        const int first_step = static_cast<int>(box % 2) * box_steps + first;
+        if constexpr (Input.applies_pre_scale)
+          held.pre_scale(ring.input_factors(share_.depth) + first_step * step_bytes);
+        multiply_held(accumulators, readers, ring, held, first_step);
+        if constexpr (!decodes) __syncwarp();
+      }
+    }
+  }
+
+  template <int Tiles>
+  __device__ __forceinline__ void multiply_held(Accumulators& accumulators, Reader (&readers)[Tiles],
+                                                const Ring& ring, const HeldSteps& held,
+                                                int first_step) const {
     const PackedWeights& weights = params_.weights;
 #pragma unroll
-    for (int first = 0; first < tile_steps; first += box_steps) {
-      Box box(ring.activations(share_.depth) + first / box_steps * params_.shared.box_bytes, token_offsets_);
-      if constexpr (Input.applies_pre_scale)
-        box.pre_scale(ring.input_factors(share_.depth) + first * step_bytes);
+    for (int index = 0; index < held_steps; ++index) {
+      const int step = first_step + index;
 #pragma unroll
-      for (int step = first; step < first + box_steps; ++step) {
-#pragma unroll
-        for (int tile = 0; tile < Tiles; ++tile) {
-          readers[tile].fetch(weights, lane_, ring.tile(weights, share_.depth, share_.tiles.begin + tile),
-                              step);
-          box.multiply(accumulators[tile + step % chains<Tiles> * Tiles], readers[tile].rounded_weights(step),
-                       step - first);
-        }
+      for (int tile = 0; tile < Tiles; ++tile) {
+        readers[tile].fetch(weights, lane_, ring.tile(weights, share_.depth, share_.tiles.begin + tile),
+                            step);
+        held.multiply(accumulators[tile + index % chains<Tiles> * Tiles], readers[tile].rounded_weights(step),
+                      index);
       }
     }
   }
@@ -163,7 +196,7 @@ class MmaLoop {
   const Patch& patch_;
   WarpShare share_;
   LaneOffsets lane_;
-  int token_offsets_[octets] = {};  ///< Where the lane reads in a box, for each octet.
+  int token_offsets_[addressed_octets] = {};  ///< Where the lane reads in a box.
 };
 
 }  // namespace garfish::detail::gpu

@@ -74,6 +74,9 @@ struct PackedWeights {
   bool settled;
 };
 
+/// Up to so many tokens, the `mma` loop waits for its weights. With more it waits for the tensor cores.
+inline constexpr int most_decode_tokens = 16;
+
 /// Up to so many tokens, asking TMA for each box takes longer than multiplying it, so a stage is one copy.
 inline constexpr int most_whole_stage_tokens = 64;
 
@@ -215,6 +218,7 @@ struct ExpandParams {
   std::uint16_t* dense;
   int first_channel_tile;
   int input_tiles;
+  bool applies_factors;  ///< The channels', which must then be powers of two.
 };
 
 }  // namespace garfish::detail::gpu

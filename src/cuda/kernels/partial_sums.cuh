@@ -23,13 +23,13 @@ class PartialSums {
                                          const Patch& patch)
       : params_(params),
         shared_(shared),
-        split_(on_hopper ? params.schedule.split : 1),
+        split_(since_hopper ? params.schedule.split : 1),
         parts_(split_ * params.schedule.stage_depth),
         owned_pieces_(
             divide_by_split(patch.channel_tiles.count * tile_pieces + split_ - 1 - cluster_rank())) {
     if (split_ == 1) {
       sync_first_threads<ConsumerWarps * warp_lanes>();
-    } else if constexpr (on_hopper) {
+    } else if constexpr (since_hopper) {
       // Only shared memory needs ordering; a releasing arrival would also wait for global memory. The loaders
       // count as arrived once they have exited.
       ptx::fence_sync_restrict(ptx::sem_release, ptx::space_shared, ptx::scope_cluster);
@@ -49,7 +49,7 @@ class PartialSums {
       if (owner == cluster_rank()) {
 #pragma unroll
         for (int octet = 0; octet < piece_octets; ++octet) to[octet * warp_lanes] = sums[first + octet];
-      } else if constexpr (on_hopper) {
+      } else if constexpr (since_hopper) {
 #pragma unroll
         for (int octet = 0; octet < piece_octets; ++octet) {
           send_to_block(owner, to + octet * warp_lanes, sums[first + octet], barrier());
@@ -64,7 +64,7 @@ class PartialSums {
     wait_for_copies();  // The epilogues, which any warp may need after the barrier.
     if (split_ == 1) {
       sync_first_threads<ConsumerWarps * warp_lanes>();
-    } else if constexpr (on_hopper) {
+    } else if constexpr (since_hopper) {
       const int remote_bytes =
           owned_pieces_ * (parts_ - params_.schedule.stage_depth) * piece_octets * accumulator_bytes;
       __syncwarp();  // A lane may arrive for the stores and copies of its whole warp.
@@ -92,7 +92,7 @@ class PartialSums {
   static constexpr int tile_pieces = Octets / piece_octets;
 
   [[nodiscard]] __device__ __forceinline__ int divide_by_split(int value) const {
-    return on_hopper ? value * params_.schedule.split_reciprocal >> 16 : value;
+    return since_hopper ? value * params_.schedule.split_reciprocal >> 16 : value;
   }
 
   [[nodiscard]] __device__ __forceinline__ std::uint64_t* barrier() const {

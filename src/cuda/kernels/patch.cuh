@@ -10,18 +10,18 @@
 namespace garfish::detail::gpu {
 
 __device__ __forceinline__ int cluster_rank() {
-  if constexpr (on_hopper) return static_cast<int>(::cuda::ptx::get_sreg_cluster_ctarank());
+  if constexpr (since_hopper) return static_cast<int>(::cuda::ptx::get_sreg_cluster_ctarank());
   return 0;
 }
 
 __device__ __forceinline__ int cluster_index() {
-  if constexpr (on_hopper) return static_cast<int>(::cuda::ptx::get_sreg_clusterid_x());
+  if constexpr (since_hopper) return static_cast<int>(::cuda::ptx::get_sreg_clusterid_x());
   return static_cast<int>(blockIdx.x);
 }
 
 template <int BlockTokens>
 __device__ __forceinline__ bool is_paired(const ProductParams& params) {
-  return on_hopper && BlockTokens >= least_paired_tokens && params.schedule.paired;
+  return since_hopper && BlockTokens >= least_paired_tokens && params.schedule.paired;
 }
 
 __device__ __forceinline__ Range token_block_at(const ProductParams& params, int index) {

@@ -11,9 +11,9 @@
 // The kernel for every linear layer's product. It computes transpose(y) = W * transpose(x), so that converted
 // weights are the operand that comes from registers, and tokens pad to 8 rather than 64.
 //
-// A block computes a patch of y at a time. Two warps run the `Loader`, which fills a ring of stages in shared
-// memory with weights and with activations. The others are consumers: each runs the `Loop` over its share of
-// every stage, and then hands its accumulators to the epilogue.
+// A block computes a patch of y at a time. The last warps run the `Loader`, which fills a ring of stages in
+// shared memory with weights and with activations. The others are consumers: each runs the `Loop` over its
+// share of every stage, and then hands its accumulators to the epilogue.
 //
 // A `Loop` has its `traits` and its `Element` type. It is made for each patch, tells the warp's `share()` of
 // that, and can `multiply(accumulators, ring)`.
@@ -37,7 +37,12 @@ __device__ __forceinline__ void store_patch(const ProductParams& params, const S
     for (int tile = 0; tile < Tiles; ++tile) {
       if (tile < share.tiles.count) store(share.tiles.begin + tile, 0, accumulators[tile]);
     }
-    __syncwarp();  // The next patch's epilogues overwrite these.
+    // The next patch's epilogues overwrite these. Unless the tile is fixed, other warps may copy them.
+    if constexpr (Loop::traits.has_fixed_tile) {
+      __syncwarp();
+    } else {
+      sync_first_threads<Loop::traits.consumer_warps * warp_lanes>();
+    }
   }
 }
 
@@ -69,26 +74,24 @@ __device__ __forceinline__ void consume(const ProductParams& params, const Share
 }
 
 template <class Loader, class Loop>
-__global__ void __launch_bounds__(Loop::traits.threads(), Loop::traits.blocks_per_multiprocessor)
+inline constexpr LoopTraits kernel_traits = Loader::adapt(Loop::traits);
+
+template <class Loader, class Loop>
+__global__ void __launch_bounds__(kernel_traits<Loader, Loop>.threads(),
+                                  kernel_traits<Loader, Loop>.blocks_per_multiprocessor)
     product_kernel(const __grid_constant__ ProductParams params,
                    const __grid_constant__ typename Loader::Maps maps) {
-  constexpr LoopTraits traits = Loop::traits;
-  constexpr int weights_warp = traits.consumer_warps;
-  constexpr int activations_warp = weights_warp + 1;
+  constexpr LoopTraits traits = kernel_traits<Loader, Loop>;
   const int warp = warp_index();
-  if (warp == activations_warp) Loader::prefetch_weights(params, maps);
+  if (warp == traits.consumer_warps + 1) Loader::prefetch_weights(params, maps);
   const SharedMemory shared(params.shared);
-  shared.initialize_barriers(warp, Loader::arrivals, Loader::arrivals, traits.consumer_warps);
+  shared.initialize_barriers(warp, Loader::weight_arrivals, 1, traits.consumer_warps);
   Loader::join_cluster(params, shared);
   if (!params.weights.settled) wait_for_previous_kernel();
 
-  if (warp >= weights_warp) {
+  if (warp >= traits.consumer_warps) {
     if constexpr (traits.moves_registers) shrink_warpgroup_registers<traits.loader_registers()>();
-    if (warp == weights_warp) {
-      Loader::load_weights(params, maps, Ring(shared));
-    } else if (warp == activations_warp) {
-      Loader::load_activations(params, maps, Ring(shared));
-    }
+    Loader::load(params, maps, Ring(shared), warp - traits.consumer_warps);
   } else {
     if constexpr (traits.moves_registers) grow_warpgroup_registers<traits.consumer_registers()>();
     consume<Loop>(params, shared, warp);
@@ -97,11 +100,11 @@ __global__ void __launch_bounds__(Loop::traits.threads(), Loop::traits.blocks_pe
 
 template <template <class, int, InputForm> class Loader, class Format, class... Loops>
 void add_kernels_of(std::vector<Kernel>& kernels) {
-  (kernels.push_back(
-       {Loops::traits,
-        reinterpret_cast<const void*>(
-            &product_kernel<Loader<Format, Loops::traits.tokens, Loops::traits.input>, Loops>)}),
-   ...);
+  const auto add = [&]<class Loop, class Loads = Loader<Format, Loop::traits.tokens, Loop::traits.input>> {
+    kernels.push_back({kernel_traits<Loads, Loop>,
+                       reinterpret_cast<const void*>(&product_kernel<Loads, Loop>), Loads::is_tma});
+  };
+  (add.template operator()<Loops>(), ...);
 }
 
 }  // namespace garfish::detail::gpu

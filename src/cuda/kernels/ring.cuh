@@ -69,7 +69,7 @@ class Ring {
   __device__ __forceinline__ void release(std::uint64_t* barrier) const {
     // The arrival alone does not order ordinary loads before TMA's next write. Without this
     // fence, sums now and then come out wrong under load.
-    if constexpr (on_hopper) ptx::fence_proxy_async(ptx::space_shared);
+    if constexpr (since_hopper) ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
     if (shared_.arrives()) ptx::mbarrier_arrive(barrier);
   }

@@ -66,7 +66,7 @@ class SharedMemory {
       }
       if (warp == consumer_warps) ptx::mbarrier_init(&barriers().partial_sums, consumer_arrivals);
       // TMA and the cluster's other blocks also signal these.
-      if constexpr (on_hopper) ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+      if constexpr (since_hopper) ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
     __syncthreads();
   }
@@ -83,12 +83,12 @@ __device__ __forceinline__ std::uint32_t swizzled(std::uint32_t address) {
 
 /// Arrives, and has the barrier also wait for this many bytes from asynchronous copies.
 __device__ __forceinline__ void expect_bytes(std::uint64_t* barrier, int bytes) {
-  if constexpr (on_hopper)
+  if constexpr (since_hopper)
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier, bytes);
 }
 
 __device__ __forceinline__ void wait_for_phase(std::uint64_t* barrier, std::uint32_t parity) {
-  if constexpr (on_hopper) {
+  if constexpr (since_hopper) {
     while (!ptx::mbarrier_try_wait_parity(barrier, parity)) {
     }
   } else {

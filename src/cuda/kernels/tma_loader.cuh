@@ -5,18 +5,22 @@
 #include <type_traits>
 
 #include "cuda/kernels/block_pair.cuh"
+#include "cuda/kernels/catalog.hpp"
 #include "cuda/kernels/patch.cuh"
 #include "cuda/kernels/ring.cuh"
 #include "formats/row_major.hpp"
 
 namespace garfish::detail::gpu {
 
-/// Fills the ring on Hopper, through TMA. One thread loads weights, which need not wait for the
+/// Fills the ring through TMA. One thread loads weights, which need not wait for the
 /// kernel before this one, and another loads activations. What a box has past the end arrives as zeros.
 template <class Format, int BlockTokens, InputForm Input>
 struct TmaLoader {
   using Maps = std::conditional_t<is_row_major<Format>, TensorMaps, ActivationMap>;
-  static constexpr int arrivals = 1;
+  static constexpr bool is_tma = true;
+  static constexpr int weight_arrivals = 1;
+
+  static constexpr LoopTraits adapt(LoopTraits traits) { return traits; }
 
   /// Needs no barrier, so DRAM can start while the block sets them up. Nor can what L2 holds go stale.
   static __device__ __forceinline__ void prefetch_weights(const ProductParams& params, const Maps& maps) {
@@ -42,9 +46,22 @@ struct TmaLoader {
     if (is_paired<BlockTokens>(params)) BlockPair::join(shared);
   }
 
-  static __device__ __forceinline__ void load_weights(const ProductParams& params, const Maps& maps,
+  /// `warp` counts from the first loader.
+  static __device__ __forceinline__ void load(const ProductParams& params, const Maps& maps, Ring ring,
+                                              int warp) {
+    if (warp == 0) {
+      if (lane_index() == 0) copy_weights(params, maps, ring);
+    } else if (warp == 1) {
+      if (lane_index() == 0) copy_activations(params, maps, ring);
+      if (is_paired<BlockTokens>(params)) BlockPair::leave();
+    }
+  }
+
+ private:
+  static constexpr int boxes = tile_boxes(Input);
+
+  static __device__ __forceinline__ void copy_weights(const ProductParams& params, const Maps& maps,
                                                       Ring ring) {
-    if (lane_index() != 0) return;
     const std::uint64_t policy = l2_policy(params.schedule.token_blocks == 1);
     const int scale_bytes = std::is_same_v<Format, Fp8> ? params.weights.scale_bytes : 0;
     Throttle throttle(ring, params.schedule.stages_in_flight);
@@ -80,15 +97,6 @@ struct TmaLoader {
     });
   }
 
-  static __device__ __forceinline__ void load_activations(const ProductParams& params, const Maps& maps,
-                                                          Ring ring) {
-    if (lane_index() == 0) copy_activations(params, maps, ring);
-    if (is_paired<BlockTokens>(params)) BlockPair::leave();
-  }
-
- private:
-  static constexpr int boxes = tile_boxes(Input);
-
   /// This also lets the next kernel start, once the rest of the work fits in the ring. That kernel's first
   /// loads then keep DRAM busy while this one adds up and stores; any sooner, they would only take bandwidth
   /// from this one. It has to follow the wait, which a reduction over ranks relies on.
@@ -116,7 +124,7 @@ struct TmaLoader {
     for_each_stage(params, patch, ring, [&](int input_tiles) {
       std::uint64_t* barrier = ring.activations_barrier();
       expect_bytes(barrier, params.shared.activations.stage_bytes);
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, ring.activations(0), map, corner,
+      ptx::cp_async_bulk_tensor(ptx::space_shared, ptx::space_global, ring.activations(0), map, corner,
                                 barrier);
       corner[2] += input_tiles * boxes;
     });
@@ -146,7 +154,7 @@ struct TmaLoader {
           if (paired) {
             BlockPair::copy_in_turn(to, map, corner, barrier);
           } else {
-            ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, map, corner, barrier);
+            ptx::cp_async_bulk_tensor(ptx::space_shared, ptx::space_global, to, map, corner, barrier);
           }
         }
       }

@@ -5,19 +5,24 @@
 #include <utility>
 
 #include "cuda/kernels/readers.cuh"
+#include "cuda/kernels/rounding_reader.cuh"
 #include "cuda/kernels/wgmma_tile.cuh"
 
 namespace garfish::detail::gpu {
 
-/// The main loop for many tokens of 16-bit activations. Weights are scaled as they are converted, so tensor
-/// cores add straight to the accumulators, and one burst is converted while the one before is multiplied.
-template <class Format, class ElementType, RecordKind Records, WgmmaTile Tile>
+/// Hopper's main loop for many tokens. Weights are scaled as they are converted, so tensor cores add straight
+/// to the accumulators, and one burst is converted while the one before is multiplied. `Operand` is the type
+/// that they multiply, which only `WeightType::int4_fast` allows to be `E4m3`.
+template <class Format, class ElementType, RecordKind Records, WgmmaTile Tile, class Operand = ElementType>
 class WgmmaLoop : public WgmmaShare<Tile> {
   using Share = WgmmaShare<Tile>;
+  static constexpr bool in_fp8 = std::is_same_v<Operand, E4m3>;
 
  public:
   using Element = ElementType;
-  static constexpr LoopTraits traits = Tile.traits(Element::dtype, {}, Records);
+  static constexpr LoopTraits traits =
+      Tile.traits(Element::dtype, {in_fp8 ? Encoding::interleaved_fp8 : Encoding::floats}, Records,
+                  /*rounds_to_fp8=*/in_fp8);
   using Accumulators = Accumulator[Tile.warp_tiles][Tile.octets()];
 
   using Share::Share;
@@ -32,6 +37,12 @@ class WgmmaLoop : public WgmmaShare<Tile> {
       }
     }
     drain_ring<Records>(accumulators, ring, input_tiles);
+    if constexpr (in_fp8) {
+      constexpr float factor = RoundingReader<Element>::sum_factor;
+#pragma unroll
+      for (int index = 0; index < warp_tiles * Tile.octets(); ++index)
+        scale_tokens(accumulators[index / Tile.octets()][index % Tile.octets()], {factor, factor});
+    }
   }
 
  private:
@@ -40,15 +51,17 @@ class WgmmaLoop : public WgmmaShare<Tile> {
   using Share::stage_depth;
   using Share::tile_in;
   static constexpr int warp_tiles = Tile.warp_tiles;
+  static constexpr int steps = tile_boxes(traits.input) * box_steps;
   template <RecordKind Kind>
-  using Readers = TileReader<Format, Element, Kind>[warp_tiles];
+  using Readers =
+      std::conditional_t<in_fp8, RoundingReader<Element>, TileReader<Format, Element, Kind>>[warp_tiles];
 
   /// Steps converted at a time. Two such bursts are in registers. Where converting takes longer than
   /// multiplying, shorter ones overlap the two better.
   static constexpr int burst_steps_of(RecordKind kind) {
     const bool is_slow_to_convert =
         std::is_same_v<Format, Int4> && kind != fine_records && (kind.points || is_half<Element>);
-    return is_slow_to_convert && Tile.tokens <= 64 ? 2 : 4;
+    return is_slow_to_convert && Tile.tokens <= 64 ? 2 : steps / 2;
   }
 
   template <RecordKind Kind>
@@ -65,10 +78,10 @@ class WgmmaLoop : public WgmmaShare<Tile> {
       fetch<Kind>(readers, ring, 0);
       ring.wait_for_activations();
 #pragma unroll
-      for (int step = 0; step < tile_steps; step += burst_steps) {
+      for (int step = 0; step < steps; step += burst_steps) {
         start_burst<Kind>(accumulators, readers, ring, step);
         // The burst before is over: its registers are free, and so is its stage if it was that stage's last.
-        if (!Tile.ends_each_stage || (step > 0 && step + burst_steps < tile_steps)) wgmma_wait<1>();
+        if (!Tile.ends_each_stage || (step > 0 && step + burst_steps < steps)) wgmma_wait<1>();
         if (step == 0 && releases) ptx::mbarrier_arrive(previous_stage);
       }
       previous_stage = ring.empty_barrier();
@@ -109,7 +122,7 @@ class WgmmaLoop : public WgmmaShare<Tile> {
         fragments[step][tile] = readers[tile].rounded_weights(first_step + step);
         pin(fragments[step][tile]);
       }
-      if (first_step + step + 1 < tile_steps) fetch<Kind>(readers, ring, first_step + step + 1);
+      if (first_step + step + 1 < steps) fetch<Kind>(readers, ring, first_step + step + 1);
     }
     const std::uint64_t activations = swizzled_tile_descriptor(ring.activations(depth()));
     wgmma_fence();
@@ -118,7 +131,7 @@ class WgmmaLoop : public WgmmaShare<Tile> {
       const int offset = step / box_steps * Tile.box_tokens * box_row_bytes + step % box_steps * step_bytes;
 #pragma unroll
       for (int tile = 0; tile < warp_tiles; ++tile) {
-        wgmma<Element>(accumulators[tile], fragments[step - first_step][tile],
+        wgmma<Operand>(accumulators[tile], fragments[step - first_step][tile],
                        advance_descriptor(activations, offset));
       }
     }

@@ -29,8 +29,8 @@ struct WgmmaTile {
 
   [[nodiscard]] constexpr int octets() const { return tokens / octet_tokens; }
 
-  [[nodiscard]] constexpr LoopTraits traits(DType activation_dtype, InputForm input,
-                                            RecordKind records) const {
+  [[nodiscard]] constexpr LoopTraits traits(DType activation_dtype, InputForm input, RecordKind records,
+                                            bool rounds_to_fp8 = false) const {
     return {.instruction = Instruction::wgmma,
             .activation_dtype = activation_dtype,
             .input = input,
@@ -42,7 +42,8 @@ struct WgmmaTile {
             .blocks_per_multiprocessor = blocks,
             .has_fixed_tile = true,
             .is_persistent = true,
-            .moves_registers = true};
+            .moves_registers = true,
+            .rounds_to_fp8 = rounds_to_fp8};
   }
 };
 

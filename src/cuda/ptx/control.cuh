@@ -4,22 +4,22 @@
 
 namespace garfish::detail::gpu {
 
-/// True in code compiled for sm_90a.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-inline constexpr bool on_hopper = true;
+/// True in code compiled from `compute_90`, which has TMA, clusters and dependent launch.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+inline constexpr bool since_hopper = true;
 #else
-inline constexpr bool on_hopper = false;
+inline constexpr bool since_hopper = false;
 #endif
 
 /// Blocks until the kernel before this one has finished and its writes are visible. It returns at once in a
 /// kernel that was not launched as a dependent, which portable code never is.
 __device__ __forceinline__ void wait_for_previous_kernel() {
-  if constexpr (on_hopper) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (since_hopper) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 /// Lets the next kernel start once every block of this one has said so. It still waits before reading.
 __device__ __forceinline__ void release_next_kernel() {
-  if constexpr (on_hopper) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  if constexpr (since_hopper) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 /// Into L2, where it cannot go stale.

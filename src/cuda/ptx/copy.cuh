@@ -81,11 +81,12 @@ __device__ __forceinline__ void expect_more_bytes(std::uint64_t* barrier, int by
                : "memory");
 }
 
-/// Addresses and size are multiples of 16. The barrier counts the bytes as they land.
+/// Addresses and size are multiples of 16. The barrier counts the bytes as they land. With `shared::cluster`
+/// as the destination, a copy would be a call into the driver on sm_120.
 __device__ __forceinline__ void copy_bulk(void* to, const void* from, int bytes, std::uint64_t* barrier,
                                           std::uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
       "[%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
       : "memory");
@@ -95,7 +96,7 @@ __device__ __forceinline__ void copy_bulk(void* to, const void* from, int bytes,
 __device__ __forceinline__ void copy_box(void* to, const CUtensorMap* map, int fourth, int fifth,
                                          std::uint64_t* barrier, std::uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "cp.async.bulk.tensor.5d.shared::cta.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
       "[%1, {%2, %2, %2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
       "l"(map), "r"(0), "r"(fourth), "r"(fifth), "r"(shared_address(barrier)), "l"(policy)
       : "memory");

@@ -76,4 +76,14 @@ __device__ __forceinline__ std::uint32_t pair_from_floats(float low, float high)
   return pair;
 }
 
+/// Two pairs of f16 as four e4m3, from the lowest byte up.
+__device__ __forceinline__ std::uint32_t fp8_from_pairs(std::uint32_t low, std::uint32_t high) {
+  std::uint32_t bytes = 0;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1; cvt.rn.satfinite.e4m3x2.f16x2 high, %2;"
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(bytes)
+      : "r"(low), "r"(high));
+  return bytes;
+}
+
 }  // namespace garfish::detail::gpu

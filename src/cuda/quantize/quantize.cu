@@ -72,8 +72,9 @@ Plan plan_for(const Quantization& job) {
   if constexpr (sizeof(Element) == sizeof(Half)) {
     if (job.importance == nullptr && scheme.zero_kind != ZeroKind::offset &&
         scheme.group_size != Scheme::whole_row && job.dense.columns % run_inputs == 0) {
-      const std::optional<Plan> plan = scheme.weight_type == WeightType::int4 ? fast_plan<Element, Int4>(job)
-                                                                              : fast_plan<Element, Int8>(job);
+      const std::optional<Plan> plan = stored_type(scheme.weight_type) == WeightType::int4
+                                           ? fast_plan<Element, Int4>(job)
+                                           : fast_plan<Element, Int8>(job);
       if (plan && plan->blocks <= most_blocks) return *plan;
     }
   }

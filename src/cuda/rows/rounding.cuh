@@ -50,17 +50,17 @@ class Divisor {
 
 /// Two levels, with the first in the low byte.
 __device__ __forceinline__ std::uint32_t fp8_pair(float first, float second) {
-  if constexpr (!on_hopper) return E4m3::from(first).bits | E4m3::from(second).bits << 8;
+  if constexpr (!since_hopper) return E4m3::from(first).bits | E4m3::from(second).bits << 8;
   std::uint16_t pair = 0;
-  if constexpr (on_hopper)
+  if constexpr (since_hopper)
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
   return pair;
 }
 
 __device__ __forceinline__ float2 fp8_levels(float first, float second) {
-  if constexpr (!on_hopper) return {E4m3::from(first).to_float(), E4m3::from(second).to_float()};
+  if constexpr (!since_hopper) return {E4m3::from(first).to_float(), E4m3::from(second).to_float()};
   std::uint32_t halves = 0;
-  if constexpr (on_hopper)
+  if constexpr (since_hopper)
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
         : "=r"(halves)
         : "h"(static_cast<std::uint16_t>(fp8_pair(first, second))));

@@ -23,7 +23,7 @@ struct SourceDefaults {
   static constexpr bool writes_anywhere = false;
   static constexpr int most_threads = most_row_threads;
   /// Two blocks limit a thread to 32 registers. Not every GPU beside Hopper has room for them.
-  static constexpr int blocks_per_multiprocessor = on_hopper ? 2 : 1;
+  static constexpr int blocks_per_multiprocessor = since_hopper ? 2 : 1;
 };
 
 __device__ __forceinline__ uint4* shared_row() {

@@ -6,82 +6,164 @@
 #include "backend/row_pass.hpp"
 #include "core/sizes.hpp"
 
-// The constants were fitted to the times of chained calls on an H100 SXM, which `garfish tune --verbose`
-// lists, by least squares and then for how much slower the estimate's choice was than the best tactic. Those
-// for FP8, FP4, pairs and row passes are rougher, and were not part of that fit. Other GPUs use them
-// too, with their own multiprocessor count and bandwidth.
+// The constants are fitted to an H100 and an H200. Other GPUs use them too, with their own multiprocessor
+// count and bandwidth.
 
 namespace garfish::detail::gpu {
 namespace {
 
-/// Clocks of a multiprocessor that a main loop spends on one tile, and that one warp needs for one stage.
-struct LoopCosts {
-  double tile;
-  double stage_latency;
-};
-constexpr LoopCosts mma_costs{.tile = 44.3, .stage_latency = 457};
-constexpr LoopCosts wgmma_costs{.tile = 55.5, .stage_latency = 393};
-constexpr double tensor_clocks_per_tile_and_token = 0.993;
-constexpr double fp8_share = 0.55;
-/// Adding a tile's FP8 product to the sums hardly overlaps with the tensor cores' work.
-constexpr double fp8_adding_clocks = 38;
-constexpr double row_pass_us = 1.6;
-constexpr double cublas_clocks_per_tile_and_token = 1.22;
-constexpr double loader_clocks_per_input_tile = 179;
-constexpr double load_latency_clocks = 1640;
-
-/// Blocks that leave half of a multiprocessor free may be placed two on one, beside an idle one. That is rare
-/// in a chain of one layer. But a model has kernels that fill their multiprocessors and free them one by one,
-/// so this ratio comes from timing whole blocks with benchmarks/llama_block.cu.
-constexpr double doubling_up_ratio = 1.2;
-constexpr double no_room_for_next_kernel_us = 1.04;
-constexpr double cluster_us = 0.45;
-constexpr double crowded_cluster_us_per_peer = 0.127;
-constexpr double partial_fragment_us = 0.0199;
-/// A pair reads a third less from L2, which saves power and so raises the clock, but is slower to start.
-constexpr double paired_ratio = 0.98;
-constexpr double pairing_us = 2;
-/// The share of a stage's time that passes before a patch's loop is up to speed.
-constexpr double filling_stages = 0.426;
-
-/// How the busiest multiprocessor gets through its patches.
-struct Occupancy {
-  double rounds;
-  double patches;
-  double concurrent;
-
-  Occupancy(const KernelTactic& tactic, const Geometry& geometry, const GpuProperties& gpu) {
-    const int blocks = tactic.blocks_per_multiprocessor;
-    rounds = static_cast<double>(ceil_div(geometry.patches, tactic.clusters_at_once() * blocks));
-    // Blocks that share multiprocessors also reach those which whole clusters leave over.
-    const auto even_share =
-        static_cast<double>(ceil_div(geometry.patches * tactic.cluster_size(), gpu.multiprocessors));
-    patches = blocks == 1 ? rounds : std::max(even_share, 2 * rounds - 1);
-    concurrent = std::min<double>(patches, blocks);
-  }
-};
-
-/// Clocks that a multiprocessor spends on one input tile of a patch, with `concurrent` blocks hiding latency.
-double depth_clocks(const KernelTactic& tactic, const Geometry& geometry, const Scheme& scheme, double tiles,
-                    double concurrent) {
-  const Kernel& kernel = tactic.kernel;
-  const LoopCosts costs = kernel.instruction == Instruction::mma ? mma_costs : wgmma_costs;
-  const double work = conversion_work(kernel, scheme);
-  const double tensor_clocks = kernel.tokens * tensor_clocks_per_tile_and_token;
-  const double tiles_at_once = tactic.stage_depth() * concurrent;
-  return soft_maximum(
-      {tiles * costs.tile * work,
-       tiles * (kernel.input.is_fp8() ? fp8_share * tensor_clocks + fp8_adding_clocks : tensor_clocks),
-       costs.stage_latency * work / tiles_at_once, loader_clocks_per_input_tile / concurrent,
-       load_latency_clocks / ((geometry.shared.stages - 1) * tiles_at_once)},
-      2.19);
+const LoopCosts& loop_costs(const Costs& costs, const Kernel& kernel) {
+  if (kernel.instruction == Instruction::mma)
+    return kernel.tokens <= most_decode_tokens ? costs.decode : costs.mma_batch;
+  if (!kernel.input.is_fp8()) return costs.batch;
+  return kernel.rounds_to_fp8 ? costs.fast_fp8_batch : costs.fp8_batch;
 }
 
-double adding_us(const KernelTactic& tactic, const Geometry& geometry, double concurrent) {
-  if (!tactic.adds_partial_sums()) return 0;
-  const int fragments = geometry.schedule.channel_tiles.largest() * tactic.kernel.tokens / octet_tokens;
-  return partial_fragment_us * fragments * tactic.stage_depth() + (tactic.split > 1 ? cluster_us : 0) +
-         crowded_cluster_us_per_peer * (tactic.split - 1) * (concurrent - 1);
+double weight_bytes(const PackedLayout& layout) {
+  return static_cast<double>(layout.tile_count() * layout.tile_bytes);
+}
+
+/// The time of the kernel that rounds or gathers the activations, if there is one.
+double row_pass_us(const CostModel& model, InputForm input, double tokens) {
+  if (!always_needs_row_pass(model.layout.spec, input)) return 0;
+  const double bytes = tokens * model.layout.padded_inputs() * (2 + tile_boxes(input));
+  return model.costs.row_pass_us + bytes / model.gpu.bytes_per_us;
+}
+
+/// One call of one of our kernels.
+class KernelEstimate {
+ public:
+  KernelEstimate(const CostModel& model, const KernelTactic& tactic, std::int64_t tokens)
+      : layout_(model.layout),
+        gpu_(model.gpu),
+        costs_(model.costs),
+        loop_(loop_costs(costs_, tactic.kernel)),
+        tactic_(tactic),
+        geometry_(plan_geometry(tactic, layout_, tokens)),
+        tokens_(static_cast<double>(tokens)) {
+    const int blocks = tactic.blocks_per_multiprocessor;
+    rounds_ = static_cast<double>(ceil_div(geometry_.patches, tactic.clusters_at_once() * blocks));
+    // Blocks that share multiprocessors also reach those which whole clusters leave over.
+    const auto even_share =
+        static_cast<double>(ceil_div(geometry_.patches * tactic.cluster_size(), gpu_.multiprocessors));
+    patches_ = blocks == 1 ? rounds_ : std::max(even_share, 2 * rounds_ - 1);
+    concurrent_ = std::min<double>(patches_, blocks);
+  }
+
+  [[nodiscard]] double us() const {
+    const TaperedSplit& tiles = schedule().channel_tiles;
+    const double first_depth_us = depth_us(tiles.largest());
+    const double last_depth_us = tiles.tapers() ? depth_us(tiles.rest().largest()) : first_depth_us;
+    const double loop_us = round_up(schedule().input_tiles.largest(), tactic_.stage_depth()) *
+                           ((patches_ - 1) * first_depth_us + last_depth_us) * crowding();
+    const double busy_us = soft_maximum({loop_us, dram_us()}, costs_.dram_overlap);
+    const double between_us = costs_.filling_stages * tactic_.stage_depth() * first_depth_us + ending_us();
+    return starting_us() + soft_maximum({busy_us, energy_us()}, costs_.energy_overlap) + rounds_ * between_us;
+  }
+
+ private:
+  [[nodiscard]] const Kernel& kernel() const { return tactic_.kernel; }
+  [[nodiscard]] const Schedule& schedule() const { return geometry_.schedule; }
+  [[nodiscard]] bool leaves_room() const { return concurrent_ < tactic_.blocks_per_multiprocessor; }
+
+  [[nodiscard]] double crowding() const {
+    if (tactic_.blocks_per_multiprocessor == 1) return 1;
+    return leaves_room() ? costs_.doubling_up : costs_.sharing;
+  }
+
+  /// With the padding that warps work through.
+  [[nodiscard]] int multiplied_tiles(int tiles) const {
+    if (!kernel().has_fixed_tile) return round_up(tiles, std::min(tactic_.warp_columns, 4));
+    return kernel().tokens >= least_tapered_tokens ? round_up(tiles, tactic_.team_tiles())
+                                                   : tactic_.tile_capacity();
+  }
+
+  /// Of one input tile, that a block reads from L2.
+  [[nodiscard]] double activation_bytes() const {
+    return static_cast<double>(schedule().block_tokens * tile_boxes(kernel().input) * box_row_bytes) /
+           tactic_.cluster_patches();
+  }
+
+  /// What the busiest multiprocessor spends on one input tile of a patch with so many channel tiles.
+  [[nodiscard]] double depth_us(int tiles) const {
+    const double work = costs_.conversion.of(kernel(), layout_.spec.scheme);
+    const bool scales_groups = kernel().input.is_fp8() && has_fp8_groups(layout_.spec.scheme.input_rounding);
+    const double token_clocks = loop_.multiplying + (scales_groups ? costs_.group_scale_clocks : 0);
+    const double padded = multiplied_tiles(tiles);
+    const double at_once = tactic_.stage_depth() * concurrent_;
+    const double byte_clocks = kernel().has_tma ? costs_.clocks_per_byte : costs_.async_clocks_per_byte;
+    const int warp_tiles = ceil_div(tiles, tactic_.warp_columns);
+    return soft_maximum(
+               {padded * loop_.converting * work, padded * (loop_.beside + kernel().tokens * token_clocks),
+                (loop_.latency * work + warp_tiles * kernel().tokens * loop_.token_latency) / at_once,
+                costs_.loader_clocks / concurrent_,
+                (tiles * layout_.tile_bytes + activation_bytes()) * byte_clocks,
+                costs_.load_latency_clocks / ((geometry_.shared.stages - 1) * at_once)},
+               loop_.overlap) /
+           clocks_per_us;
+  }
+
+  [[nodiscard]] double dram_us() const {
+    const int bands = ceil_div(schedule().token_blocks * kernel().tokens, band_tokens);
+    return weight_bytes(layout_) * (bands + costs_.rereading * (1 - 1.0 / schedule().token_blocks)) /
+           gpu_.bytes_per_us;
+  }
+
+  /// Under load the GPU lowers its clock. So padding costs time, and idle multiprocessors cost less than
+  /// their share.
+  [[nodiscard]] double energy_us() const {
+    const double tiles = static_cast<double>(layout_.tile_count()) * schedule().token_blocks;
+    const double bytes = tiles * layout_.tile_bytes + static_cast<double>(geometry_.patches) *
+                                                          tactic_.cluster_patches() * layout_.input_tiles *
+                                                          activation_bytes();
+    return (tiles * kernel().tokens * loop_.energy + bytes * costs_.energy_per_byte) /
+           (gpu_.multiprocessors * clocks_per_us);
+  }
+
+  [[nodiscard]] double starting_us() const {
+    const double blocks = static_cast<double>(geometry_.patches) * tactic_.cluster_size();
+    const double idle_share = std::max(0.0, 1 - blocks / gpu_.multiprocessors);
+    return loop_.launch_us + (leaves_room() ? idle_share * costs_.idling_us : costs_.no_room_us) +
+           (tactic_.paired ? costs_.pairing_us : 0) +
+           (tactic_.adds_partial_sums() ? (rounds_ - 1) * costs_.restart_us : 0);
+  }
+
+  /// From a patch's last product to its last store.
+  [[nodiscard]] double ending_us() const {
+    const double fragments = schedule().channel_tiles.largest() * kernel().octets();
+    const double storing_us = costs_.storing_us * fragments / tactic_.split;
+    if (!tactic_.adds_partial_sums()) return storing_us;
+    const double peer_us = costs_.peer_us + costs_.crowded_peer_us * (concurrent_ - 1);
+    return storing_us + costs_.adding_us * fragments * tactic_.stage_depth() +
+           (tactic_.split > 1 ? costs_.cluster_us : 0) + (tactic_.split - 1) * peer_us;
+  }
+
+  const PackedLayout& layout_;
+  const GpuProperties& gpu_;
+  const Costs& costs_;
+  const LoopCosts& loop_;
+  const KernelTactic& tactic_;
+  Geometry geometry_;
+  double tokens_;
+  // Of the busiest multiprocessor.
+  double rounds_ = 0;
+  double patches_ = 0;
+  double concurrent_ = 0;
+};
+
+/// cuBLASLt's tiles are its own affair, but are seldom far from 128 by 128.
+double cublas_product_us(const CostModel& model, const CublasCosts& costs, double tokens, double bytes) {
+  constexpr double side = 128;
+  const PackedLayout& layout = model.layout;
+  const double token_blocks = std::ceil(tokens / side);
+  const double patches = layout.padded_channels() / side * token_blocks / model.gpu.multiprocessors;
+  const double rounds = std::ceil(patches);
+  const double padding = std::lerp(tokens / side / token_blocks, 1, costs.padding);
+  const double round_clocks = side / tile_channels * side * layout.input_tiles * costs.multiplying;
+  const double multiplying_us =
+      std::lerp(patches, rounds, costs.rounding) * padding * round_clocks / clocks_per_us;
+  return costs.launch_us +
+         soft_maximum({multiplying_us, costs.reading * bytes / model.gpu.bytes_per_us}, costs.overlap);
 }
 
 }  // namespace
@@ -92,67 +174,45 @@ double soft_maximum(std::initializer_list<double> limits, double power) {
   return std::pow(sum, 1 / power);
 }
 
-double conversion_work(const Kernel& kernel, const Scheme& scheme) {
-  if (scheme.is_dense()) return 2.14;  // Nothing is converted, but four times the bytes come from L2.
-  if (kernel.input.is_fp8()) return 1.15;
-  if (scheme.weight_type == WeightType::fp8) return 1.7;
-  if (!has_integer_codes(scheme)) return scheme.weight_type == WeightType::nvfp4 ? 1.35 : 1.25;
-  const double width = scheme.weight_bits() == 8 ? 1.15 : 1;
-  if (kernel.records == fine_records) return 1.45 * width;
-  return kernel.records == symmetric_records && kernel.activation_dtype == DType::bf16 ? width : 1.14 * width;
+double ConversionWork::of(const Kernel& kernel, const Scheme& scheme) const {
+  if (scheme.is_dense()) return dense;
+  if (kernel.input.is_fp8()) return kernel.rounds_to_fp8 ? rounded_to_fp8 : for_fp8;
+  if (scheme.weight_type == WeightType::fp8) return fp8;
+  if (!has_integer_codes(scheme)) return scheme.weight_type == WeightType::nvfp4 ? nvfp4 : mxfp4;
+  const double width = scheme.weight_bits() == 8 ? int8 : 1;
+  if (kernel.records == fine_records) return fine * width;
+  const bool takes_one_step = kernel.records == symmetric_records && kernel.activation_dtype == DType::bf16;
+  return takes_one_step ? width : two_steps * width;
 }
 
-double estimate_us(const KernelTactic& tactic, const PackedLayout& layout, const GpuProperties& gpu,
-                   std::int64_t tokens) {
-  const Geometry geometry = plan_geometry(tactic, layout, tokens);
-  const Occupancy occupancy(tactic, geometry, gpu);
-  const auto depth_us = [&](int tiles) {
-    return depth_clocks(tactic, geometry, layout.spec.scheme, tiles, occupancy.concurrent) / clocks_per_us;
-  };
-  const TaperedSplit& tiles = geometry.schedule.channel_tiles;
-  const double first_depth_us = depth_us(
-      tactic.kernel.has_fixed_tile ? tactic.tile_capacity() : round_up(tiles.largest(), tactic.warp_columns));
-  const double last_depth_us =
-      tiles.tapers() ? depth_us(round_up(tiles.rest().largest(), tactic.team_tiles())) : first_depth_us;
-  const double loop_us = round_up(geometry.schedule.input_tiles.largest(), tactic.stage_depth()) *
-                         ((occupancy.patches - 1) * first_depth_us + last_depth_us);
-  const double patch_overhead_us = filling_stages * tactic.stage_depth() * first_depth_us +
-                                   adding_us(tactic, geometry, occupancy.concurrent);
-  const double memory_us = static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
-  const bool leaves_room = occupancy.concurrent < tactic.blocks_per_multiprocessor;
-  const bool follows_pass = always_needs_row_pass(layout.spec, tactic.kernel.input);
-  const double us = (follows_pass ? row_pass_us : 0) + (leaves_room ? 0 : no_room_for_next_kernel_us) +
-                    soft_maximum({loop_us, memory_us}, 5.77) *
-                        (tactic.blocks_per_multiprocessor > 1 ? doubling_up_ratio : 1) +
-                    occupancy.rounds * patch_overhead_us;
-  return tactic.paired ? paired_ratio * us + pairing_us : us;
+double CostModel::kernel_us(const KernelTactic& tactic, std::int64_t tokens) const {
+  return row_pass_us(*this, tactic.kernel.input, static_cast<double>(tokens)) +
+         KernelEstimate(*this, tactic, tokens).us();
 }
 
-double estimate_cublas_us(const PackedLayout& layout, const GpuProperties& gpu, std::int64_t tokens) {
-  constexpr double launch_us = 3.1;
-  const Scheme& scheme = layout.spec.scheme;
-  const double f32_slowdown = scheme.weight_type == WeightType::tf32 ? 2 : 15;
-  const double narrow_share = scheme.is_dense() ? 1 : fp8_share;
-  const double clocks = static_cast<double>(layout.tile_count()) * static_cast<double>(tokens) *
-                        cublas_clocks_per_tile_and_token *
-                        (scheme.dtype() == DType::f32 ? f32_slowdown : narrow_share);
-  const double memory_us = static_cast<double>(layout.tile_count() * layout.tile_bytes) / gpu.bytes_per_us;
-  // A gate takes a row pass, which reads both halves and writes one.
-  const double gate_bytes =
-      1.5 * static_cast<double>(tokens * layout.spec.outputs) * byte_width(layout.spec.activation_dtype);
-  const double gate_us = layout.spec.gate ? row_pass_us + gate_bytes / gpu.bytes_per_us : 0;
-  return launch_us + gate_us + soft_maximum({clocks / (gpu.multiprocessors * clocks_per_us), memory_us}, 2.3);
-}
-
-double estimate_expanded_us(const PackedLayout& layout, const GpuProperties& gpu, std::int64_t tokens) {
-  constexpr double launches_us = 10;
-  const auto tiles = static_cast<double>(layout.tile_count());
+double CostModel::cublas_us(std::int64_t tokens) const {
+  const LayerSpec& spec = layout.spec;
   const auto rows = static_cast<double>(tokens);
-  const double dense_bytes = tiles * tile_channels * tile_inputs * 2;
+  const bool is_dense = spec.scheme.is_dense();
+  const CublasCosts& fp8_costs =
+      has_fp8_groups(spec.scheme.input_rounding) ? costs.cublas_blocks : costs.cublas_fp8;
+  CublasCosts product_costs = is_dense ? costs.cublas_dense : fp8_costs;
+  if (spec.scheme.dtype() == DType::f32)
+    product_costs.multiplying *= spec.scheme.weight_type == WeightType::tf32 ? 2 : 15;
+  // A gate takes a row pass, which reads both halves and writes one. Rows that it pads must be copied too.
+  const double y_bytes = rows * static_cast<double>(spec.outputs) * byte_width(spec.activation_dtype);
+  const double gate_us = spec.gate ? costs.row_pass_us + 1.5 * y_bytes / gpu.bytes_per_us : 0;
+  return row_pass_us(*this, {is_dense ? Encoding::floats : Encoding::fp8}, rows) +
+         cublas_product_us(*this, product_costs, rows, weight_bytes(layout)) + gate_us;
+}
+
+double CostModel::expanded_us(std::int64_t tokens) const {
+  const auto rows = static_cast<double>(tokens);
+  const double dense_bytes = static_cast<double>(layout.tile_count()) * tile_channels * tile_inputs * 2;
   const double sum_bytes = rows * layout.padded_channels() * sizeof(float);
-  // Dense weights and sums are each written and then read.
-  return launches_us + (tiles * layout.tile_bytes + 2 * (dense_bytes + sum_bytes)) / gpu.bytes_per_us +
-         tiles * rows * cublas_clocks_per_tile_and_token / (gpu.multiprocessors * clocks_per_us);
+  return row_pass_us(*this, {}, rows) + costs.expanding_us +
+         costs.expanding * (weight_bytes(layout) + dense_bytes + 2 * sum_bytes) / gpu.bytes_per_us +
+         cublas_product_us(*this, costs.cublas_dense, rows, dense_bytes);
 }
 
 }  // namespace garfish::detail::gpu

@@ -85,7 +85,7 @@ DenseShape CublasExecutor::shape(std::int64_t tokens, DType output_dtype) const 
 }
 
 double CublasExecutor::estimated_us(std::int64_t tokens) const {
-  return estimate_cublas_us(layout_, gpu_, tokens);
+  return CostModel{layout_, gpu_}.cublas_us(tokens);
 }
 
 ProductTraits CublasExecutor::traits() const {

@@ -11,30 +11,6 @@
 namespace garfish::detail::gpu {
 namespace {
 
-void add_kernel_tactics(Executors& executors, const GpuProperties& gpu, const PackedLayout& layout,
-                        const LoadedKernel& kernel, Target target, bool batch_invariant) {
-  const auto add_if_fits = [&](const KernelTactic& tactic) {
-    if (fits(tactic, layout))
-      executors.push_back(std::make_unique<KernelExecutor>(gpu, layout, tactic, target));
-  };
-  for (int depth = 1; kernel.teams() % depth == 0; depth *= 2) {
-    for (const int split : splits) {
-      for (int blocks = 1; blocks <= kernel.blocks_per_multiprocessor; ++blocks) {
-        KernelTactic tactic{kernel,
-                            split,
-                            kernel.consumer_warps / depth,
-                            blocks,
-                            shared_budget(gpu, blocks),
-                            batch_invariant && !kernel.has_fixed_tile};
-        add_if_fits(tactic);
-        tactic.paired =
-            target == Target::hopper && kernel.tokens >= least_paired_tokens && !tactic.adds_partial_sums();
-        if (tactic.paired) add_if_fits(tactic);
-      }
-    }
-  }
-}
-
 /// What `make` returns, or null if cuBLASLt is missing, will not start or has no algorithm for the layer.
 template <class Make>
 std::unique_ptr<const Executor> unless_cublas_fails(const Make& make) {
@@ -56,19 +32,19 @@ std::unique_ptr<const Executor> try_expanding(const GpuProperties& gpu, const Pa
 Executors list_executors(const GpuProperties& gpu, const PackedLayout& layout, const LinearOptions& options) {
   const Target target = target_of(gpu, options);
   Executors executors;
-  for (const LoadedKernel& kernel : load_kernels(gpu, layout, target, Family::linear)) {
-    add_kernel_tactics(executors, gpu, layout, kernel, target, options.batch_invariant);
-  }
+  const std::vector<LoadedKernel> kernels = load_kernels(gpu, layout, target, Family::linear);
+  for (const KernelTactic& tactic : list_kernel_tactics(gpu, layout, kernels, options.batch_invariant))
+    executors.push_back(std::make_unique<KernelExecutor>(gpu, layout, tactic));
   if (options.batch_invariant) return executors;
 
   std::unique_ptr<const Executor> with_cublas;
-  if (layout.spec.scheme.is_dense()) {
+  if (layout.spec.scheme.is_dense() || (target == Target::hopper && CublasExecutor::can_run(gpu, layout))) {
     const auto make = [&] {
       return std::make_unique<CublasExecutor>(gpu, layout, options.cublas_workspace_size);
     };
     with_cublas = executors.empty() ? make() : unless_cublas_fails(make);
-  } else if (target == Target::portable) {
-    // On Hopper only the tuner tries this, so that an untuned layer never has to load cuBLASLt.
+  } else if (target != Target::hopper) {
+    // On Hopper only the tuner tries this, since it wins too seldom to be worth loading cuBLASLt for.
     with_cublas = try_expanding(gpu, layout);
   }
   if (with_cublas) executors.push_back(std::move(with_cublas));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/aligned_rows.hpp"
 #include "core/elements.hpp"
 #include "core/sizes.hpp"
 #include "cuda/cublas/library.hpp"
@@ -13,8 +14,8 @@ namespace garfish::detail::gpu {
 namespace {
 
 constexpr std::size_t cublas_workspace_size = std::size_t{4} << 20;
-constexpr std::int64_t most_dense_bytes = std::int64_t{32} << 20;
-constexpr std::int64_t most_chunk_tiles = 256;
+constexpr std::int64_t most_dense_bytes = std::int64_t{128} << 20;
+constexpr std::int64_t most_chunk_tiles = 384;
 constexpr int finish_threads = 256;
 constexpr int finish_thread_tokens = 4;
 
@@ -22,7 +23,6 @@ constexpr int finish_thread_tokens = 4;
 struct Chunk {
   const float2* sums;
   int pairs;  ///< Of channels, in each row.
-  int stride;
   int first_pair;
   std::int64_t first_token;
   std::int64_t tokens;
@@ -40,10 +40,14 @@ __global__ void __launch_bounds__(finish_threads)
 #pragma unroll 2
   for (std::int64_t row = blockIdx.y; row < chunk.tokens; row += gridDim.y) {
     const std::int64_t token = chunk.first_token + row;
-    const float2 sums = __ldg(chunk.sums + row * chunk.stride + index);
+    const float2 sums = __ldg(chunk.sums + row * chunk.pairs + index);
     const float factor = factors(token);
     finish.store_pair(y, token, pair, even(sums.x * factor, alpha), odd(sums.y * factor, alpha));
   }
+}
+
+std::uint16_t* dense_weights(const Product& product) {
+  return reinterpret_cast<std::uint16_t*>(product.scratch + cublas_workspace_size);
 }
 
 /// Chunks of nearly equal size, so that the algorithms chosen for the first suit the last.
@@ -51,6 +55,14 @@ int count_chunk_tiles(const PackedLayout& layout) {
   const std::int64_t tile_row_bytes = std::int64_t{layout.padded_inputs()} * tile_channels * 2;
   const std::int64_t most = std::clamp<std::int64_t>(most_dense_bytes / tile_row_bytes, 1, most_chunk_tiles);
   return ceil_div(layout.channel_tiles, ceil_div(layout.channel_tiles, most));
+}
+
+/// Whether a channel's sums need only a power of two, which its weights take exactly. In f16 they could
+/// underflow.
+bool has_plain_channels(const LayerSpec& spec) {
+  return spec.activation_dtype == DType::bf16 && is_tiled(spec.scheme) &&
+         spec.scheme.input_rounding == InputRounding::none && !spec.has_channel_scale && !spec.has_bias &&
+         !spec.gate && spec.outputs % tile_channels == 0;
 }
 
 }  // namespace
@@ -61,21 +73,27 @@ ExpandingExecutor::ExpandingExecutor(const GpuProperties& gpu, const PackedLayou
       layout_(layout),
       expand_(load_expand_kernel(layout.spec)),
       chunk_tiles_(count_chunk_tiles(layout)),
-      // An odd multiple of 8 is the least aligned stride that the pipeline lets through.
-      choices_(CublasChoices::of(
-          handle_, shape(1, chunk_tiles_ * tile_channels, round_up(layout.positions(), 16) + 8))) {
+      f32_choices_(choices_for(DType::f32)),
+      y_choices_(has_plain_channels(layout.spec) ? &choices_for(layout.spec.activation_dtype) : nullptr) {
   load_kernel(reinterpret_cast<const void*>(&finish_kernel));
 }
 
-DenseShape ExpandingExecutor::shape(std::int64_t tokens, std::int64_t channels, std::int64_t x_stride) const {
+const CublasChoices& ExpandingExecutor::choices_for(DType output_dtype) const {
+  // An odd multiple of 8 is the least aligned stride that the pipeline lets through.
+  const std::int64_t channels = std::int64_t{chunk_tiles_} * tile_channels;
+  return CublasChoices::of(
+      handle_, shape({nullptr, output_dtype, {1, channels}}, round_up(layout_.positions(), 16) + 8));
+}
+
+DenseShape ExpandingExecutor::shape(const Matrix& outputs, std::int64_t x_stride) const {
   return {.input_dtype = layout_.spec.activation_dtype,
-          .output_dtype = DType::f32,
-          .tokens = tokens,
-          .outputs = channels,
+          .output_dtype = outputs.dtype,
+          .tokens = outputs.rows,
+          .outputs = outputs.columns,
           .inputs = layout_.positions(),
           .x_stride = x_stride,
           .weights_stride = layout_.padded_inputs(),
-          .y_stride = chunk_tiles_ * tile_channels,
+          .y_stride = outputs.rows > 1 ? outputs.row_stride : outputs.columns,
           .workspace_size = cublas_workspace_size};
 }
 
@@ -84,7 +102,7 @@ std::size_t ExpandingExecutor::dense_bytes() const {
 }
 
 double ExpandingExecutor::estimated_us(std::int64_t tokens) const {
-  return estimate_expanded_us(layout_, gpu_, tokens);
+  return CostModel{layout_, gpu_}.expanded_us(tokens);
 }
 
 std::size_t ExpandingExecutor::scratch_size(std::int64_t tokens) const {
@@ -94,36 +112,53 @@ std::size_t ExpandingExecutor::scratch_size(std::int64_t tokens) const {
 
 void ExpandingExecutor::run(const Product& product) const {
   const DeviceScope scope(gpu_.index);
-  const ConstMatrix& x = product.x.rows;
-  auto* dense = reinterpret_cast<std::uint16_t*>(product.scratch + cublas_workspace_size);
-  auto* sums = reinterpret_cast<float2*>(product.scratch + cublas_workspace_size + dense_bytes());
-
+  const Matrix& y = product.y;
+  const bool stores_to_y = y_choices_ != nullptr && product.finish.changes_nothing() &&
+                           product.device_alpha == nullptr && y.dtype == layout_.spec.activation_dtype &&
+                           has_aligned_rows(y);
   for (int tile = 0; tile < layout_.channel_tiles; tile += chunk_tiles_) {
-    const int tiles = std::min(chunk_tiles_, layout_.channel_tiles - tile);
-    ExpandParams params{kernel_view(layout_, product.packed, product.settled), dense, tile,
-                        layout_.input_tiles};
-    const dim3 expand_grid(ceil_div(layout_.input_tiles, expand_warps), tiles);
-    launch_kernel(expand_,
-                  {.grid = expand_grid, .threads = expand_warps * warp_lanes, .stream = product.stream},
+    const Range tiles{tile, std::min(chunk_tiles_, layout_.channel_tiles - tile)};
+    ExpandParams params{kernel_view(layout_, product.packed, product.settled), dense_weights(product), tile,
+                        layout_.input_tiles, stores_to_y};
+    const dim3 grid(ceil_div(layout_.input_tiles, expand_warps), tiles.count);
+    launch_kernel(expand_, {.grid = grid, .threads = expand_warps * warp_lanes, .stream = product.stream},
                   params);
-
-    for (std::int64_t token = 0; token < x.rows; token += chunk_tokens) {
-      const std::int64_t tokens = std::min(chunk_tokens, x.rows - token);
-      CublasProduct matmul(handle_, shape(tokens, tiles * tile_channels, x.row_stride));
-      matmul.enqueue(
-          choices_.best_for(matmul),
-          {.x = x.row_range(token, tokens).data, .weights = dense, .y = sums, .workspace = product.scratch},
-          product.stream);
-
-      constexpr int tile_pairs = tile_channels / 2;
-      const Chunk chunk{sums,  tiles * tile_pairs, chunk_tiles_ * tile_pairs, tile * tile_pairs, token,
-                        tokens};
-      const dim3 grid(ceil_div(chunk.pairs, finish_threads), ceil_div(tokens, finish_thread_tokens));
-      finish_kernel<<<grid, finish_threads, 0, product.stream>>>(
-          chunk, params.weights.epilogues, product.alpha, {product.x.token_scales, product.device_alpha},
-          product.finish, product.y);
-      check(cudaGetLastError(), "launch a kernel");
+    if (stores_to_y) {
+      multiply(product, product.x.rows,
+               y.column_range(std::int64_t{tile} * tile_channels, std::int64_t{tiles.count} * tile_channels),
+               product.alpha);
+    } else {
+      multiply_and_finish(product, tiles);
     }
+  }
+}
+
+void ExpandingExecutor::multiply(const Product& product, const ConstMatrix& x, const Matrix& outputs,
+                                 float alpha) const {
+  CublasProduct matmul(handle_, shape(outputs, x.row_stride));
+  matmul.enqueue((outputs.dtype == DType::f32 ? f32_choices_ : *y_choices_).best_for(matmul),
+                 {.x = x.data,
+                  .weights = dense_weights(product),
+                  .y = outputs.data,
+                  .workspace = product.scratch,
+                  .alpha = alpha},
+                 product.stream);
+}
+
+void ExpandingExecutor::multiply_and_finish(const Product& product, Range tiles) const {
+  constexpr int tile_pairs = tile_channels / 2;
+  const ConstMatrix& x = product.x.rows;
+  auto* sums = reinterpret_cast<float2*>(product.scratch + cublas_workspace_size + dense_bytes());
+  for (std::int64_t token = 0; token < x.rows; token += chunk_tokens) {
+    const Chunk chunk{sums, tiles.count * tile_pairs, tiles.begin * tile_pairs, token,
+                      std::min(chunk_tokens, x.rows - token)};
+    multiply(product, x.row_range(token, chunk.tokens),
+             {sums, DType::f32, {chunk.tokens, std::int64_t{2} * chunk.pairs}}, 1);
+    const dim3 grid(ceil_div(chunk.pairs, finish_threads), ceil_div(chunk.tokens, finish_thread_tokens));
+    finish_kernel<<<grid, finish_threads, 0, product.stream>>>(
+        chunk, layout_.epilogues(product.packed), product.alpha,
+        {product.x.token_scales, product.device_alpha}, product.finish, product.y);
+    check(cudaGetLastError(), "launch a kernel");
   }
 }
 

@@ -10,7 +10,8 @@
 namespace garfish::detail::gpu {
 
 /// The portable way for many tokens. A chunk of channels at a time is dequantized into its scratch,
-/// cuBLASLt multiplies it into f32 sums, and a last kernel finishes those as every other tactic does.
+/// and cuBLASLt multiplies it. That stores y itself where it can. Otherwise it leaves f32 sums, and a last
+/// kernel finishes those as every other tactic does.
 class ExpandingExecutor final : public ProductExecutor {
  public:
   static constexpr std::string_view tactic = "dequantize + cuBLASLt";
@@ -27,15 +28,20 @@ class ExpandingExecutor final : public ProductExecutor {
  private:
   static constexpr std::int64_t chunk_tokens = 2048;
 
-  [[nodiscard]] DenseShape shape(std::int64_t tokens, std::int64_t channels, std::int64_t x_stride) const;
+  [[nodiscard]] const CublasChoices& choices_for(DType output_dtype) const;
+  [[nodiscard]] DenseShape shape(const Matrix& outputs, std::int64_t x_stride) const;
   [[nodiscard]] std::size_t dense_bytes() const;
+  /// By the chunk of weights in the product's scratch.
+  void multiply(const Product& product, const ConstMatrix& x, const Matrix& outputs, float alpha) const;
+  void multiply_and_finish(const Product& product, Range tiles) const;
 
   const GpuProperties& gpu_;
   cublasLtHandle_t handle_;
   PackedLayout layout_;
   const void* expand_;
   int chunk_tiles_;
-  const CublasChoices& choices_;
+  const CublasChoices& f32_choices_;
+  const CublasChoices* y_choices_;  ///< Null if cuBLASLt can never store y.
 };
 
 }  // namespace garfish::detail::gpu

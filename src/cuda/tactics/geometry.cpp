@@ -11,11 +11,12 @@
 namespace garfish::detail::gpu {
 namespace {
 
-/// Unless the tile is fixed, boxes have only the tokens that there are, which leaves more of the ring to the
+/// The `mma` loop's boxes for few tokens have only those that there are, which leaves more of the ring to the
 /// weights.
 int count_box_tokens(const Kernel& kernel, std::int64_t tokens) {
-  return kernel.has_fixed_tile ? kernel.tokens
-                               : static_cast<int>(std::min<std::int64_t>(tokens, kernel.tokens));
+  return kernel.has_fixed_tile || kernel.tokens > most_decode_tokens
+             ? kernel.tokens
+             : static_cast<int>(std::min<std::int64_t>(tokens, kernel.tokens));
 }
 
 /// TMA is far slower at making zeros for tokens past the end than at loading real ones, so blocks

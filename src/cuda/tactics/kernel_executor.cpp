@@ -33,37 +33,24 @@ Destination destination_of(const Product& product) {
 }  // namespace
 
 KernelExecutor::KernelExecutor(const GpuProperties& gpu, const PackedLayout& layout,
-                               const KernelTactic& tactic, Target target)
-    : gpu_(gpu), layout_(layout), tactic_(tactic), target_(target) {
-  if (target == Target::hopper) encode_.emplace();
-}
-
-std::string KernelExecutor::family_name() const {
-  const LoadedKernel& kernel = tactic_.kernel;
-  return concat(target_ == Target::portable ? "portable " : "", kernel.input.is_fp8() ? "FP8 " : "",
-                kernel.input.applies_pre_scale ? "pre-scaling " : "",
-                kernel.instruction == Instruction::mma ? "decode " : "batch ");
-}
-
-std::string KernelExecutor::name() const {
-  const LoadedKernel& kernel = tactic_.kernel;
-  return concat(family_name(), tactic_.tile_capacity() * tile_channels, "x", kernel.tokens, ", warps ",
-                tactic_.warp_columns, "x", tactic_.stage_depth(), ", split ", tactic_.split,
-                tactic_.blocks_per_multiprocessor == 2 ? ", half SM" : "", tactic_.paired ? ", paired" : "");
+                               const KernelTactic& tactic)
+    : gpu_(gpu), layout_(layout), tactic_(tactic) {
+  if (tactic.kernel.has_tma) encode_.emplace();
 }
 
 double KernelExecutor::estimated_us(std::int64_t tokens) const {
-  return estimate_us(tactic_, layout_, gpu_, tokens);
+  return CostModel{layout_, gpu_}.kernel_us(tactic_, tokens);
 }
 
 ProductTraits KernelExecutor::traits() const {
-  return {.input = tactic_.kernel.input, .overlaps = target_ == Target::hopper};
+  return {.input = tactic_.kernel.input, .overlaps = tactic_.kernel.has_tma};
 }
 
 /// The width of `wgmma` does not change how it adds, so kernels with a fixed tile differ only in how they
 /// divide the inputs.
 std::string KernelExecutor::summation_order() const {
-  if (tactic_.kernel.has_fixed_tile) return concat(family_name(), tactic_.split, " ", tactic_.stage_depth());
+  if (tactic_.kernel.has_fixed_tile)
+    return concat(tactic_.family(), tactic_.split, " ", tactic_.stage_depth());
   return tactic_.fixed_patches ? name() : "";
 }
 

@@ -12,10 +12,9 @@ namespace garfish::detail::gpu {
 class KernelExecutor final : public ProductExecutor {
  public:
   /// `gpu` outlives the executor.
-  KernelExecutor(const GpuProperties& gpu, const PackedLayout& layout, const KernelTactic& tactic,
-                 Target target);
+  KernelExecutor(const GpuProperties& gpu, const PackedLayout& layout, const KernelTactic& tactic);
 
-  [[nodiscard]] std::string name() const override;
+  [[nodiscard]] std::string name() const override { return tactic_.name(); }
   [[nodiscard]] double estimated_us(std::int64_t tokens) const override;
   [[nodiscard]] ProductTraits traits() const override;
   [[nodiscard]] std::string summation_order() const override;
@@ -23,13 +22,10 @@ class KernelExecutor final : public ProductExecutor {
   void run(const Product& product) const override;
 
  private:
-  [[nodiscard]] std::string family_name() const;
-
   const GpuProperties& gpu_;
   PackedLayout layout_;
   KernelTactic tactic_;
-  Target target_;
-  std::optional<TensorMapEncoder> encode_;  ///< On Hopper.
+  std::optional<TensorMapEncoder> encode_;  ///< For a kernel that loads by TMA.
 };
 
 }  // namespace garfish::detail::gpu

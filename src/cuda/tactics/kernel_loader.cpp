@@ -41,7 +41,9 @@ std::vector<Kernel> compiled_kernels(const Scheme& scheme, Target target, Family
     if (family == Family::routed)
       return target == Target::hopper ? routed_hopper_kernels<Format>() : routed_portable_kernels<Format>();
     if (target == Target::portable) return portable_kernels<Format>();
-    std::vector<Kernel> kernels = hopper_kernels<Format>();
+    std::vector<Kernel> kernels = tma_kernels<Format>();
+    if (target == Target::blackwell) return kernels;
+    std::ranges::copy(hopper_kernels<Format>(), std::back_inserter(kernels));
     if constexpr (is_one_of<Format, Int4, Fp8>)
       std::ranges::copy(fp8_kernels<Format>(), std::back_inserter(kernels));
     return kernels;
@@ -57,6 +59,9 @@ RecordKind record_kind(const PackedLayout& layout) {
 bool can_run(const Kernel& kernel, const PackedLayout& layout) {
   const LayerSpec& spec = layout.spec;
   if (kernel.activation_dtype != spec.activation_dtype) return false;
+  if (kernel.rounds_to_fp8 &&
+      (spec.scheme.weight_type != WeightType::int4_fast || has_fp8_groups(spec.scheme.input_rounding)))
+    return false;
   if (kernel.input.is_fp8()) {
     return rounds_to_fp8(spec.scheme.input_rounding) && layout.tile_records == 1 &&
            spec.scheme.zero_kind != ZeroKind::offset;
@@ -66,7 +71,7 @@ bool can_run(const Kernel& kernel, const PackedLayout& layout) {
   return kernel.records == record_kind(layout) && (!kernel.input.applies_pre_scale || can_pre_scale);
 }
 
-LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, bool runs_in_clusters) {
+LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel) {
   LoadedKernel loaded{kernel};
   const int registers = load_kernel(kernel.function, gpu.shared_bytes_per_block);
   if (kernel.moves_registers && registers < kernel.launch_registers()) {
@@ -75,7 +80,7 @@ LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, bool runs_in_c
          "; build Garfish without a limit on registers");
   }
   loaded.clusters_at_once[1] = gpu.multiprocessors;
-  if (!runs_in_clusters) return loaded;
+  if (!kernel.has_tma) return loaded;
   for (const int size : std::span(splits).subspan(1)) {
     const Launch one_block_each{.grid = dim3(static_cast<unsigned>(size)),
                                 .threads = kernel.threads(),
@@ -89,6 +94,12 @@ LoadedKernel load(const GpuProperties& gpu, const Kernel& kernel, bool runs_in_c
 
 }  // namespace
 
+std::vector<Kernel> find_kernels(const PackedLayout& layout, Target target, Family family) {
+  std::vector<Kernel> kernels = compiled_kernels(layout.spec.scheme, target, family);
+  std::erase_if(kernels, [&](const Kernel& kernel) { return !can_run(kernel, layout); });
+  return kernels;
+}
+
 std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLayout& layout, Target target,
                                        Family family) {
   static std::mutex mutex;
@@ -96,11 +107,9 @@ std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLay
   const std::scoped_lock lock(mutex);
 
   std::vector<LoadedKernel> kernels;
-  for (const Kernel& kernel : compiled_kernels(layout.spec.scheme, target, family)) {
-    if (!can_run(kernel, layout)) continue;
+  for (const Kernel& kernel : find_kernels(layout, target, family)) {
     const std::tuple key(current_context(), gpu.multiprocessors, kernel.function);
-    if (!cache.contains(key))
-      cache.emplace(key, load(gpu, kernel, target == Target::hopper && family == Family::linear));
+    if (!cache.contains(key)) cache.emplace(key, load(gpu, kernel));
     kernels.push_back(cache.at(key));
   }
   return kernels;

@@ -10,10 +10,12 @@
 
 namespace garfish::detail::gpu {
 
-enum class Target { hopper, portable };
+/// Blackwell has all of Hopper's kernels but those with `wgmma`.
+enum class Target { hopper, blackwell, portable };
 
 inline Target target_of(const GpuProperties& gpu, const LinearOptions& options) {
-  return gpu.capability == 90 && !options.portable ? Target::hopper : Target::portable;
+  if (options.portable || gpu.capability < 90) return Target::portable;
+  return gpu.capability == 90 ? Target::hopper : Target::blackwell;
 }
 
 /// Instances of `product_kernel`, or of `routed_kernel`.
@@ -26,7 +28,10 @@ struct LoadedKernel : Kernel {
   std::array<int, splits.back() + 1> clusters_at_once{};
 };
 
-/// The kernels that can run this layer, loaded onto the current GPU. Throws if its format was not built.
+/// The kernels that can run this layer. Throws if its format was not built.
+std::vector<Kernel> find_kernels(const PackedLayout& layout, Target target, Family family);
+
+/// The same, loaded onto the current GPU.
 std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLayout& layout, Target target,
                                        Family family);
 

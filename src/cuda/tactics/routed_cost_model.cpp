@@ -14,6 +14,15 @@
 namespace garfish::detail::gpu {
 namespace {
 
+constexpr ConversionWork conversion_work{.dense = 2.14,
+                                         .for_fp8 = 1.15,
+                                         .rounded_to_fp8 = 0,
+                                         .fp8 = 1.7,
+                                         .nvfp4 = 1.35,
+                                         .mxfp4 = 1.25,
+                                         .two_steps = 1.14,
+                                         .fine = 1.45,
+                                         .int8 = 1.15};
 /// Clocks of a multiprocessor that a main loop spends on one tile.
 struct TileClocks {
   double converting;
@@ -71,8 +80,8 @@ double depth_clocks(const RoutedTactic& tactic, const Scheme& scheme, int stages
   double work = 1;
   if (!kernel.input.is_fp8()) {
     clocks = is_mma ? mma_clocks : wgmma_clocks;
-    work =
-        conversion_work(kernel, scheme) * (scheme.weight_type == WeightType::fp8 ? fp8_conversion_ratio : 1);
+    work = conversion_work.of(kernel, scheme) *
+           (scheme.weight_type == WeightType::fp8 ? fp8_conversion_ratio : 1);
   }
   const double latency = clocks.stage_latency * work + load_latency_clocks / (stages - 1);
   return tiles * (clocks.converting * work + clocks.for_each_token * width) +

@@ -83,7 +83,7 @@ class RoutedExecutor final : public ExpertsExecutor {
  private:
   [[nodiscard]] std::string family_name() const {
     const bool is_fp8 = tactic_.up.kernel.input.is_fp8() || tactic_.down.kernel.input.is_fp8();
-    return concat(target_ == Target::portable ? "portable " : "", is_fp8 ? "FP8 " : "",
+    return concat(target_ == Target::hopper ? "" : "portable ", is_fp8 ? "FP8 " : "",
                   tactic_.up.kernel.has_token_rows ? "block-scaled " : "",
                   tactic_.up.kernel.instruction == Instruction::mma ? "decode " : "batch ");
   }

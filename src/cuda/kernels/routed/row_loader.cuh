@@ -133,7 +133,7 @@ class RowLoader {
 #pragma unroll
         for (int box = 0; box < boxes; ++box) {
           const std::int32_t corner[] = {(input_tile * boxes + box) * box_row_bytes, rows.begin + row};
-          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
+          ptx::cp_async_bulk_tensor(ptx::space_shared, ptx::space_global,
                                     ring.activations(0) + (box * Traits.tokens + row) * box_row_bytes,
                                     &maps_.activations, corner, barrier);
         }

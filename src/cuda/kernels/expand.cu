@@ -1,15 +1,16 @@
-#pragma once
+// The kernel that dequantizes the format GARFISH_FORMAT for cuBLASLt.
 
 #include <cstdint>
+#include <type_traits>
 
-#include "cuda/kernels/params.hpp"
+#include "cuda/kernels/catalog.hpp"
 #include "cuda/kernels/portable_loader.cuh"
 #include "cuda/kernels/readers.cuh"
 
 namespace garfish::detail::gpu {
+namespace {
 
-/// Writes channel tiles as dense rows for cuBLASLt, a tile a warp. The values still lack their channel's
-/// factor.
+/// Writes channel tiles as dense rows for cuBLASLt, a tile a warp.
 template <class Format, class Element>
 __global__ void __launch_bounds__(expand_warps* warp_lanes)
     expand_kernel(const __grid_constant__ ExpandParams params) {
@@ -33,12 +34,16 @@ __global__ void __launch_bounds__(expand_warps* warp_lanes)
   constexpr int row_vectors = tile_inputs / 8;
   __shared__ uint4 transposed[expand_warps][tile_channels][row_vectors + 1];
   auto& rows = transposed[warp_index()];
+  const ChannelEpilogue* pair = weights.epilogues + channel_tile * tile_channels + lane_index() / 4 * 2;
+  const std::uint32_t factors = params.applies_factors
+                                    ? pair_from_floats<Element>(pair[0].factor, pair[1].factor)
+                                    : pair_of_powers<Element>(0, 0);
   const LaneOffsets lane;
   TileReader<Format, Element, fine_records> reader;
 #pragma unroll
   for (int step = 0; step < tile_steps; ++step) {
     reader.fetch(weights, lane, tile, step);
-    const WeightFragment fragment = reader.rounded_weights(step);
+    const WeightFragment fragment = multiply<Element>(reader.rounded_weights(step), factors);
 #pragma unroll
     for (int reg = 0; reg < step_registers; ++reg) {
       const TilePosition position = position_of({.lane = lane_index(), .step = step, .reg = reg, .half = 0});
@@ -51,6 +56,21 @@ __global__ void __launch_bounds__(expand_warps* warp_lanes)
     const int channel = first + lane_index() / row_vectors;
     store(dense + channel * stride, lane_index() % row_vectors, rows[channel][lane_index() % row_vectors]);
   }
+}
+
+template <class Format, class Element>
+const void* expander() {
+  if constexpr (!std::is_same_v<Format, Dense>)
+    return reinterpret_cast<const void*>(&expand_kernel<Format, Element>);
+  return nullptr;
+}
+
+}  // namespace
+
+template <>
+const void* expand_kernel_of<GARFISH_FORMAT>(DType activation_dtype) {
+  return activation_dtype == DType::f16 ? expander<GARFISH_FORMAT, Half>()
+                                        : expander<GARFISH_FORMAT, BFloat16>();
 }
 
 }  // namespace garfish::detail::gpu
