@@ -51,9 +51,9 @@ __device__ __forceinline__ void pack_integer_codes(const PackingParams& params, 
 
 __device__ __forceinline__ void pack_any_codes(const PackingParams& params, const Strip& strip) {
   switch (stored_type(params.task.weights.scheme.weight_type)) {
-    case WeightType::int4: return pack_integer_codes<Int4>(params, strip);
-    case WeightType::int8: return pack_integer_codes<Int8>(params, strip);
-    default: return pack_codes_with<Fp4Codes, RowReader<Fp4Codes>>(params, strip);
+    case WeightType::int4: pack_integer_codes<Int4>(params, strip); break;
+    case WeightType::int8: pack_integer_codes<Int8>(params, strip); break;
+    default: pack_codes_with<Fp4Codes, RowReader<Fp4Codes>>(params, strip); break;
   }
 }
 
@@ -122,7 +122,7 @@ std::optional<CodeSource> source_of(const PackingTask& task) {
     stride = order.input_stride;
   }
   if (stride % load_codes != 0 || !is_aligned(source.bytes, load_codes * bits / 8)) return std::nullopt;
-  source.stride = stride / (8 / bits);
+  source.stride = bits == 4 ? stride / 2 : stride;
   return source;
 }
 
