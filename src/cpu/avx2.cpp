@@ -26,6 +26,7 @@ namespace {
 struct Avx2 {
   static constexpr std::string_view name = "AVX2";
   static constexpr int lanes = 8;
+  static constexpr int registers = 16;
   using Floats = float __attribute__((vector_size(32)));
   using Words = std::int32_t __attribute__((vector_size(32)));
 

@@ -97,6 +97,34 @@ class IntegerDecoder {
   alignas(Floats) RecordTable addends_;                         ///< Offsets, or else minus zero times scale.
 };
 
+/// For 4-bit codes whose chunks lie in one group, where a vector has a lane for each code. It decodes those
+/// sixteen once for a channel, and a weight then costs a shift and a permutation.
+template <class Isa, bool HasOffsets>
+class LookupDecoder {
+ public:
+  using Format = Int4;
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  using Factors = std::array<Floats, 2>;  ///< The weight of each code, for each channel of a pair.
+
+  [[gnu::always_inline]] explicit LookupDecoder(const TileProduct& product) : decoder_(product) {}
+
+  [[nodiscard, gnu::always_inline]] Factors factors_of(int pair, int chunk) const {
+    const Words codes = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x11;
+    const auto factors = decoder_.factors_of(pair, chunk);
+    return {Decoder::weights_in(codes, 0, 0, factors), Decoder::weights_in(codes, 0, 1, factors)};
+  }
+
+  [[gnu::always_inline]] static Floats weights_in(Words words, int half, int field, const Factors& weights) {
+    return Isa::look_up(weights[field % 2], words >> (16 * half + field * Format::bits));
+  }
+
+ private:
+  using Decoder = IntegerDecoder<Isa, Int4, /*FineGroups=*/false, HasOffsets>;
+
+  Decoder decoder_;
+};
+
 /// For NVFP4 and MXFP4, which differ only in their records. Exact.
 template <class Isa>
 class Fp4Decoder {

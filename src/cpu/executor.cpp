@@ -23,20 +23,20 @@ struct Slab {
   int panels;
 };
 
-/// Takes the tokens a slab at a time. It lays their activations out in its scratch, as panels of f32, and
+/// Takes the tokens a slab at a time. It lays their activations out in its scratch, as panels, and
 /// then shares the channels among the threads. One thread makes the whole of an output, so no sum depends on
 /// how many there are.
 class TiledExecutor final : public ProductExecutor {
  public:
   TiledExecutor(const PackedLayout& layout, const Kernel& kernel) : layout_(layout), kernel_(kernel) {
     for (int position = 0; position < tile_inputs; ++position) {
-      const int strand = position % kernel.strands;
-      places_[kernel.input_at(position)] = (position - strand) * kernel.panel_tokens + strand;
+      const int within = position % kernel.adjacent_inputs;
+      places_[kernel.input_at(position)] = (position - within) * kernel.panel_tokens + within;
     }
   }
 
   [[nodiscard]] std::string name() const override {
-    return concat(kernel_.instruction_set, kernel_.strands == 1 ? " block " : " dot ", kernel_.panel_tokens);
+    return concat(kernel_.instruction_set, " ", kernel_.loop, " ", kernel_.panel_tokens);
   }
 
   [[nodiscard]] double estimated_us(std::int64_t tokens) const override {
@@ -53,11 +53,11 @@ class TiledExecutor final : public ProductExecutor {
 
   [[nodiscard]] std::size_t scratch_size(std::int64_t tokens) const override {
     const std::int64_t padded_tokens = round_up(std::min(tokens, slab_tokens()), kernel_.panel_tokens);
-    return static_cast<std::size_t>(padded_tokens * layout_.padded_inputs()) * sizeof(float);
+    return static_cast<std::size_t>(padded_tokens * layout_.padded_inputs() * byte_width(kernel_.operands));
   }
 
   [[nodiscard]] std::string summation_order() const override {
-    return kernel_.strands == 1 ? "block" : name();
+    return kernel_.strands == 1 ? std::string(kernel_.loop) : name();
   }
 
   void run(const Product& product) const override {
@@ -85,10 +85,10 @@ class TiledExecutor final : public ProductExecutor {
     return slab.panels * tile_channels * kernel_.panel_tokens * kernel_.strands;
   }
 
-  [[nodiscard]] float* panel_at(const Product& product, const Slab& slab, std::int64_t input_tile,
-                                int panel) const {
-    return reinterpret_cast<float*>(product.scratch) +
-           (input_tile * slab.panels + panel) * kernel_.panel_tokens * tile_inputs;
+  [[nodiscard]] std::byte* panel_at(const Product& product, const Slab& slab, std::int64_t input_tile,
+                                    int panel) const {
+    return product.scratch + (input_tile * slab.panels + panel) * kernel_.panel_tokens * tile_inputs *
+                                 byte_width(kernel_.operands);
   }
 
   [[nodiscard]] const float* scales_of(const Product& product, std::int64_t channel_tile,
@@ -96,6 +96,17 @@ class TiledExecutor final : public ProductExecutor {
     const float* scales = layout_.tile_scales(product.packed);
     return scales != nullptr ? scales + (input_tile * layout_.channel_tiles + channel_tile) * tile_channels
                              : nullptr;
+  }
+
+  void place(const InputReader::Tile& values, std::byte* panel, int token) const {
+    const int first = token * kernel_.adjacent_inputs;
+    if (kernel_.operands == DType::f32) {
+      for (int input = 0; input < tile_inputs; ++input) store(panel, first + places_[input], values[input]);
+      return;
+    }
+    // Only activations that are bf16 already get such a kernel, so no bit is dropped.
+    for (int input = 0; input < tile_inputs; ++input)
+      store(panel, first + places_[input], static_cast<std::uint16_t>(bits_of(values[input]) >> 16));
   }
 
   void fill_panels(const Product& product, const Slab& slab) const {
@@ -114,9 +125,8 @@ class TiledExecutor final : public ProductExecutor {
           const InputReader::Tile values = token < slab.tokens
                                                ? inputs.tile(slab.first_token + token, tile, largest[token])
                                                : InputReader::Tile{};
-          float* to = panel_at(product, slab, tile, token / kernel_.panel_tokens) +
-                      std::ptrdiff_t{token % kernel_.panel_tokens} * kernel_.strands;
-          for (int input = 0; input < tile_inputs; ++input) to[places_[input]] = values[input];
+          place(values, panel_at(product, slab, tile, token / kernel_.panel_tokens),
+                token % kernel_.panel_tokens);
         }
       }
     };
@@ -131,6 +141,7 @@ class TiledExecutor final : public ProductExecutor {
     const std::int64_t longest_run = is_tiled(layout_.spec.scheme) ? std::ssize(sums) / tile_sums : 1;
     const std::int64_t runs = ceil_div(end - begin, longest_run);
     const std::int64_t run_length = ceil_div(end - begin, runs);
+    const ThreadState before = kernel_.enter();
     for (std::int64_t first = begin; first < end; first += run_length) {
       const std::int64_t tiles = std::min(run_length, end - first);
       std::fill_n(sums.begin(), tiles * tile_sums, 0.0F);
@@ -139,6 +150,7 @@ class TiledExecutor final : public ProductExecutor {
         finish(product, slab, first + tile, sums.data() + tile * tile_sums);
       }
     }
+    kernel_.leave(before);
   }
 
   void accumulate(const Product& product, const Slab& slab, std::int64_t first, std::int64_t tiles,
@@ -172,17 +184,18 @@ class TiledExecutor final : public ProductExecutor {
     const std::ptrdiff_t panel_tokens = kernel_.panel_tokens;
     const std::ptrdiff_t strands = kernel_.strands;
     const float alpha = product.device_alpha != nullptr ? *product.device_alpha : product.alpha;
+    // Local copies cannot alias y, so their fields stay in registers.
+    const Finish finish = product.finish;
+    const Matrix y = product.y;
     for (int token = 0; token < slab.tokens; ++token) {
-      const auto output = [&](int channel) {
-        const float* parts =
-            sums + ((token / panel_tokens * tile_channels + channel) * panel_tokens + token % panel_tokens) *
-                       strands;
-        return epilogues[channel](std::accumulate(parts + 1, parts + strands, parts[0]), alpha);
-      };
-      for (int channel = 0; channel < tile_channels; channel += 2) {
-        product.finish.store_pair(product.y, slab.first_token + token, (first_channel + channel) / 2,
-                                  output(channel), output(channel + 1));
-      }
+      const float* parts =
+          sums + (token / panel_tokens * tile_channels * panel_tokens + token % panel_tokens) * strands;
+      std::array<float, tile_channels> outputs;
+      for (int channel = 0; channel < tile_channels; ++channel, parts += panel_tokens * strands)
+        outputs[channel] = epilogues[channel](std::accumulate(parts + 1, parts + strands, parts[0]), alpha);
+      for (int channel = 0; channel < tile_channels; channel += 2)
+        finish.store_pair(y, slab.first_token + token, (first_channel + channel) / 2, outputs[channel],
+                          outputs[channel + 1]);
     }
   }
 

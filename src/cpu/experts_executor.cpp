@@ -72,7 +72,7 @@ Executors make_experts_executors(const ExpertsLayout& layout, const InstructionS
   Executors executors;
   for (const Kernel& up : instructions.kernels(layout.up)) {
     for (const Kernel& down : instructions.kernels(layout.down)) {
-      if (up.panel_tokens == down.panel_tokens && up.strands == down.strands)
+      if (up.loop == down.loop && up.panel_tokens == down.panel_tokens)
         executors.push_back(std::make_unique<SerialExecutor>(layout, up, down));
     }
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <string_view>
 #include <vector>
@@ -21,13 +22,19 @@ struct TileProduct {
   const std::byte* upcoming_tile;  ///< To be prefetched.
   const float* scales;             ///< Of the channels of an FP8 tile, or null if their factors hold them.
   int panels;
-  const float* activations;  ///< [panel][position / strands][token][strand]
-  float* sums;               ///< [panel][channel][token][strand], added to.
+  const void* activations;  ///< [panel][position / adjacent_inputs][token][position % adjacent_inputs]
+  float* sums;              ///< [panel][channel][token][strand], added to.
 };
+
+/// What a kernel changes in the thread that runs it, and must put back: the configuration of AMX.
+using ThreadState = std::array<std::byte, 64>;
 
 struct Kernel {
   std::string_view instruction_set;
+  std::string_view loop;  ///< Such as "dot" or "block".
   int panel_tokens;
+  DType operands = DType::f32;  ///< Of the activations in its panels: f32 or bf16.
+  int adjacent_inputs;          ///< Of one token, in a panel.
   /// Interleaved partial sums of an output: the lanes of a vector if it runs along the inputs, and 1 if it
   /// runs along the tokens.
   int strands;
@@ -37,6 +44,9 @@ struct Kernel {
   int panel_cycles;
   int (*input_at)(int position);  ///< The order in which it takes a tile's inputs.
   void (*accumulate)(const TileProduct& product);
+  /// A thread calls these before and after any number of `accumulate`s.
+  ThreadState (*enter)() = [] { return ThreadState{}; };
+  void (*leave)(const ThreadState& before) = [](const ThreadState&) {};
 };
 
 struct InstructionSet {
@@ -47,6 +57,7 @@ struct InstructionSet {
 InstructionSet portable_instructions();
 #ifdef __x86_64__
 InstructionSet avx2_instructions();
+InstructionSet avx512_instructions();
 #endif
 
 }  // namespace garfish::detail::cpu

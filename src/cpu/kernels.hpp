@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <type_traits>
 #include <vector>
 
 #include "cpu/decoders.hpp"
@@ -8,7 +9,7 @@
 #include "cpu/row_major_reader.hpp"
 #include "cpu/tile_reader.hpp"
 
-// The two main loops. Like the tile reader, they are compiled once for each instruction set.
+// The two main loops in f32. Like the tile reader, they are compiled once for each instruction set.
 
 namespace garfish::detail::cpu {
 
@@ -19,7 +20,9 @@ class DotKernel {
   static constexpr Kernel describe() {
     constexpr int vectors = tile_channels * tile_inputs / Isa::lanes;
     return {.instruction_set = Isa::name,
+            .loop = "dot",
             .panel_tokens = Tokens,
+            .adjacent_inputs = Isa::lanes,
             .strands = Isa::lanes,
             .most_panels = 1,
             .tile_cycles = vectors * 9 / 8,
@@ -50,7 +53,7 @@ class DotKernel {
     const Reader reader(product);
     for (int pair = 0; pair < tile_channels / 2; ++pair) {
       float* totals = product.sums + pair * outputs * Isa::lanes;
-      DotKernel kernel(product.activations);
+      DotKernel kernel(static_cast<const float*>(product.activations));
 #pragma GCC unroll 8
       for (int output = 0; output < outputs; ++output) {
         kernel.sums_[0][output] = load_vector<Floats>(totals + output * Isa::lanes);
@@ -84,13 +87,13 @@ class DenseTile {
   /// Adds the product with one panel, whose tokens fill `Vectors` vectors.
   template <int Vectors>
   [[gnu::noinline]] void multiply(const float* activations, float* totals) const {
-    constexpr int channels = Vectors == 1 ? 8 : 4;  // As many sums as sixteen registers have room for.
+    constexpr int channels = Isa::registers / (Vectors == 1 ? 2 : 4);  // As many as have room for their sums.
     for (int first = 0; first < tile_channels; first += channels) {
       std::array<Floats, std::size_t{channels} * Vectors> sums{};
       const float* weights = weights_.data() + first * tile_inputs;
 #pragma GCC unroll 2
       for (std::ptrdiff_t position = 0; position < tile_inputs; ++position) {
-#pragma GCC unroll 16
+#pragma GCC unroll 24
         for (int sum = 0; sum < channels * Vectors; ++sum) {
           const auto tokens =
               load_vector<Floats>(activations + (position * Vectors + sum % Vectors) * Isa::lanes);
@@ -98,7 +101,7 @@ class DenseTile {
           sums[sum] = Isa::multiply_add(tokens, weight, sums[sum]);
         }
       }
-#pragma GCC unroll 16
+#pragma GCC unroll 24
       for (int sum = 0; sum < channels * Vectors; ++sum, totals += Isa::lanes) {
         store_vector(totals, load_vector<Floats>(totals) + sums[sum]);
       }
@@ -126,7 +129,9 @@ class BlockKernel {
   static constexpr Kernel describe() {
     constexpr int weights = tile_channels * tile_inputs;
     return {.instruction_set = Isa::name,
+            .loop = "block",
             .panel_tokens = panel_tokens,
+            .adjacent_inputs = 1,
             .strands = 1,
             .most_panels = most_slab_tokens / panel_tokens,
             .tile_cycles = weights / Isa::lanes,
@@ -141,8 +146,9 @@ class BlockKernel {
   static void accumulate(const TileProduct& product) {
     DenseTile<Isa> tile;
     tile.template read<Reader>(product);
+    const auto* activations = static_cast<const float*>(product.activations);
     for (std::ptrdiff_t panel = 0; panel < product.panels; ++panel) {
-      tile.template multiply<Vectors>(product.activations + panel * panel_tokens * tile_inputs,
+      tile.template multiply<Vectors>(activations + panel * panel_tokens * tile_inputs,
                                       product.sums + panel * panel_tokens * tile_channels);
     }
   }
@@ -155,19 +161,20 @@ std::vector<Kernel> kernels_with() {
           BlockKernel<Isa, Reader, 2>::describe(), BlockKernel<Isa, Reader, 3>::describe()};
 }
 
-template <class Isa, class Format, bool FineGroups>
-std::vector<Kernel> integer_kernels(ZeroKind zero_kind) {
-  return zero_kind == ZeroKind::offset
-             ? kernels_with<Isa, TileReader<Isa, IntegerDecoder<Isa, Format, FineGroups, true>>>()
-             : kernels_with<Isa, TileReader<Isa, IntegerDecoder<Isa, Format, FineGroups, false>>>();
+template <class Isa, class Format, bool HasOffsets>
+std::vector<Kernel> integer_kernels(const PackedLayout& layout) {
+  using Fine = IntegerDecoder<Isa, Format, /*FineGroups=*/true, HasOffsets>;
+  using Coarse = std::conditional_t<Isa::lanes == 1 << Format::bits, LookupDecoder<Isa, HasOffsets>,
+                                    IntegerDecoder<Isa, Format, /*FineGroups=*/false, HasOffsets>>;
+  return layout.record_inputs() < Format::chunk_steps * step_inputs
+             ? kernels_with<Isa, TileReader<Isa, Fine>>()
+             : kernels_with<Isa, TileReader<Isa, Coarse>>();
 }
 
 template <class Isa, class Format>
 std::vector<Kernel> integer_kernels(const PackedLayout& layout) {
-  const ZeroKind zero_kind = layout.spec.scheme.zero_kind;
-  return layout.record_inputs() < Format::chunk_steps * step_inputs
-             ? integer_kernels<Isa, Format, true>(zero_kind)
-             : integer_kernels<Isa, Format, false>(zero_kind);
+  return layout.spec.scheme.zero_kind == ZeroKind::offset ? integer_kernels<Isa, Format, true>(layout)
+                                                          : integer_kernels<Isa, Format, false>(layout);
 }
 
 template <class Isa>

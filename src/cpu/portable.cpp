@@ -8,6 +8,7 @@ namespace {
 struct Portable {
   static constexpr std::string_view name = "portable";
   static constexpr int lanes = 4;
+  static constexpr int registers = 16;
   using Floats = float __attribute__((vector_size(16)));
   using Words = std::int32_t __attribute__((vector_size(16)));
 

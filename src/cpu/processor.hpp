@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "cpu/kernel.hpp"
 
@@ -12,7 +13,16 @@ std::string processor_name();
 #ifdef __x86_64__
 /// With FMA and F16C.
 bool has_avx2();
+bool has_avx512();
+bool has_avx512_bf16();
+/// For bf16. The first call asks Linux to let this process use the tile registers, which it may refuse.
+bool has_amx();
+/// Whether AVX-512's bf16 dot product does more in a cycle than its FMA in f32. Intel's does half as much.
+bool has_fast_bf16_dot();
 #endif
+
+/// All that this processor can run, from the portable one to the fastest.
+std::vector<InstructionSet> instruction_sets();
 
 /// The fastest that this processor can run, unless `portable`.
 InstructionSet instruction_set(bool portable);

@@ -59,16 +59,18 @@ TEST(CpuKernels, GiveTheSameBitsOnAnyNumberOfThreads) {
 }
 
 TEST(CpuKernels, GiveARowTheSameBitsWhereverItIsInABatch) {
-  const Weights weights = quantize(DenseSample(DType::f16, 40, 300).matrix(), {}, QuantizeMethod::absmax);
-  const DenseSample x(DType::f16, 1, 300);
-  ConstMatrix repeated = x.matrix().with_row_stride(0);
-  repeated.rows = 203;  // Two slabs of the widest kernel, and part of a third.
-  for_each_kernel(weights, DType::f16, [&](const Linear& layer) {
-    const std::string alone = product(layer, x.matrix());
-    std::string expected;
-    for (int row = 0; row < repeated.rows; ++row) expected += alone;
-    EXPECT_TRUE(product(layer, repeated) == expected);
-  });
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    const Weights weights = quantize(DenseSample(dtype, 40, 300).matrix(), {}, QuantizeMethod::absmax);
+    const DenseSample x(dtype, 1, 300);
+    ConstMatrix repeated = x.matrix().with_row_stride(0);
+    repeated.rows = 203;  // Two slabs of the widest kernel, and part of a third.
+    for_each_kernel(weights, dtype, [&](const Linear& layer) {
+      const std::string alone = product(layer, x.matrix());
+      std::string expected;
+      for (int row = 0; row < repeated.rows; ++row) expected += alone;
+      EXPECT_TRUE(product(layer, repeated) == expected);
+    });
+  }
 }
 
 TEST(CpuKernels, NeedNoMoreWorkspaceForAnyBatchThanForOneSlab) {
