@@ -6,6 +6,14 @@ add_executable(checkpoint_loading checkpoint_loading.cpp)
 garfish_compile_options(checkpoint_loading)
 target_link_libraries(checkpoint_loading PRIVATE garfish_internal garfish_nlohmann_json)
 
+# The prefix into which ggml or llama.cpp was installed.
+if(ggml_ROOT)
+  find_package(ggml REQUIRED)
+  add_executable(cpu_vs_ggml cpu_vs_ggml.cpp)
+  garfish_compile_options(cpu_vs_ggml)
+  target_link_libraries(cpu_vs_ggml PRIVATE garfish ggml::ggml)
+endif()
+
 if(GARFISH_CUDA)
   foreach(program IN ITEMS host_time llama_block)
     add_executable(${program} ${program}.cu)
