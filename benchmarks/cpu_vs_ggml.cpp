@@ -1,7 +1,7 @@
 // Usage: cpu_vs_ggml [M...]
 // Compares untuned W4A16 on the CPU with ggml's Q4_0, on the four layers of a Llama 3 8B block. ggml runs
 // once for each type of buffer in which it can keep those weights; llama.cpp takes the first. All use every
-// core that this process may run on, and read weights that are in no cache. Each time is the median over
+// core that this process may run on, and rotate through copies of the weights. Each time is the median over
 // rounds in which they take turns, so that a change in the machine's load reaches all.
 
 #include <ggml-alloc.h>
