@@ -43,52 +43,70 @@ double dot(const Vector& one, const Vector& other) {
   return std::transform_reduce(one.begin(), one.end(), other.begin(), 0.0);
 }
 
+/// Choosing needs only the ratios within a problem, so the error that its tactics share counts for little.
+void add_errors_of_times(Vector& errors, const Problem& problem, Vector estimates, const Vector& weights) {
+  constexpr double shared_weight = 0.3;
+  std::ranges::transform(estimates, problem.times, estimates.begin(),
+                         [](double estimate, const Timed& timed) { return std::log(estimate / timed.us); });
+  const double shared = dot(weights, estimates) / std::reduce(weights.begin(), weights.end());
+  std::ranges::transform(estimates, weights, std::back_inserter(errors), [&](double error, double weight) {
+    return weight * (error - (1 - shared_weight) * shared);
+  });
+}
+
+/// How much slower than the fastest the choice is. Close estimates share the choice, so that this has a
+/// slope.
+double expected_loss(const Problem& problem, Vector estimates) {
+  constexpr double sharpness = 60;
+  const double least = std::ranges::min(estimates);
+  Vector losses;
+  const double least_us = problem.fastest().us;
+  for (const Timed& timed : problem.times) losses.push_back(std::log(timed.us / least_us));
+  for (double& estimate : estimates) estimate = std::pow(least / estimate, sharpness);
+  return dot(estimates, losses) / std::reduce(estimates.begin(), estimates.end());
+}
+
 /// The errors whose squares the fit makes small.
 class Errors {
  public:
   /// A time counts for more the nearer it is to winning, whether in fact or by the estimates at `start`.
-  Errors(const Problems& problems, const Point& start) : problems_(problems), start_(start) {
+  Errors(const Problems& problems, const Point& start) : problems_(problems) {
     constexpr double near = 0.1;
     const Costs costs = costs_at(start);
     for (const Problem& problem : problems) {
       const double least_estimate = problem.estimate_us(problem.choice(costs), costs);
+      Vector& weights = weights_.emplace_back();
       for (const Timed& timed : problem.times) {
         const double behind = std::log(
             std::min(timed.us / problem.fastest().us, problem.estimate_us(timed, costs) / least_estimate));
-        weights_.push_back(1 / (1 + std::pow(behind / near, 2)));
+        weights.push_back(1 / (1 + std::pow(behind / near, 2)));
       }
     }
   }
 
-  /// Choosing needs only the ratios within a problem, so the error that its tactics share counts for little.
-  /// The last few errors hold a constant in place if no time depends on it.
+  /// A problem has an error for each of its times, and one for its choice. The last few errors hold a
+  /// constant in place if no time depends on it.
   Vector operator()(const Point& point) const {
-    constexpr double shared_weight = 0.3;
-    constexpr double anchor_weight = 0.1;
+    constexpr double choice_weight = 16;
+    constexpr double anchor_weight = 0.3;
     const Costs costs = costs_at(point);
     Vector errors;
-    errors.reserve(weights_.size() + constants);
+    auto weights = weights_.begin();
     for (const Problem& problem : problems_) {
-      const std::size_t first = errors.size();
-      double sum = 0;
-      double total_weight = 0;
-      for (const Timed& timed : problem.times) {
-        const double weight = std::pow(weights_[errors.size()], 2);
-        sum += weight * errors.emplace_back(std::log(problem.estimate_us(timed, costs) / timed.us));
-        total_weight += weight;
-      }
-      for (std::size_t index = first; index < errors.size(); ++index)
-        errors[index] = weights_[index] * (errors[index] - (1 - shared_weight) * sum / total_weight);
+      Vector estimates;
+      for (const Timed& timed : problem.times) estimates.push_back(problem.estimate_us(timed, costs));
+      add_errors_of_times(errors, problem, estimates, *weights++);
+      errors.push_back(choice_weight * expected_loss(problem, estimates));
     }
     for (std::size_t index = 0; index < constants; ++index)
-      errors.push_back(anchor_weight * (point[index] - start_[index]));
+      errors.push_back(anchor_weight * (point[index] - anchor_[index]));
     return errors;
   }
 
  private:
   const Problems& problems_;
-  Point start_;
-  Vector weights_;
+  Point anchor_ = point_of(detail::gpu::fitted_costs);
+  std::vector<Vector> weights_;
 };
 
 /// A Gauss-Newton step, by Gauss-Jordan elimination of the normal equations.
@@ -157,7 +175,7 @@ void rewrite(const std::string& path, const Costs& costs) {
 }
 
 void fit(const std::vector<std::string>& arguments) {
-  constexpr int steps = 10;
+  constexpr int steps = 14;
   Problems problems;
   for (std::size_t index = 1; index < arguments.size(); ++index)
     std::ranges::move(read_recording(arguments[index]), std::back_inserter(problems));

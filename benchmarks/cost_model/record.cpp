@@ -1,6 +1,7 @@
 // Usage: record_times OUTPUT.json [TACTICS [THINNING [CASE...]]]
 //
 // Times the most promising tactics of many layers, chained, for `fit_costs`. Outputs are not checked.
+// TACTICS is the most for each problem. For a quick look, time one of THINNING problems, or only some cases.
 
 #include <chrono>
 #include <fstream>
@@ -94,19 +95,14 @@ class Recorder {
       return backend.timer().time_us(call, calls, detail::Effort::quick);
     };
 
-    std::vector<Tactic> tactics = layer.tactics(tokens);
-    const auto others = std::ranges::stable_partition(tactics, [&](const Tactic& tactic) {
-      const bool is_promising = static_cast<std::size_t>(&tactic - tactics.data()) < most_tactics_;
-      return is_promising || uses_cublas(tactic.name());
-    });
-    tactics.erase(others.begin(), others.end());
+    const std::vector<Tactic> tactics = layer.tactics(tokens);
     // Every tactic gets as many calls, so that what a series costs to start weighs the same.
     const std::int64_t calls = 2 + std::llround(series_us / time_us(tactics.front(), 4));
     const auto deadline = std::chrono::steady_clock::now() + most_problem_time;
     ordered_json times = ordered_json::array();
     for (const Tactic& tactic : tactics) {
       const bool is_late = times.size() >= fewest_tactics && std::chrono::steady_clock::now() > deadline;
-      if (is_late && !uses_cublas(tactic.name())) continue;
+      if ((is_late || times.size() >= most_tactics_) && !uses_cublas(tactic.name())) continue;
       times.push_back({index_of(tactic.name()), std::round(100 * time_us(tactic, calls)) / 100});
     }
     return times;

@@ -29,7 +29,7 @@ std::shared_ptr<const Layer> layer_on(const detail::gpu::GpuProperties& gpu, con
 double Problem::estimate_us(const Timed& timed, const Costs& costs) const {
   const CostModel model{layer->layout, layer->gpu, costs};
   if (timed.tactic != nullptr) return model.kernel_us(*timed.tactic, tokens);
-  return layer->kind.portable ? model.expanded_us(tokens) : model.cublas_us(tokens);
+  return layer->kind.portable ? model.expanded_us(tokens, /*stores_y=*/true) : model.cublas_us(tokens);
 }
 
 const Timed& Problem::choice(const Costs& costs) const {

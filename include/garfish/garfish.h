@@ -377,7 +377,7 @@ GARFISH_API garfish_status garfish_rms_norm(const garfish_matrix* x, const garfi
 // Layers
 
 typedef struct garfish_linear_options {
-  bool no_dependent_launch;      ///< On Hopper, makes a call wait for the kernel before it to finish.
+  bool no_dependent_launch;      ///< From Hopper on, makes a call wait for the kernel before it.
   bool portable;                 ///< Uses the code that serves any GPU or CPU.
   bool batch_invariant;          ///< Gives a row the same bits in a batch of any size, at any place in it.
   size_t cublas_workspace_size;  ///< For cuBLASLt, in a dense or fp8 layer. 0 is the default, 32 MiB.

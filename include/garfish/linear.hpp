@@ -76,7 +76,7 @@ class Tactic {
 };
 
 struct LinearOptions {
-  /// On Hopper, lets a call start while the kernel before it on the stream is finishing.
+  /// From Hopper on, lets a call start while the kernel before it on the stream is finishing.
   bool dependent_launch = true;
   /// Uses the code that serves any GPU or CPU, even where there is faster code for this one.
   bool portable = false;

@@ -29,7 +29,7 @@ class RmsNorm(NamedTuple):
 class Operator(BaseOperator[LayerSpec, _core.Linear]):
     """The product of one kind of layer, for engines that keep packed weights in tensors of their own.
 
-    `batch_invariant` gives a row the same bits in any batch. With `settled`, a call on Hopper loads weights
+    `batch_invariant` gives a row the same bits in any batch. With `settled`, a call may load weights
     while the kernel before it is still running. That kernel must then not be writing the packed tensor, which
     holds after `pack` and after `copy_`.
     """

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <numeric>
 
@@ -26,7 +27,8 @@ class OutputBatch {
     }
 #pragma unroll
     for (int index = 0; index < Octets; ++index) {
-      Accumulator sums = accumulators[First + index];
+      // A last batch that is short repeats its last octet, for tokens that are never stored.
+      Accumulator sums = accumulators[std::min(First + index, All - 1)];
       // Otherwise the compiler would merge the branches, and select every value from all of them.
       if constexpr (Octets < All) asm volatile("" : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w));
       const Accumulator outputs = lane.outputs(sums, alpha);

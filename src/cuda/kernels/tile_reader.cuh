@@ -24,8 +24,8 @@ struct TileAddress {
 /// A lane's view of a format's tiles, as 16-bit fragments. Pairs of scales are of its even and its odd
 /// channel.
 ///
-/// `fetch(weights, lane, tile, step)` comes before `rounded_weights(step)`, in order from 0. Steps are
-/// compile-time constants once their loop is unrolled.
+/// `fetch(weights, lane, tile, step)` comes before `rounded_weights(step)`, in order from 0. Once their loop
+/// is unrolled, a step within its box is a compile-time constant, but its box need not be.
 template <class Format, class Element, RecordKind Records>
 class TileReader;
 

@@ -22,7 +22,7 @@ constexpr int group_warps = 4;
 constexpr int code_warps = 8;
 constexpr int block_threads = (group_warps + code_warps) * warp_lanes;
 /// On a multiprocessor. Three leave a thread 56 registers, which are not enough in the code for every GPU.
-constexpr int resident_blocks = on_hopper ? 3 : 2;
+constexpr int resident_blocks = since_hopper ? 3 : 2;
 /// Of a tile of channels. Each strip reads all of the tile's scales, so longer rows are left to the plain
 /// jobs.
 constexpr int most_strips = 32;

@@ -16,7 +16,8 @@ const LoopCosts& loop_costs(const Costs& costs, const Kernel& kernel) {
   if (kernel.instruction == Instruction::mma)
     return kernel.tokens <= most_decode_tokens ? costs.decode : costs.mma_batch;
   if (!kernel.input.is_fp8()) return costs.batch;
-  return kernel.rounds_to_fp8 ? costs.fast_fp8_batch : costs.fp8_batch;
+  if (kernel.input.encoding == Encoding::fp8) return costs.fp8_batch;
+  return kernel.rounds_to_fp8 ? costs.fast_w4a8_batch : costs.w4a8_batch;
 }
 
 double weight_bytes(const PackedLayout& layout) {
@@ -39,8 +40,7 @@ class KernelEstimate {
         costs_(model.costs),
         loop_(loop_costs(costs_, tactic.kernel)),
         tactic_(tactic),
-        geometry_(plan_geometry(tactic, layout_, tokens)),
-        tokens_(static_cast<double>(tokens)) {
+        geometry_(plan_geometry(tactic, layout_, tokens)) {
     const int blocks = tactic.blocks_per_multiprocessor;
     rounds_ = static_cast<double>(ceil_div(geometry_.patches, tactic.clusters_at_once() * blocks));
     // Blocks that share multiprocessors also reach those which whole clusters leave over.
@@ -56,9 +56,11 @@ class KernelEstimate {
     const double last_depth_us = tiles.tapers() ? depth_us(tiles.rest().largest()) : first_depth_us;
     const double loop_us = round_up(schedule().input_tiles.largest(), tactic_.stage_depth()) *
                            ((patches_ - 1) * first_depth_us + last_depth_us) * crowding();
-    const double busy_us = soft_maximum({loop_us, dram_us()}, costs_.dram_overlap);
-    const double between_us = costs_.filling_stages * tactic_.stage_depth() * first_depth_us + ending_us();
-    return starting_us() + soft_maximum({busy_us, energy_us()}, costs_.energy_overlap) + rounds_ * between_us;
+    const double overhead_us = starting_us() + rounds_ * ending_us();
+    const double working_us = loop_us + power_us();
+    // Where the next kernel can start beside this one, its loads keep DRAM busy meanwhile.
+    const double dram_idle_us = overhead_us * (leaves_room() ? costs_.idle_beside : costs_.idle_alone);
+    return soft_maximum({working_us + overhead_us, dram_us() + dram_idle_us}, costs_.dram_overlap);
   }
 
  private:
@@ -68,7 +70,10 @@ class KernelEstimate {
 
   [[nodiscard]] double crowding() const {
     if (tactic_.blocks_per_multiprocessor == 1) return 1;
-    return leaves_room() ? costs_.doubling_up : costs_.sharing;
+    const double odd_clusters = tactic_.split == 3 ? costs_.odd_doubling_up : 1;
+    if (!leaves_room()) return costs_.sharing * odd_clusters;
+    const bool clusters_fit = geometry_.patches <= tactic_.clusters_at_once();
+    return (clusters_fit ? costs_.doubling_up : costs_.forced_doubling_up) * odd_clusters;
   }
 
   /// With the padding that warps work through.
@@ -89,41 +94,44 @@ class KernelEstimate {
     const double work = costs_.conversion.of(kernel(), layout_.spec.scheme);
     const bool scales_groups = kernel().input.is_fp8() && has_fp8_groups(layout_.spec.scheme.input_rounding);
     const double token_clocks = loop_.multiplying + (scales_groups ? costs_.group_scale_clocks : 0);
+    const double token_latency = loop_.token_latency + (scales_groups ? costs_.group_scale_latency : 0);
     const double padded = multiplied_tiles(tiles);
     const double at_once = tactic_.stage_depth() * concurrent_;
-    const double byte_clocks = kernel().has_tma ? costs_.clocks_per_byte : costs_.async_clocks_per_byte;
+    const double copied_bytes = kernel().has_tma ? 0 : tiles * layout_.tile_bytes + activation_bytes();
     const int warp_tiles = ceil_div(tiles, tactic_.warp_columns);
     return soft_maximum(
-               {padded * loop_.converting * work, padded * (loop_.beside + kernel().tokens * token_clocks),
-                (loop_.latency * work + warp_tiles * kernel().tokens * loop_.token_latency) / at_once,
-                costs_.loader_clocks / concurrent_,
-                (tiles * layout_.tile_bytes + activation_bytes()) * byte_clocks,
+               {padded * loop_.converting * work, padded * kernel().tokens * token_clocks,
+                (loop_.latency + warp_tiles * (loop_.tile_latency * work + kernel().tokens * token_latency)) /
+                    at_once,
+                costs_.dram_latency_clocks / (schedule().stages_in_flight * at_once),
+                copied_bytes * costs_.copying_clocks, costs_.loader_clocks / concurrent_,
                 costs_.load_latency_clocks / ((geometry_.shared.stages - 1) * at_once)},
-               loop_.overlap) /
+               costs_.loop_overlap) /
            clocks_per_us;
   }
 
   [[nodiscard]] double dram_us() const {
     const int bands = ceil_div(schedule().token_blocks * kernel().tokens, band_tokens);
-    return weight_bytes(layout_) * (bands + costs_.rereading * (1 - 1.0 / schedule().token_blocks)) /
-           gpu_.bytes_per_us;
+    const double readings = bands + costs_.rereading * (1 - 1.0 / schedule().token_blocks);
+    const double copy_bytes = schedule().channel_tiles.largest() * layout_.tile_bytes;
+    return weight_bytes(layout_) * readings * (1 + costs_.copy_bytes / copy_bytes) *
+           (concurrent_ > 1 ? costs_.sharing_dram : 1) / gpu_.bytes_per_us;
   }
 
-  /// Under load the GPU lowers its clock. So padding costs time, and idle multiprocessors cost less than
-  /// their share.
-  [[nodiscard]] double energy_us() const {
-    const double tiles = static_cast<double>(layout_.tile_count()) * schedule().token_blocks;
-    const double bytes = tiles * layout_.tile_bytes + static_cast<double>(geometry_.patches) *
-                                                          tactic_.cluster_patches() * layout_.input_tiles *
-                                                          activation_bytes();
-    return (tiles * kernel().tokens * loop_.energy + bytes * costs_.energy_per_byte) /
+  /// Under load the GPU lowers its clock. So padding costs time on every multiprocessor, and idle ones give
+  /// some back.
+  [[nodiscard]] double power_us() const {
+    const double tokens = static_cast<double>(schedule().token_blocks) * kernel().tokens;
+    const double activations = static_cast<double>(geometry_.patches) * tactic_.cluster_patches() *
+                               layout_.input_tiles * activation_bytes();
+    return (static_cast<double>(layout_.tile_count()) * tokens * loop_.power +
+            activations * costs_.power_per_byte) /
            (gpu_.multiprocessors * clocks_per_us);
   }
 
   [[nodiscard]] double starting_us() const {
-    const double blocks = static_cast<double>(geometry_.patches) * tactic_.cluster_size();
-    const double idle_share = std::max(0.0, 1 - blocks / gpu_.multiprocessors);
-    return loop_.launch_us + (leaves_room() ? idle_share * costs_.idling_us : costs_.no_room_us) +
+    return loop_.launch_us + costs_.filling_us * tactic_.stage_depth() +
+           (leaves_room() ? 0 : costs_.no_room_us) + (schedule().releases_early ? 0 : costs_.refilling_us) +
            (tactic_.paired ? costs_.pairing_us : 0) +
            (tactic_.adds_partial_sums() ? (rounds_ - 1) * costs_.restart_us : 0);
   }
@@ -144,7 +152,6 @@ class KernelEstimate {
   const LoopCosts& loop_;
   const KernelTactic& tactic_;
   Geometry geometry_;
-  double tokens_;
   // Of the busiest multiprocessor.
   double rounds_ = 0;
   double patches_ = 0;
@@ -176,7 +183,7 @@ double soft_maximum(std::initializer_list<double> limits, double power) {
 
 double ConversionWork::of(const Kernel& kernel, const Scheme& scheme) const {
   if (scheme.is_dense()) return dense;
-  if (kernel.input.is_fp8()) return kernel.rounds_to_fp8 ? rounded_to_fp8 : for_fp8;
+  if (kernel.input.is_fp8()) return for_fp8;
   if (scheme.weight_type == WeightType::fp8) return fp8;
   if (!has_integer_codes(scheme)) return scheme.weight_type == WeightType::nvfp4 ? nvfp4 : mxfp4;
   const double width = scheme.weight_bits() == 8 ? int8 : 1;
@@ -206,13 +213,13 @@ double CostModel::cublas_us(std::int64_t tokens) const {
          cublas_product_us(*this, product_costs, rows, weight_bytes(layout)) + gate_us;
 }
 
-double CostModel::expanded_us(std::int64_t tokens) const {
+double CostModel::expanded_us(std::int64_t tokens, bool stores_y) const {
   const auto rows = static_cast<double>(tokens);
   const double dense_bytes = static_cast<double>(layout.tile_count()) * tile_channels * tile_inputs * 2;
-  const double sum_bytes = rows * layout.padded_channels() * sizeof(float);
+  const double sum_bytes = stores_y ? 0 : rows * layout.padded_channels() * sizeof(float);
   return row_pass_us(*this, {}, rows) + costs.expanding_us +
-         costs.expanding * (weight_bytes(layout) + dense_bytes + 2 * sum_bytes) / gpu.bytes_per_us +
-         cublas_product_us(*this, costs.cublas_dense, rows, dense_bytes);
+         costs.expanding * (weight_bytes(layout) + dense_bytes) / gpu.bytes_per_us +
+         2 * sum_bytes / gpu.bytes_per_us + cublas_product_us(*this, costs.cublas_dense, rows, dense_bytes);
 }
 
 }  // namespace garfish::detail::gpu

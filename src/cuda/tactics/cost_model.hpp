@@ -23,8 +23,8 @@ struct CostModel {
   [[nodiscard]] double kernel_us(const KernelTactic& tactic, std::int64_t tokens) const;
   /// For a dense or fp8 layer.
   [[nodiscard]] double cublas_us(std::int64_t tokens) const;
-  /// For dequantizing, and then multiplying with cuBLASLt.
-  [[nodiscard]] double expanded_us(std::int64_t tokens) const;
+  /// For dequantizing, and then multiplying with cuBLASLt, which either stores y or leaves sums to finish.
+  [[nodiscard]] double expanded_us(std::int64_t tokens, bool stores_y) const;
 };
 
 }  // namespace garfish::detail::gpu

@@ -9,7 +9,6 @@ namespace garfish::detail::gpu {
 struct ConversionWork {
   double dense;
   double for_fp8;  ///< Levels for FP8 tensor cores.
-  double rounded_to_fp8;
   double fp8;
   double nvfp4;
   double mxfp4;
@@ -24,11 +23,10 @@ struct ConversionWork {
 struct LoopCosts {
   double converting;     ///< For a tile.
   double multiplying;    ///< For a tile and a token.
-  double beside;         ///< For a tile: what does not overlap with the tensor cores' work.
-  double latency;        ///< What a lone team of warps takes to convert its part of a stage.
-  double token_latency;  ///< What each token adds to that.
-  double overlap;        ///< The power of the soft maximum of a loop's limits.
-  double energy;         ///< For a tile and a token, if the whole GPU ran at its power limit.
+  double latency;        ///< What a lone team of warps takes for a stage.
+  double tile_latency;   ///< What each of a warp's tiles adds to that.
+  double token_latency;  ///< The same for each token of each tile.
+  double power;          ///< For a tile and a token, anywhere on the GPU: what they take from the clock.
   double launch_us;
 };
 
@@ -49,32 +47,41 @@ struct Costs {
   LoopCosts mma_batch;
   LoopCosts batch;
   LoopCosts fp8_batch;
-  LoopCosts fast_fp8_batch;
-  double group_scale_clocks;  ///< For a tile and a token, where activations have a scale for each group.
+  LoopCosts w4a8_batch;
+  LoopCosts fast_w4a8_batch;
+  double group_scale_clocks;   ///< For a tile and a token, where activations have a scale for each group.
+  double group_scale_latency;  ///< The same for `LoopCosts::token_latency`.
 
-  double loader_clocks;          ///< For an input tile.
-  double load_latency_clocks;    ///< From a stage's release until it is full again.
-  double clocks_per_byte;        ///< From L2 to a multiprocessor.
-  double async_clocks_per_byte;  ///< The same by `cp.async`.
-  double energy_per_byte;        ///< From L2, in the units of `LoopCosts::energy`.
-  double rereading;     ///< The share of the weights that each further block of tokens reads from DRAM.
-  double dram_overlap;  ///< The powers of the soft maxima of the loop with DRAM, and with the power limit.
-  double energy_overlap;
+  double load_latency_clocks;  ///< From a stage's release until it is full again.
+  double dram_latency_clocks;  ///< From asking for weights until they land.
+  double loader_clocks;        ///< For an input tile.
+  double copying_clocks;       ///< For a byte that `cp.async` loads.
+  double loop_overlap;         ///< The power of the soft maximum of a loop's limits.
+  double power_per_byte;       ///< Of activations from L2, as `LoopCosts::power` counts.
+  double rereading;     ///< The share of the weights that further blocks of tokens read from DRAM again.
+  double copy_bytes;    ///< What DRAM could have read in the time that it loses between two copies.
+  double dram_overlap;  ///< The power of the soft maximum of DRAM and all else.
+  double sharing_dram;  ///< What reading takes with two blocks on each multiprocessor, against one.
+  double idle_alone;    ///< The share of starting and storing in which DRAM idles.
+  double idle_beside;   ///< The same where the next kernel can start beside this one.
 
-  double filling_stages;  ///< That pass before a patch's loop is up to speed.
-  double storing_us;      ///< For each 16 channels by 8 tokens of a patch.
-  double adding_us;       ///< The same for each part of its sums.
-  double restart_us;      ///< Between two rounds of blocks that are not persistent.
+  double filling_us;  ///< For each input tile of the first stage.
+  double storing_us;  ///< For each 16 channels by 8 tokens of a patch.
+  double adding_us;   ///< The same for each part of its sums.
+  double restart_us;  ///< Between two rounds of blocks that are not persistent.
   double cluster_us;
   double peer_us;          ///< For each other block of a cluster.
   double crowded_peer_us;  ///< The same again where two blocks share a multiprocessor.
   double pairing_us;
-  double no_room_us;  ///< Where the next kernel cannot start beside this one.
-  /// Blocks that leave half of a multiprocessor free may be placed two on one, beside an idle one.
-  double doubling_up;
-  double sharing;    ///< What two blocks on each multiprocessor take, against their limits.
-  double idling_us;  ///< If all multiprocessors had no block.
+  double no_room_us;    ///< Where the next kernel cannot start beside this one.
+  double refilling_us;  ///< Where the ring cannot hold all of a block's weights.
   double row_pass_us;
+
+  // These multiply the loops of blocks that take half of a multiprocessor.
+  double sharing;      ///< If there are two on each.
+  double doubling_up;  ///< If there could be one on each. Two may still be placed on one, beside an idle one.
+  double forced_doubling_up;  ///< If there are few enough for that, but not in whole clusters.
+  double odd_doubling_up;     ///< Once more for clusters of three, which are placed worst.
 
   CublasCosts cublas_dense;
   CublasCosts cublas_fp8;

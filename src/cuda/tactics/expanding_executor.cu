@@ -102,7 +102,7 @@ std::size_t ExpandingExecutor::dense_bytes() const {
 }
 
 double ExpandingExecutor::estimated_us(std::int64_t tokens) const {
-  return CostModel{layout_, gpu_}.expanded_us(tokens);
+  return CostModel{layout_, gpu_}.expanded_us(tokens, y_choices_ != nullptr);
 }
 
 std::size_t ExpandingExecutor::scratch_size(std::int64_t tokens) const {

@@ -102,10 +102,11 @@ ChannelCut cut_channels(const KernelTactic& tactic, const PackedLayout& layout, 
 }
 
 /// About 32 KiB on each multiprocessor keep an H100's DRAM busy. A block that has one to itself can ask for
-/// more, since no other kernel waits behind it there.
-int count_stages_in_flight(const KernelTactic& tactic, const SharedLayout& shared) {
+/// more, since no other kernel waits behind it there. `patch_bytes` are those of one input tile.
+int count_stages_in_flight(const KernelTactic& tactic, int patch_bytes, int stages) {
   const int bytes = tactic.blocks_per_multiprocessor == 1 ? 48 << 10 : 28 << 10;
-  return std::clamp((bytes + shared.weights.stage_bytes / 2) / shared.weights.stage_bytes, 2, shared.stages);
+  const int stage_bytes = tactic.stage_depth() * patch_bytes;
+  return std::clamp((bytes + stage_bytes / 2) / stage_bytes, 2, stages);
 }
 
 }  // namespace
@@ -161,7 +162,8 @@ Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, s
                        .split_reciprocal = ceil_div(1 << 16, tactic.split),
                        .stage_depth = tactic.stage_depth(),
                        .clusters = static_cast<int>(clusters),
-                       .stages_in_flight = count_stages_in_flight(tactic, shared),
+                       .stages_in_flight = count_stages_in_flight(
+                           tactic, channel_tiles.largest() * layout.tile_bytes, shared.stages),
                        .releases_early = clusters == patches &&
                                          input_tiles.largest() <= shared.stages * tactic.stage_depth(),
                        .paired = tactic.paired},

@@ -16,7 +16,6 @@ namespace {
 
 constexpr ConversionWork conversion_work{.dense = 2.14,
                                          .for_fp8 = 1.15,
-                                         .rounded_to_fp8 = 0,
                                          .fp8 = 1.7,
                                          .nvfp4 = 1.35,
                                          .mxfp4 = 1.25,
