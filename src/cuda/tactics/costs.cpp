@@ -101,8 +101,8 @@ const Costs fitted_costs{
     .refilling_us = 0.09925,
     .row_pass_us = 1.189,
     .sharing = 0.9509,
-    .doubling_up = 0.9915,
-    .forced_doubling_up = 1.034,
+    .doubling_up = 1.19,
+    .forced_doubling_up = 1.241,
     .odd_doubling_up = 1.332,
     .cublas_dense =
         {
