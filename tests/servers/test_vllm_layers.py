@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,10 +31,37 @@ def edit_tensors(folder, change):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_rank_has_its_part_of_each_layer(tmp_path, name):
+def test_every_rank_has_its_part_of_each_layer(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("VLLM_DISABLED_KERNELS", "CutlassW4A8LinearKernel")  # Or W4A8 may be less exact.
     weights = FORMATS[name].write(tmp_path / "model")
     for rank, ranks in ((0, 1), (0, 2), (1, 2)):
         Rank(tmp_path / "model", rank, ranks).assert_right(weights, FORMATS[name])
+
+
+@pytest.mark.parametrize(
+    ("is_hopper", "disabled", "dtype", "scheme"),
+    [
+        (True, "", torch.bfloat16, "w4a8-fast"),
+        (False, "", torch.bfloat16, "w4a8"),
+        (True, "CutlassW4A8LinearKernel", torch.bfloat16, "w4a8"),
+        (True, "", torch.float16, "w4a8"),
+    ],
+)
+def test_w4a8_is_less_exact_only_where_vllms_own_would_be(
+    tmp_path, monkeypatch, log, is_hopper, disabled, dtype, scheme
+):
+    platform = SimpleNamespace(is_cuda=lambda: True, is_device_capability=lambda _: is_hopper)
+    monkeypatch.setattr(
+        "vllm.model_executor.kernels.linear.mixed_precision.cutlass.current_platform", platform
+    )
+    monkeypatch.setenv("VLLM_DISABLED_KERNELS", disabled)
+    weights, _ = FORMATS["ct-w4a8"].write(tmp_path / "model")[DOWN]
+    rank, x = Rank(tmp_path / "model", dtype=dtype), random_input(19, weights.shape[1], dtype)
+    assert any("down_proj" in line and f"Scheme('{scheme}')" in line for line in log)
+    assert any("may round" in line for line in log) == (scheme == "w4a8-fast")
+    exact = FORMATS["ct-w4a8"].round_input(x.cpu()) @ weights.T
+    bound = 2**-4 if scheme == "w4a8-fast" else 3 * UNITS[torch.bfloat16]
+    assert relative_error(rank.apply(DOWN, x), exact) <= bound
 
 
 @pytest.mark.parametrize("name", ["ct-w4a16-zeros-head", "awq", "gptq", "gptq-v2-zeros", "gptq-act-order"])

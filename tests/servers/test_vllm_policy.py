@@ -49,6 +49,8 @@ def test_an_explicit_back_end_wins(model, log):
     [
         ("NVIDIA H100 80GB HBM3", Scheme("w4a16"), True),
         ("NVIDIA H200", Scheme("w4a16", zero_kind="point"), True),
+        ("NVIDIA H200", Scheme("w4a8-fast"), True),
+        ("NVIDIA H200", Scheme("w4a8"), False),
         ("NVIDIA H20", Scheme("w4a16"), False),
         ("NVIDIA B200", Scheme("w4a16"), False),
         (

@@ -6,6 +6,7 @@ import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels.linear import (
+    CutlassW4A8LinearKernel,
     Fp8LinearLayerConfig,
     MPLinearKernel,
     MPLinearLayerConfig,
@@ -44,6 +45,12 @@ def _model_dtype() -> torch.dtype:
     return get_current_vllm_config().model_config.dtype
 
 
+def _vllm_rounds_weights(config: MPLinearLayerConfig) -> bool:
+    """Whether vLLM alone would run CUTLASS's W4A8, which rounds all that w4a8-fast does, and scales too."""
+    kernel = CutlassW4A8LinearKernel
+    return kernel.__name__ not in envs.VLLM_DISABLED_KERNELS and bool(kernel.can_implement(config)[0])
+
+
 class _Kernel:
     """What the kernels of all formats share."""
 
@@ -78,7 +85,8 @@ class GarfishIntegerKernel(_Kernel, MPLinearKernel):
     def _scheme(config: MPLinearLayerConfig) -> Scheme | None:
         group_size = 0 if config.group_size in (-1, config.full_weight_shape[0]) else config.group_size
         if config.act_type == torch.float8_e4m3fn:
-            names = {(scalar_types.int4, False): "w4a8"}  # The type is signed, but the stored codes are not.
+            # The type is signed, but the stored codes are not.
+            names = {(scalar_types.int4, False): "w4a8-fast" if _vllm_rounds_weights(config) else "w4a8"}
         else:
             names = {
                 (scalar_types.uint4b8, False): "w4a16",

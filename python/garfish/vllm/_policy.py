@@ -50,6 +50,7 @@ _MEASURED_LAYERS = {
     for group_size in group_sizes
     for dtype in DTYPE_NAMES
 } | {
+    (Scheme("w4a8-fast"), torch.bfloat16),
     (Scheme("nvfp4a16"), torch.bfloat16),
     (Scheme("w4a16", group_size=32, zero_kind="point"), torch.bfloat16),
 }
@@ -208,6 +209,10 @@ def report_taken(name: str, spec: LayerSpec | ExpertsSpec) -> None:
     shape = f"{layer.outputs}x{layer.inputs}"
     if isinstance(spec, ExpertsSpec):
         shape = f"{spec.mixture.experts} of {shape} and back, top {spec.mixture.top_k}"
+    if layer.scheme.name == "w4a8-fast":
+        _logger.info_once(
+            "Garfish may round the scaled weights of w4a8-fast layers to FP8, as vLLM's own kernel would"
+        )
     _logger.info_once(
         "Garfish %s runs %s: %s, %s, %s", garfish.__version__, names, shape, layer.scheme, layer.dtype
     )
