@@ -33,9 +33,9 @@ Costs costs_at(Point point) {
   return std::bit_cast<Costs>(point);
 }
 
-/// A recording has chains of one layer, where two blocks seldom double up on a multiprocessor. In a model they
-/// often do, after a kernel that fills the multiprocessors and frees them one by one. The constants are for
-/// models, by a ratio that comes from timing whole blocks with benchmarks/llama_block.cu.
+/// A recording has chains of one layer, where two blocks seldom double up on a multiprocessor. In a model
+/// they often do, after a kernel that fills the multiprocessors and frees them one by one. The constants are
+/// for models, by a ratio that comes from timing whole blocks with benchmarks/llama_block.cu.
 Costs recorded_costs_at(const Point& point) {
   constexpr double doubling_up_in_models = 1.2;
   Costs costs = costs_at(point);

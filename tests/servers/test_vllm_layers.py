@@ -200,7 +200,7 @@ def test_compiled_graphs_match_vllms_own_kernels(tmp_path, monkeypatch, name):
     compiled = torch.compile(lambda x: ours.apply(QKV, x), fullgraph=True, dynamic=True)
     # vLLM rounds W4A8's scales to FP8, and on Hopper it ignores ue8m0.
     bound = 2**-4 if name in ("ct-w4a8", "fp8-block-ue8m0") else 6 * UNITS[checkpoint_format.dtype]
-    for tokens in (2, 16, 300):
+    for tokens in (2, 16, 300, 4099):  # For the most, FP8 layers may call cuBLASLt.
         x, graph = random_input(tokens, 512, checkpoint_format.dtype), torch.cuda.CUDAGraph()
         compiled(x)
         with torch.cuda.graph(graph):

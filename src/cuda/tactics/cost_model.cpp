@@ -6,7 +6,7 @@
 #include "backend/row_pass.hpp"
 #include "core/sizes.hpp"
 
-// The constants are fitted to an H100 and an H200. Other GPUs use them too, with their own multiprocessor
+// The constants are fitted to an H200. Other GPUs use them too, with their own multiprocessor
 // count and bandwidth.
 
 namespace garfish::detail::gpu {
