@@ -97,20 +97,29 @@ void EngineLayer::load(const LayerSpec& spec, std::size_t scratch_size, const Fi
   if (saved.has("tactics")) tactics_ = saved.text("tactics");
   layer_ = make_layer(spec, tactics_);
   scratch_size_ = scratch_size;
-  if (!fits(layer()))
-    host_.warn("a layer needs more workspace here than where the engine was built, and allocates its own");
+  if (fits(layer())) return;
+
+  for (const auto& [tokens, size] : reserved_) {
+    if (const auto substitute = substitute_for(tokens, size)) substitutes_.emplace(tokens, *substitute);
+  }
+  needs_own_workspace_ = substitutes_.size() < reserved_.size();
+  if (needs_own_workspace_) substitutes_.clear();
+  host_.warn(std::string("a layer needs more workspace here than where the engine was built, and ") +
+             (needs_own_workspace_ ? "allocates its own" : "takes slower tactics; build the engine again"));
 }
 
 std::size_t EngineLayer::own_workspace_size() const {
   const std::scoped_lock lock(mutex_);
-  return fits(layer()) ? 0 : needed(layer(), reserved_.rbegin()->first);
+  return needs_own_workspace_ ? needed(layer(), reserved_.rbegin()->first) : 0;
 }
 
 EngineLayer::Grant EngineLayer::grant(std::int64_t tokens) const {
   const std::scoped_lock lock(mutex_);
   const auto profile = reserved_.lower_bound(tokens);
   require(profile != reserved_.end(), "no profile of the engine reaches ", tokens, " tokens");
-  return {layer(), profile->second, scratch_size_};
+  const auto& [most_tokens, size] = *profile;
+  const bool is_outgrown = substitutes_.contains(most_tokens) && needed(layer(), tokens) > size;
+  return {is_outgrown ? substitutes_.at(most_tokens) : layer(), size, scratch_size_};
 }
 
 const Linear& EngineLayer::layer() const {
@@ -133,6 +142,13 @@ std::size_t EngineLayer::needed(const Linear& layer, std::int64_t tokens) const 
 bool EngineLayer::fits(const Linear& layer) const {
   return std::ranges::all_of(
       reserved_, [&](const auto& profile) { return needed(layer, profile.first) <= profile.second; });
+}
+
+std::optional<Linear> EngineLayer::substitute_for(std::int64_t tokens, std::size_t size) const {
+  for (const Tactic& tactic : layer().tactics(tokens)) {
+    if (Linear held = layer().with_tactic(tactic); needed(held, tokens) <= size) return held;
+  }
+  return std::nullopt;
 }
 
 }  // namespace garfish::tensorrt

@@ -41,7 +41,7 @@ class EngineLayer {
   [[nodiscard]] Fields save() const;
   void load(const LayerSpec& spec, std::size_t scratch_size, const Fields& saved);
 
-  /// 0, unless the engine was built elsewhere and its workspace is too small for the tactics here.
+  /// 0, unless the engine was built elsewhere and its workspace is too small for every tactic here.
   [[nodiscard]] std::size_t own_workspace_size() const;
   [[nodiscard]] Grant grant(std::int64_t tokens) const;
 
@@ -50,6 +50,8 @@ class EngineLayer {
   [[nodiscard]] Linear make_layer(const LayerSpec& spec, const std::string& tactics) const;
   [[nodiscard]] std::size_t needed(const Linear& layer, std::int64_t tokens) const;
   [[nodiscard]] bool fits(const Linear& layer) const;
+  /// The most promising tactic for a profile among those that fit its workspace.
+  [[nodiscard]] std::optional<Linear> substitute_for(std::int64_t tokens, std::size_t size) const;
 
   Host host_;
   mutable std::mutex mutex_;
@@ -57,6 +59,10 @@ class EngineLayer {
   std::size_t scratch_size_ = 0;
   std::string tactics_;                           ///< A tuning cache, or empty.
   std::map<std::int64_t, std::size_t> reserved_;  ///< Bytes, by a profile's most tokens.
+  /// By the same key, where another GPU or release reserved too little for the layer's own choices. A
+  /// workspace for each layer of each context could take gigabytes, so that is the last resort.
+  std::map<std::int64_t, Linear> substitutes_;
+  bool needs_own_workspace_ = false;
 };
 
 }  // namespace garfish::tensorrt

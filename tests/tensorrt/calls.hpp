@@ -90,7 +90,10 @@ class Operands {
   [[nodiscard]] std::vector<float> expected(const Weights& weights,
                                             const TuningCache& cache = TuningCache::in_memory(),
                                             float alpha = 1) const {
-    const Linear layer(weights, x_.dtype, x_.device, {.cache = cache});
+    return expected(Linear(weights, x_.dtype, x_.device, {.cache = cache}), alpha);
+  }
+
+  [[nodiscard]] std::vector<float> expected(const Linear& layer, float alpha = 1) const {
     const Buffer workspace(layer.workspace_size(x_.rows), x_.device);
     poison(y_memory_);
     layer.forward(x_, y_, workspace.bytes(), nullptr, {.alpha = alpha});

@@ -290,6 +290,28 @@ TEST_P(TensorRt, ALayerThatOutgrowsTheEnginesWorkspaceBringsItsOwn) {
   EXPECT_THAT(warnings, Contains(HasSubstr("allocates its own")));
 }
 
+TEST(TensorRtCalls, TakeATacticThatFitsTheEnginesWorkspace) {
+  if (!can_drive(Device::cpu())) GTEST_SKIP() << "the shell takes the GPU";
+  constexpr std::int64_t tokens = 70;
+  const Weights weights = contiguous_weights({{}, 128, 256});
+  const Linear layer(weights, DType::bf16, Device::cpu(), {.cache = TuningCache::in_memory()});
+  const Linear leanest =
+      layer.with_tactic(std::ranges::min(layer.tactics(tokens), {}, [&](const Tactic& tactic) {
+        return layer.with_tactic(tactic).workspace_size(tokens);
+      }));
+  const Node node = linear_node(weights, DType::bf16, Device::cpu());
+  Engine engine = build(node, {tokens});
+  ASSERT_LT(leanest.workspace_size(tokens), engine.workspace_size);
+  engine.workspace_size = leanest.workspace_size(tokens);
+  const std::array smaller{tokens, static_cast<std::int64_t>(engine.workspace_size)};
+  engine.state.built = engine.state.built.with({"reserved", FieldType::int64, smaller.data(), 2});
+
+  Context context(node, engine);
+  EXPECT_THAT(warnings, Contains(HasSubstr("takes slower tactics")));
+  const Operands operands(node, tokens);
+  EXPECT_EQ(operands.result(context), operands.expected(leanest));
+}
+
 TEST(TensorRtCalls, AllocateNothing) {
   if (!can_drive(Device::cpu())) GTEST_SKIP() << "the shell takes the GPU";
   for (const Node& node : node_of_each_kind(Device::cpu())) {
