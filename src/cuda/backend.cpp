@@ -115,7 +115,7 @@ class GpuTactics final : public Tactics {
   }
 
   [[nodiscard]] std::string tuning_environment() const override {
-    constexpr int kernel_revision = 6;  // Raise it when a change makes other tactics the fastest.
+    constexpr int kernel_revision = 6;  // Raise it when the times in old caches no longer hold.
     return concat(gpu_.name, ", sm_", gpu_.capability, ", ", gpu_.multiprocessors,
                   " multiprocessors, kernels ", kernel_revision, ", ",
                   has_cublas() ? concat("cuBLASLt ", cublas().version()) : "no cuBLASLt");
