@@ -140,7 +140,7 @@ class GroupwiseMatmul final : public LayerContract {
   [[nodiscard]] int input_multiple() const {
     switch (layout_) {
       case RawLayout::row_major: return 1;
-      case RawLayout::plain: return 8 / scheme_.weight_bits();
+      case RawLayout::plain: return scheme_.weight_bits() == 4 ? 2 : 1;
       case RawLayout::sm80: return 64;
       case RawLayout::sm80_w4a8: return 128;
       default: return 128 / scheme_.weight_bits();

@@ -216,7 +216,7 @@ class ModelOutput {
 namespace {
 
 /// A plan may have such layers, for a model that is quantized as it is loaded.
-const PlannedModel& writable(const PlannedModel& model) {
+void check_writable(const PlannedModel& model) {
   for (const LayerReport& layer : model.layers) {
     if (layer.scheme && layer.scheme->weight_type == WeightType::int4_fast) {
       fail(ErrorCode::unsupported,
@@ -224,7 +224,6 @@ const PlannedModel& writable(const PlannedModel& model) {
            "fast_w4a8 (--fast-w4a8)");
     }
   }
-  return model;
 }
 
 ModelOutput& unfinished(const std::unique_ptr<ModelOutput>& output) {
@@ -237,8 +236,10 @@ ModelOutput& unfinished(const std::unique_ptr<ModelOutput>& output) {
 
 ModelWriter::ModelWriter(const std::filesystem::path& model_folder,
                          const std::filesystem::path& output_folder, const QuantizeModelOptions& options)
-    : plan_(model_folder, options),
-      output_(std::make_unique<detail::ModelOutput>(detail::writable(*plan_.model_), output_folder)) {}
+    : plan_(model_folder, options) {
+  detail::check_writable(*plan_.model_);
+  output_ = std::make_unique<detail::ModelOutput>(*plan_.model_, output_folder);
+}
 
 ModelWriter::~ModelWriter() = default;
 

@@ -52,7 +52,7 @@ def test_a_checkpoint_has_each_shape_tuned(garfish, checkpoint):
     assert counts(report) == (3, 0)
     assert "37 x 256, w4a16 g128 zp, f16 activations" in report
     assert "x 256, f16, f16 activations" in report
-    assert re.search(r"Time +Workspace +TFLOP/s +Candidate\n1 +[\d.]+ +[\d.]+ kB +[\d.e-]+ +\w+ dot", report)
+    assert re.search(r"Time +Workspace +TFLOP/s +Candidate\n1 +[\d.]+ +[\d.]+ kB +[\d.e-]+ +\S+ dot", report)
     assert "result for 2 of 2" in garfish("bench", "--model", checkpoint, "--m", 1)
 
 
