@@ -31,13 +31,19 @@ constexpr Shape shapes[] = {
     {8192, 28672}, {1280, 8192},  {8192, 1024},  {7168, 8192},  {8192, 3584},  {4608, 3584},  {3584, 3584},
     {37888, 3584}, {3584, 18944}, {10240, 5120}, {5120, 8192},  {51200, 5120}, {5120, 25600}, {768, 1536},
     {1792, 1792},  {2304, 6912},  {2816, 2304},  {12800, 1664}, {21504, 2816}, {6656, 11264}};
-constexpr std::int64_t token_counts[] = {1,   4,   8,   12,  16,  28,  40,  56,  64,   80,  104,
-                                         128, 160, 224, 256, 320, 416, 512, 768, 1152, 2304};
+/// With few tokens, the best tactic changes most from shape to shape, and times are cheapest. These are made
+/// up.
+constexpr Shape more_shapes[] = {{1536, 7168},  {2432, 3072},  {3328, 12288}, {4864, 4864},  {5888, 2048},
+                                 {7424, 4608},  {8448, 6144},  {9216, 3072},  {11264, 4096}, {14336, 2560},
+                                 {17408, 5120}, {24576, 1536}, {31744, 3072}, {34816, 4608}, {40960, 2048},
+                                 {45056, 4096}, {61440, 2560}, {4352, 23552}};
+constexpr std::int64_t few_tokens[] = {1, 4, 8, 12, 16, 24, 32, 40, 48, 64};
+constexpr std::int64_t many_tokens[] = {80, 104, 128, 160, 224, 256, 320, 416, 512, 768, 1152, 2304};
 
 /// Long calls would take most of the time, and have fewer tactics that come close.
 constexpr std::chrono::milliseconds most_problem_time{60};
 constexpr std::size_t fewest_tactics = 8;
-constexpr double series_us = 250;
+constexpr double series_us = 400;
 
 class Recorder {
  public:
@@ -128,20 +134,27 @@ void record_all(const std::vector<std::string>& arguments) {
   Recorder recorder(arguments.size() > 1 ? std::stoul(arguments[1]) : 16);
   const int thinning = arguments.size() > 2 ? std::stoi(arguments[2]) : 1;
   const auto wanted = std::span(arguments).subspan(std::min<std::size_t>(arguments.size(), 3));
-  for (const Case& kind : cases()) {
-    if (!wanted.empty() && std::ranges::count(wanted, kind.name) == 0) continue;
-    std::cerr << kind.name << "\n";
-    int offset = 0;
-    for (const Shape shape : shapes) {
-      std::vector<std::int64_t> counts;
-      int index = offset++;
-      for (const std::int64_t tokens : token_counts) {
-        if (index++ % (kind.thinning * thinning) == 0) counts.push_back(tokens);
+  const auto record = [&](std::span<const Shape> layers, std::span<const std::int64_t> token_counts) {
+    for (const Case& kind : cases()) {
+      if (!wanted.empty() && std::ranges::count(wanted, kind.name) == 0) continue;
+      std::cerr << kind.name << "\n";
+      int offset = 0;
+      for (const Shape shape : layers) {
+        std::vector<std::int64_t> counts;
+        int index = offset++;
+        for (const std::int64_t tokens : token_counts) {
+          if (index++ % (kind.thinning * thinning) == 0) counts.push_back(tokens);
+        }
+        if (!counts.empty()) recorder.record(kind, shape, counts);
       }
-      if (!counts.empty()) recorder.record(kind, shape, counts);
+      recorder.save(arguments.at(0));
     }
-    recorder.save(arguments.at(0));
-  }
+  };
+  // Many tokens come last. They draw so much power that the GPU lowers its clock, and it stays low for a
+  // while.
+  record(shapes, few_tokens);
+  record(more_shapes, few_tokens);
+  record(shapes, many_tokens);
 }
 
 }  // namespace

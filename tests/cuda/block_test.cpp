@@ -1,5 +1,7 @@
 // Whole blocks as chains of dependent launches.
 
+#include <algorithm>
+
 #include "cuda/streams.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
@@ -25,6 +27,13 @@ class Mlp {
         inner_(DType::bf16, tokens, hidden, gpu),
         update_(DType::bf16, tokens, hidden, gpu),
         workspace_(std::max(gate_up_.workspace_size(tokens), down_.workspace_size(tokens)), gpu) {}
+
+  /// The cost model may prefer cuBLASLt, which leaves the gate to a third launch.
+  void avoid_cublas() {
+    const std::vector<Tactic> tactics = gate_up_.tactics(stream_.view().rows);
+    gate_up_ = gate_up_.with_tactic(*std::ranges::find_if(
+        tactics, [](const Tactic& tactic) { return tactic.name().find("cuBLASLt") == std::string::npos; }));
+  }
 
   void enqueue_gate_up(Stream stream) const {
     gate_up_.forward(stream_.view(), inner_.view(), workspace_.bytes(), stream, {.norm = {weight_.view()}});
@@ -75,11 +84,10 @@ TEST_F(GpuBlocks, ChainedReplaysGiveTheBitsOfPlainCalls) {
 }
 
 TEST_F(GpuBlocks, NormRoundingProductAndGateAreTwoLaunches) {
-  if (detail::gpu::GpuProperties::of(gpu.index()).capability != 90)
-    GTEST_SKIP() << "other GPUs may use cuBLASLt";
   for (const char* scheme : {"w4a16", "w4a8", "fp8"}) {
     for (const std::int64_t tokens : {1, 64, 2048}) {
-      const Mlp mlp(Scheme::parse(scheme), tokens, true);
+      Mlp mlp(Scheme::parse(scheme), tokens, true);
+      mlp.avoid_cublas();
       EXPECT_EQ(Graph([&](Stream stream) { mlp.enqueue_gate_up(stream); }).nodes(), 2U)
           << scheme << ", " << tokens;
     }

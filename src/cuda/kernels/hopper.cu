@@ -45,8 +45,8 @@ void add_kernels(std::vector<Kernel>& kernels) {
   // With widths in fine steps, some cut of the tokens pads little and also fills its last round of patches.
   if constexpr (Count == Tiles::all) {
     add.template half<48>();
-    add.template whole<2, 80, 88, 104, 112, 120, 144, 152, 168, 176, 208>();
-    add.template whole<3, 80, 96, 104, 112, 144>();
+    add.template whole<2, 80, 88, 104, 112, 120, 144, 152, 168, 176, 208, 224, 240>();
+    add.template whole<3, 80, 96, 104, 112, 144, 152>();
   }
 }
 
