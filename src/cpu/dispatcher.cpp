@@ -28,15 +28,15 @@ void choose_for(const Choosing& job, std::int64_t token) {
   Scores scores{job.options.scoring, -std::numeric_limits<float>::infinity(), 0};
   for (int expert = 0; expert < experts; ++expert) scores.largest = std::fmax(scores.largest, logit(expert));
   for (int expert = 0; expert < experts; ++expert) scores.total += scores.softmax_term(logit(expert));
-  std::array<std::uint32_t, max_experts> ranks{};
+  std::array<std::uint32_t, max_experts> keys{};
   for (int expert = 0; expert < experts; ++expert)
-    ranks[expert] = scores.rank(logit(expert), job.options.choice_bias, expert);
+    keys[expert] = scores.sort_key(logit(expert), job.options.choice_bias, expert);
 
   std::array<float, max_top_k> chosen{};
   float chosen_total = 0;
   for (int slot = 0; slot < job.ids.columns; ++slot) {
-    const auto best = std::max_element(ranks.begin(), ranks.begin() + experts) - ranks.begin();
-    ranks[best] = 0;
+    const auto best = std::max_element(keys.begin(), keys.begin() + experts) - keys.begin();
+    keys[best] = 0;
     store(job.ids.data, element_index(job.ids, token, slot), static_cast<std::int32_t>(best));
     chosen[slot] = scores(logit(best));
     chosen_total += chosen[slot];

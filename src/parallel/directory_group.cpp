@@ -114,7 +114,7 @@ class Directory {
 
   Path folder_;
   int rank_;
-  std::string address_ = std::to_string(random_token());
+  std::string address_ = std::to_string(random_id());
   std::vector<std::string> addresses_;
   std::int64_t round_ = 0;
 };

@@ -52,7 +52,7 @@ void check_rank(int rank, int ranks) {
   require(rank >= 0 && rank < ranks, "the rank is ", rank, " but must be from 0 to ", ranks - 1);
 }
 
-std::uint64_t random_token() {
+std::uint64_t random_id() {
   std::random_device source;
   return std::uniform_int_distribution<std::uint64_t>()(source);
 }

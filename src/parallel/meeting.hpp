@@ -18,7 +18,7 @@ inline constexpr int max_ranks = 1024;
 void check_rank(int rank, int ranks);
 
 /// A number that no other process is likely to draw.
-std::uint64_t random_token();
+std::uint64_t random_id();
 
 std::string describe_silence(int rank, double timeout_seconds);
 

@@ -28,7 +28,7 @@ class NcclReducer final : public Reducer {
     meeting.together([&] {
       const Nccl& library = nccl();
       if (meeting.rank() == 0) library.check(library.get_unique_id(&id), "start");
-      staging_ = memory.allocate(2 * request.max_tokens * request.max_outputs);
+      contiguous_copy_ = memory.allocate(2 * request.max_tokens * request.max_outputs);
       side_stream_ = gpu::make_stream();
       cudaEvent_t event = nullptr;
       gpu::check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
@@ -36,7 +36,7 @@ class NcclReducer final : public Reducer {
       gpu::load_progress_mark();
     });
     id = meeting.gather(id).front();
-    const Matrix scratch(staging_.get(), DType::bf16, {request.max_tokens, request.max_outputs},
+    const Matrix scratch(contiguous_copy_.get(), DType::bf16, {request.max_tokens, request.max_outputs},
                          request.device);
     meeting.together([&] {
       nccl_ = std::make_unique<WatchedNccl>(id, meeting.rank(), meeting.ranks(), request.options, scratch);
@@ -88,7 +88,7 @@ class NcclReducer final : public Reducer {
  private:
   /// y itself, or a stand-in.
   [[nodiscard]] Matrix contiguous(const Matrix& y) const {
-    return {is_contiguous(y) ? y.data : staging_.get(), y.dtype, {y.rows, y.columns}, y.device};
+    return {is_contiguous(y) ? y.data : contiguous_copy_.get(), y.dtype, {y.rows, y.columns}, y.device};
   }
 
   /// NCCL launches from a thread of its own, to which `cudaStreamPerThread` would mean another stream.
@@ -103,7 +103,7 @@ class NcclReducer final : public Reducer {
   }
 
   int device_;
-  std::shared_ptr<std::byte> staging_;
+  std::shared_ptr<std::byte> contiguous_copy_;
   gpu::OwnedStream side_stream_;
   gpu::OwnedEvent event_;
   std::unique_ptr<WatchedNccl> nccl_;

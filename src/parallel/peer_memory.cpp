@@ -19,22 +19,22 @@ using Memory = std::shared_ptr<std::byte>;
 struct Address {
   std::array<char, 40> node;
   std::array<char, 16> bus;  ///< Of its GPU, which other processes may know by another number.
-  std::uint64_t token;
+  std::uint64_t id;
 };
 
-/// Memory that ranks of this process offer, under random tokens. A rank that finds a peer's token here is a
+/// Memory that ranks of this process offer, under random ids. A rank that finds a peer's id here is a
 /// thread beside it, and could not open its IPC handle.
 class Offers {
  public:
   std::uint64_t add(const Memory& memory) {
     const std::scoped_lock lock(mutex_);
     std::erase_if(memories_, [](const auto& entry) { return entry.second.expired(); });
-    return memories_.emplace(random_token(), memory).first->first;
+    return memories_.emplace(random_id(), memory).first->first;
   }
 
-  Memory find(std::uint64_t token) {
+  Memory find(std::uint64_t id) {
     const std::scoped_lock lock(mutex_);
-    const auto entry = memories_.find(token);
+    const auto entry = memories_.find(id);
     return entry != memories_.end() ? entry->second.lock() : nullptr;
   }
 
@@ -54,7 +54,7 @@ Address offer(int device, const Memory& memory) {
   std::ifstream("/proc/sys/kernel/random/boot_id").read(address.node.data(), std::ssize(address.node));
   gpu::check(cudaDeviceGetPCIBusId(address.bus.data(), static_cast<int>(address.bus.size()), device),
              "query the GPU");
-  address.token = offers().add(memory);
+  address.id = offers().add(memory);
   return address;
 }
 
@@ -91,7 +91,7 @@ PeerMemory::PeerMemory(const Meeting& meeting, int device, const Memory& own) {
   meeting.together([&] {
     for (int rank = 0; rank < meeting.ranks(); ++rank) {
       const Address& there = addresses[rank];
-      const bool is_thread = memories_.emplace_back(offers().find(there.token)) != nullptr;
+      const bool is_thread = memories_.emplace_back(offers().find(there.id)) != nullptr;
       if (!is_thread) in_other_processes.push_back(rank);
       if (there.node != here.node) fail(ErrorCode::unavailable, "rank ", rank, " is on another node");
       if (there.bus != here.bus) connect_gpus(device, rank, there, is_thread);

@@ -44,7 +44,7 @@ struct ContextName {
   CUcontext context = nullptr;
 
   static ContextName current() {
-    static const std::uint64_t this_process = random_token();
+    static const std::uint64_t this_process = random_id();
     return {this_process, gpu::current_context()};
   }
   bool operator==(const ContextName&) const = default;

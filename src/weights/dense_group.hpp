@@ -18,7 +18,7 @@ namespace garfish::detail {
 inline constexpr int run_inputs = 16;
 
 template <class Value>
-using Run = std::array<Value, run_inputs>;
+using WeightRun = std::array<Value, run_inputs>;
 
 /// The weights of one group, in a dense matrix of `Element`s.
 template <class Element>
@@ -32,8 +32,8 @@ struct DenseGroup {
   GARFISH_HOST_DEVICE float operator[](int index) const { return widened(load<Element>(address(index))); }
 
   /// Past the end of the group, its last weight repeats.
-  [[nodiscard]] GARFISH_HOST_DEVICE Run<float> run_at(int start) const {
-    Run<float> run;
+  [[nodiscard]] GARFISH_HOST_DEVICE WeightRun<float> run_at(int start) const {
+    WeightRun<float> run;
     if (const void* place = address(start); stride == 1 && start + run_inputs <= size && loads_runs(place)) {
       const auto stored = load<StoredRun>(place);
       GARFISH_LANE_LOOP
@@ -55,9 +55,10 @@ struct DenseGroup {
   }
 
   /// The unsigned codes of a run, and 0 past the end of the group.
-  [[nodiscard]] GARFISH_HOST_DEVICE Run<std::uint32_t> codes_at(int start, Grid grid, float max_code) const {
-    const Run<float> run = run_at(start);
-    Run<std::uint32_t> codes;
+  [[nodiscard]] GARFISH_HOST_DEVICE WeightRun<std::uint32_t> codes_at(int start, Grid grid,
+                                                                      float max_code) const {
+    const WeightRun<float> run = run_at(start);
+    WeightRun<std::uint32_t> codes;
     GARFISH_LANE_LOOP
     for (int index = 0; index < run_inputs; ++index) {
       const int code = grid.level(run[index], max_code) + static_cast<int>(grid.zero);
@@ -68,7 +69,7 @@ struct DenseGroup {
 
  private:
   struct alignas(16) StoredRun {
-    Run<Element> elements;
+    WeightRun<Element> elements;
   };
 
   /// A GPU loads a run as vectors, which must be aligned.
@@ -101,7 +102,7 @@ GARFISH_HOST_DEVICE Range range_of(const Group& weights) {
   std::int32_t low = std::numeric_limits<std::int32_t>::max();
   std::int32_t high = std::numeric_limits<std::int32_t>::min();
   for (int start = 0; start < weights.size; start += run_inputs) {
-    const Run<float> run = weights.run_at(start);
+    const WeightRun<float> run = weights.run_at(start);
     GARFISH_LANE_LOOP
     for (const float weight : run) {
       const std::int32_t key = mirrored(static_cast<std::int32_t>(bits_of(weight)));

@@ -25,7 +25,7 @@ GARFISH_HOST_DEVICE double exact_error(const Group& weights, Grid grid, float ma
   double sum = 0;
   GARFISH_ROLLED_LOOP
   for (int start = 0; start < weights.size; start += run_inputs) {
-    const Run<float> run = weights.run_at(start);
+    const WeightRun<float> run = weights.run_at(start);
     GARFISH_LANE_LOOP
     for (int index = 0; index < run_inputs; ++index) {
       if (index >= weights.count_at(start)) break;
@@ -105,7 +105,7 @@ class ErrorEstimates {
   };
 
   template <class Factor>
-  GARFISH_HOST_DEVICE void add(const Run<float>& run, const GridLanes& lanes, Lanes& totals,
+  GARFISH_HOST_DEVICE void add(const WeightRun<float>& run, const GridLanes& lanes, Lanes& totals,
                                const Factor& factor_at) {
     Lanes sums{};
     float factors = 0;

@@ -103,7 +103,7 @@ struct Quantization {
   }
 
   GARFISH_HOST_DEVICE void store_codes(std::int64_t channel, std::int64_t input,
-                                       const Run<std::uint32_t>& run) const {
+                                       const WeightRun<std::uint32_t>& run) const {
     if (form == CodeForm::pairs) {
       store_in_pairs(channel, input, run);
     } else if (rule.scheme.weight_bits() == 4) {
@@ -115,7 +115,7 @@ struct Quantization {
 
   template <int Bits>
   GARFISH_HOST_DEVICE void store_in_row(std::int64_t channel, std::int64_t input,
-                                        const Run<std::uint32_t>& run) const {
+                                        const WeightRun<std::uint32_t>& run) const {
     constexpr int word_codes = 32 / Bits;
     for (int first = 0; first < run_inputs; first += word_codes) {
       if (input + first >= dense.columns) continue;
@@ -127,7 +127,7 @@ struct Quantization {
 
   /// The even channel comes first. This form has no short runs.
   GARFISH_HOST_DEVICE void store_in_pairs(std::int64_t channel, std::int64_t input,
-                                          const Run<std::uint32_t>& run) const {
+                                          const WeightRun<std::uint32_t>& run) const {
     for (int index = 0; index < run_inputs; ++index) {
       const std::int64_t place = element_index(codes, channel / 2, input + index);
       const std::uint32_t nibble = run[index] ^ 8;

@@ -26,8 +26,8 @@ struct Scores {
 
   /// Above 0, and larger for a better expert. With no bias the logits decide, since scores can round to a
   /// tie.
-  [[nodiscard]] GARFISH_HOST_DEVICE std::uint32_t rank(float logit, const ConstMatrix& bias,
-                                                       int expert) const {
+  [[nodiscard]] GARFISH_HOST_DEVICE std::uint32_t sort_key(float logit, const ConstMatrix& bias,
+                                                           int expert) const {
     // Adding 0 makes one zero of the two.
     const float merit = bias.data != nullptr ? (*this)(logit) + load_float(bias, 0, expert) : logit + 0.0F;
     if (std::isnan(merit)) return 0xFFFFFFFF;

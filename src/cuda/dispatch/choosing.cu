@@ -28,19 +28,19 @@ __device__ __forceinline__ void load_logits(float (&values)[Count], const ConstM
 
 /// Takes the best of the experts that are left, for the whole warp.
 template <int Count>
-__device__ __forceinline__ int take_best(std::uint32_t (&ranks)[Count]) {
+__device__ __forceinline__ int take_best(std::uint32_t (&keys)[Count]) {
   std::uint32_t own = 0;
   int own_expert = 0;
 #pragma unroll
   for (int index = 0; index < Count; ++index) {
-    if (ranks[index] > own) own_expert = index * warp_lanes + lane_index();
-    own = std::max(own, ranks[index]);
+    if (keys[index] > own) own_expert = index * warp_lanes + lane_index();
+    own = std::max(own, keys[index]);
   }
   const int expert =
       __reduce_min_sync(all_lanes, own == __reduce_max_sync(all_lanes, own) ? own_expert : int{max_experts});
 #pragma unroll
   for (int index = 0; index < Count; ++index) {
-    if (index * warp_lanes + lane_index() == expert) ranks[index] = 0;
+    if (index * warp_lanes + lane_index() == expert) keys[index] = 0;
   }
   return expert;
 }
@@ -68,12 +68,12 @@ __global__ void __launch_bounds__(block_warps* warp_lanes)
     for (const float logit : logits) scores.total += scores.softmax_term(logit);
     scores.total = sum_in_warp(scores.total);
   }
-  std::uint32_t ranks[LaneExperts];
+  std::uint32_t keys[LaneExperts];
 #pragma unroll
   for (int index = 0; index < LaneExperts; ++index) {
     const int expert = index * warp_lanes + lane_index();
-    ranks[index] =
-        expert < job.logits.columns ? scores.rank(logits[index], job.options.choice_bias, expert) : 0;
+    keys[index] =
+        expert < job.logits.columns ? scores.sort_key(logits[index], job.options.choice_bias, expert) : 0;
   }
 
   // Each of the first lanes ends with one slot.
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(block_warps* warp_lanes)
   int chosen = 0;
 #pragma unroll 1
   for (int slot = 0; slot < top_k; ++slot) {
-    const int expert = take_best(ranks);
+    const int expert = take_best(keys);
     if (lane_index() == slot) chosen = expert;
   }
   const bool has_slot = lane_index() < top_k;

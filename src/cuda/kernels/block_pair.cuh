@@ -15,7 +15,7 @@ class BlockPair {
   /// Every thread of both blocks calls this first, so that neither signals a barrier that is not set up.
   static __device__ __forceinline__ void join(const SharedMemory& shared) {
     if (threadIdx.x == 0) {
-      ptx::mbarrier_init(&shared.barriers().pair, 2);
+      ptx::mbarrier_init(&shared.barriers().block_pair, 2);
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
     meet_cluster();
@@ -28,7 +28,7 @@ class BlockPair {
   }
 
   __device__ __forceinline__ explicit BlockPair(const SharedMemory& shared)
-      : barrier_(&shared.barriers().pair) {}
+      : barrier_(&shared.barriers().block_pair) {}
 
   /// Says that this block's stage is empty and expects its bytes, and waits until the other's does too.
   __device__ __forceinline__ void wait_for_other() {

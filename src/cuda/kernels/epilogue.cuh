@@ -15,7 +15,7 @@ namespace garfish::detail::gpu {
 /// Starts copying the `ChannelEpilogue`s of up to four tiles of a patch to shared memory. Read from global
 /// memory when the sums are ready, they would add a trip to DRAM to the end of the kernel.
 __device__ __forceinline__ void prefetch_epilogues(const PackedWeights& weights, const SharedMemory& shared,
-                                                   const Patch& patch, Range tiles) {
+                                                   const Patch& patch, IndexRange tiles) {
   const int pair = tiles.begin * tile_channel_pairs + lane_index();
   copy_16_async_if(lane_index() < tiles.count * tile_channel_pairs,
                    shared_address(shared.epilogue_pairs() + pair),

@@ -65,7 +65,8 @@ struct LaneOutputs {
 
 /// Asks L2 for the residual of some tiles of a patch. That of few tokens is there already.
 template <int Tokens>
-__device__ __forceinline__ void prefetch_residual(const Destination& y, const Patch& patch, Range tiles) {
+__device__ __forceinline__ void prefetch_residual(const Destination& y, const Patch& patch,
+                                                  IndexRange tiles) {
   const ConstMatrix& residual = y.finish.residual;
   if (Tokens < least_paired_tokens || residual.data == nullptr || y.path != StorePath::pairs ||
       tiles.count <= 0)

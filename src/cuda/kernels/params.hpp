@@ -165,7 +165,7 @@ struct Barriers {
   std::uint64_t activations_landed[max_stages];
   std::uint64_t empty[max_stages];
   std::uint64_t partial_sums;
-  std::uint64_t pair;
+  std::uint64_t block_pair;
   int inbox_half;  ///< See `begin_push`.
 };
 

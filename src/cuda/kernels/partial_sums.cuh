@@ -45,7 +45,7 @@ class PartialSums {
       const int piece = tile * tile_pieces + first / piece_octets;
       const int slot = divide_by_split(piece);
       const int owner = piece - slot * split_;
-      Accumulator* to = inbox(slot, cluster_rank() * params_.schedule.stage_depth + depth);
+      Accumulator* to = part_at(slot, cluster_rank() * params_.schedule.stage_depth + depth);
       if (owner == cluster_rank()) {
 #pragma unroll
         for (int octet = 0; octet < piece_octets; ++octet) to[octet * warp_lanes] = sums[first + octet];
@@ -80,7 +80,7 @@ class PartialSums {
       for (int part = 0; part < parts_; ++part) {
 #pragma unroll
         for (int octet = 0; octet < piece_octets; ++octet) {
-          add(sums[octet], inbox(slot, part)[octet * warp_lanes]);
+          add(sums[octet], part_at(slot, part)[octet * warp_lanes]);
         }
       }
       store(piece / tile_pieces, piece % tile_pieces * piece_octets, sums);
@@ -99,7 +99,7 @@ class PartialSums {
     return &shared_.barriers().partial_sums;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Accumulator* inbox(int slot, int part) const {
+  [[nodiscard]] __device__ __forceinline__ Accumulator* part_at(int slot, int part) const {
     return shared_.partial_sums() + (slot * parts_ + part) * piece_octets * warp_lanes + lane_index();
   }
 

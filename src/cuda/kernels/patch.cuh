@@ -24,16 +24,16 @@ __device__ __forceinline__ bool is_paired(const ProductParams& params) {
   return since_hopper && BlockTokens >= least_paired_tokens && params.schedule.paired;
 }
 
-__device__ __forceinline__ Range token_block_at(const ProductParams& params, int index) {
+__device__ __forceinline__ IndexRange token_block_at(const ProductParams& params, int index) {
   const int first = index * params.schedule.block_tokens;
   return {first, std::min(params.schedule.block_tokens, params.x.tokens - first)};
 }
 
 /// What one block computes at a time: the sums over some input tiles, for some channel tiles and tokens.
 struct Patch {
-  Range channel_tiles;
-  Range input_tiles;
-  Range tokens;
+  IndexRange channel_tiles;
+  IndexRange input_tiles;
+  IndexRange tokens;
 
   template <int BlockTokens>
   static __device__ __forceinline__ Patch at(const ProductParams& params, int index) {
@@ -70,8 +70,8 @@ struct Patch {
 
 /// A consumer warp's share of a patch.
 struct WarpShare {
-  int depth;    ///< Which input tile of each stage.
-  Range tiles;  ///< Counted from the patch's first channel tile. There may be none.
+  int depth;         ///< Which input tile of each stage.
+  IndexRange tiles;  ///< Counted from the patch's first channel tile. There may be none.
 };
 
 /// Calls `function` for each patch of this block, in the same order in every warp.

@@ -46,7 +46,7 @@ __device__ __forceinline__ void copy_row_major_tile(const std::byte* to, const s
 /// A warp starts copying some channel tiles of a patch, at one input tile, to that `depth` of a stage.
 template <class Format>
 __device__ __forceinline__ void copy_tiles(const PackedWeights& weights, const Patch& patch, int input_tile,
-                                           Range tiles, const Ring& ring, int depth) {
+                                           IndexRange tiles, const Ring& ring, int depth) {
   const std::byte* from = patch.first_tile(weights) + input_tile * weights.input_tile_stride +
                           tiles.begin * weights.channel_tile_stride;
   if constexpr (is_row_major<Format>) {
@@ -111,8 +111,8 @@ struct PortableLoader {
                                                     Ring& ring, int warp) {
     const int teams = std::min(params.schedule.stage_depth, int{warps});
     const int team_warps = warps / teams;
-    const Range tiles = EvenSplit(patch.channel_tiles.count, team_warps)[warp % team_warps];
-    const Range token_pairs = EvenSplit(ceil_div(patch.tokens.count, 2), team_warps)[warp % team_warps];
+    const IndexRange tiles = EvenSplit(patch.channel_tiles.count, team_warps)[warp % team_warps];
+    const IndexRange token_pairs = EvenSplit(ceil_div(patch.tokens.count, 2), team_warps)[warp % team_warps];
     int input_tile = 0;
     for_each_stage(params, patch, ring, [&](int input_tiles) {
 #pragma unroll 1
@@ -128,7 +128,8 @@ struct PortableLoader {
 
   /// Each half of the warp copies one token's part of a tile at a time. Inputs past the end become zeros.
   static __device__ __forceinline__ void copy_tokens(const ProductParams& params, const Patch& patch,
-                                                     int input_tile, Range pairs, const std::byte* boxes) {
+                                                     int input_tile, IndexRange pairs,
+                                                     const std::byte* boxes) {
     constexpr int burst_tokens = std::min(BlockTokens, 16);
     const Activations& x = params.x;
     const int first_token = 2 * pairs.begin + lane_index() / 16;

@@ -4,7 +4,7 @@
 
 namespace garfish::detail::gpu {
 
-struct Range {
+struct IndexRange {
   int begin;
   int count;
 };
@@ -15,7 +15,7 @@ class EvenSplit {
   EvenSplit() = default;
   constexpr EvenSplit(int total, int parts) : size_(total / parts), larger_parts_(total % parts) {}
 
-  constexpr Range operator[](int part) const {
+  constexpr IndexRange operator[](int part) const {
     return {part * size_ + std::min(part, larger_parts_), size_ + (part < larger_parts_ ? 1 : 0)};
   }
   [[nodiscard]] constexpr int largest() const { return (*this)[0].count; }
@@ -32,9 +32,9 @@ class TaperedSplit {
   constexpr TaperedSplit(int total, int even_parts, int full_parts = 0, int full_size = 0)
       : full_parts_(full_parts), full_size_(full_size), rest_(total - full_parts * full_size, even_parts) {}
 
-  constexpr Range operator[](int part) const {
+  constexpr IndexRange operator[](int part) const {
     if (part < full_parts_) return {part * full_size_, full_size_};
-    const Range range = rest_[part - full_parts_];
+    const IndexRange range = rest_[part - full_parts_];
     return {full_parts_ * full_size_ + range.begin, range.count};
   }
   [[nodiscard]] constexpr int largest() const { return (*this)[0].count; }

@@ -48,7 +48,7 @@ struct WgmmaTile {
 };
 
 /// Releases the stages of a patch unread. Waiting for each keeps the warp from releasing it a lap early.
-__device__ __forceinline__ void pass_over(Ring& ring, int input_tiles, int depth, int stage_depth) {
+__device__ __forceinline__ void skip_stages(Ring& ring, int input_tiles, int depth, int stage_depth) {
 #pragma unroll 1
   for (int left = input_tiles; left > depth; left -= stage_depth, ring.advance()) {
     ring.wait_for_weights();
@@ -73,7 +73,7 @@ class WgmmaShare {
     const int tiles_before_warpgroup = share_.tiles.begin - warp_ % warpgroup_warps * Tile.warp_tiles;
     const bool sits_out =
         Tile.box_tokens >= least_tapered_tokens && tiles_before_warpgroup >= patch_.channel_tiles.count;
-    if (sits_out) pass_over(ring, patch_.input_tiles.count, share_.depth, stage_depth());
+    if (sits_out) skip_stages(ring, patch_.input_tiles.count, share_.depth, stage_depth());
     return sits_out ? 0 : patch_.input_tiles.count;
   }
 

@@ -24,7 +24,7 @@ class GroupPacker {
       : params_(params), strip_(strip) {}
 
   __device__ __forceinline__ void run(SharedSummaries& shared) const {
-    if (rank_ == 0) shared.largest[slot_] = shared.faults[slot_] = 0;
+    if (thread_in_channel_ == 0) shared.largest[channel_in_tile_] = shared.faults[channel_in_tile_] = 0;
     sync_first_threads<Threads>();
     if (has_output() && stores_epilogue() && layout_.spec.has_bias) prefetch_bias();
     wait_for_previous_kernel();
@@ -33,11 +33,12 @@ class GroupPacker {
     if (has_output()) {
       GroupSummary part;
       with_types([&]<class Scale, class Format>(Scale, Format) { part = summarize<Scale, Format>(); });
-      atomicMax(&shared.largest[slot_], bits_of(part.largest));
-      if (!part.is_valid) atomicOr(&shared.faults[slot_], 1U);
+      atomicMax(&shared.largest[channel_in_tile_], bits_of(part.largest));
+      if (!part.is_valid) atomicOr(&shared.faults[channel_in_tile_], 1U);
     }
     sync_first_threads<Threads>();
-    const GroupSummary summary{float_from_bits(shared.largest[slot_]), shared.faults[slot_] == 0};
+    const GroupSummary summary{float_from_bits(shared.largest[channel_in_tile_]),
+                               shared.faults[channel_in_tile_] == 0};
 
     const int shift = task_.rebasing(output_, summary);
     with_types([&]<class Scale, class Format>(Scale, Format) {
@@ -58,7 +59,7 @@ class GroupPacker {
 
   [[nodiscard]] __device__ __forceinline__ bool has_output() const { return output_ < weights_.outputs(); }
   [[nodiscard]] __device__ __forceinline__ bool stores_epilogue() const {
-    return strip_.first_tile == 0 && rank_ == 0;
+    return strip_.first_tile == 0 && thread_in_channel_ == 0;
   }
 
   template <class Format>
@@ -114,7 +115,7 @@ class GroupPacker {
   [[nodiscard]] __device__ __forceinline__ GroupSummary summarize() const {
     GroupSummary summary;
 #pragma unroll 1
-    for (int first = rank_; first < groups_; first += batch * channel_threads) {
+    for (int first = thread_in_channel_; first < groups_; first += batch * channel_threads) {
       GroupValues values[batch];
       load_groups<Scale, Format>(values, output_, [&](int index) { return first + index * channel_threads; });
 #pragma unroll
@@ -132,7 +133,7 @@ class GroupPacker {
     // A thread's scales are whole tiles apart, and so have the same place in each.
     static_assert(channel_threads % tile_steps == 0);
     const int step = channel_threads << params_.scale_shift;
-    const int start = strip_.first_tile * tile_inputs + (rank_ << params_.scale_shift);
+    const int start = strip_.first_tile * tile_inputs + (thread_in_channel_ << params_.scale_shift);
     const int end = strip_.end_tile * tile_inputs;
     const int inputs = has_output() ? static_cast<int>(weights_.inputs()) : 0;
     const std::int64_t record_stride = layout_.tile_offset(0, step / tile_inputs);
@@ -148,7 +149,7 @@ class GroupPacker {
       for (int index = 0; index < batch; ++index, record += record_stride) {
         const int input = first + index * step;
         if (input >= inputs) values[index] = {.zero_point = params_.middle_code};
-        if (input < end) task_.store_group<Format>(record, {slot_, start}, values[index], shift);
+        if (input < end) task_.store_group<Format>(record, {channel_in_tile_, start}, values[index], shift);
       }
     }
   }
@@ -185,9 +186,9 @@ class GroupPacker {
   const WeightsView& weights_ = task_.weights;
   int groups_ = static_cast<int>(weights_.scales.columns);
   int thread_ = static_cast<int>(threadIdx.x);
-  int slot_ = static_cast<int>(threadIdx.x % tile_channels);
-  int rank_ = static_cast<int>(threadIdx.x / tile_channels);  ///< Among the threads of its channel.
-  int channel_ = strip_.channel_tile * tile_channels + slot_;
+  int channel_in_tile_ = static_cast<int>(threadIdx.x % tile_channels);
+  int thread_in_channel_ = static_cast<int>(threadIdx.x / tile_channels);
+  int channel_ = strip_.channel_tile * tile_channels + channel_in_tile_;
   int output_ = static_cast<int>(layout_.output_of(channel_));
 };
 

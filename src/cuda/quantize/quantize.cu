@@ -38,10 +38,10 @@ bool has_vector_rows(const ConstMatrix& matrix) {
          is_aligned(matrix.data, sizeof(uint4));
 }
 
-template <class Patch>
-Plan patch_plan(const ConstMatrix& dense, void (*kernel)(Quantization)) {
-  return {kernel, ceil_div(dense.rows, Patch::channels) * ceil_div(dense.columns, Patch::inputs),
-          patch_threads};
+template <class Region>
+Plan region_plan(const ConstMatrix& dense, void (*kernel)(Quantization)) {
+  return {kernel, ceil_div(dense.rows, Region::channels) * ceil_div(dense.columns, Region::inputs),
+          region_threads};
 }
 
 template <class Element, class Format>
@@ -49,7 +49,7 @@ std::optional<Plan> fast_plan(const Quantization& job) {
   const ConstMatrix& dense = job.dense;
   if (job.form == CodeForm::pairs) {
     if (!has_vector_rows(dense.transposed()) || !has_vector_rows(job.codes)) return std::nullopt;
-    return patch_plan<ColumnPatch>(dense, absmax_of_columns<Element, Int4, CodeForm::pairs>);
+    return region_plan<ColumnRegion>(dense, absmax_of_columns<Element, Int4, CodeForm::pairs>);
   }
   const bool is_symmetric = job.rule.scheme.zero_kind == ZeroKind::symmetric;
   if (job.searches) {
@@ -59,11 +59,11 @@ std::optional<Plan> fast_plan(const Quantization& job) {
                 ceil_div(job.count(), search_threads), search_threads};
   }
   if (has_vector_rows(dense)) {
-    return patch_plan<RowPatch>(dense, is_symmetric ? unclipped_rows<Element, Format, ZeroKind::symmetric>
-                                                    : unclipped_rows<Element, Format, ZeroKind::point>);
+    return region_plan<RowRegion>(dense, is_symmetric ? unclipped_rows<Element, Format, ZeroKind::symmetric>
+                                                      : unclipped_rows<Element, Format, ZeroKind::point>);
   }
   if (!is_symmetric || !has_vector_rows(dense.transposed())) return std::nullopt;
-  return patch_plan<ColumnPatch>(dense, absmax_of_columns<Element, Format, CodeForm::rows>);
+  return region_plan<ColumnRegion>(dense, absmax_of_columns<Element, Format, CodeForm::rows>);
 }
 
 template <class Element>

@@ -18,11 +18,11 @@ struct AlignedGroup {
   const uint4* vectors;
   int size;
 
-  [[nodiscard]] __device__ __forceinline__ Run<float> run_at(int start) const {
+  [[nodiscard]] __device__ __forceinline__ WeightRun<float> run_at(int start) const {
     const uint4 front = vectors[start / vector_weights];
     const uint4 back = vectors[start / vector_weights + 1];
     const PackedRun pairs{front.x, front.y, front.z, front.w, back.x, back.y, back.z, back.w};
-    Run<float> run;
+    WeightRun<float> run;
 #pragma unroll
     for (int index = 0; index < run_inputs; ++index)
       run[index] = weight_in<Element>(pairs[index / 2], index % 2);
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(search_threads, 5) search_rows(const __grid_co
   const auto level_of = weights.encoder(grid, Format::max_code);
 #pragma unroll 1
   for (int start = 0; start < weights.size; start += run_inputs) {
-    const Run<float> run = weights.run_at(start);
+    const WeightRun<float> run = weights.run_at(start);
     store_run<Format>(job, channel, input + start,
                       [&](int index) { return level_of(run[index]) + zero - Format::middle_code; });
   }

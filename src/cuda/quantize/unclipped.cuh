@@ -12,16 +12,16 @@
 
 namespace garfish::detail::gpu {
 
-inline constexpr int patch_threads = 256;
+inline constexpr int region_threads = 256;
 
 __device__ __forceinline__ bool is_inside(const ConstMatrix& dense, int channel, int input) {
   return channel < static_cast<int>(dense.rows) && input < static_cast<int>(dense.columns);
 }
 
 /// A block's part of a matrix whose inputs are contiguous: a channel for each warp.
-struct RowPatch {
+struct RowRegion {
   static constexpr int lane_runs = 2;
-  static constexpr int channels = patch_threads / warp_lanes;
+  static constexpr int channels = region_threads / warp_lanes;
   static constexpr int inputs = lane_runs * warp_lanes * run_inputs;
 };
 
@@ -56,19 +56,19 @@ __device__ __forceinline__ void minmax_of_run(const Quantization& job, int chann
 }
 
 template <class Element, class Format, ZeroKind Zeros>
-__global__ void __launch_bounds__(patch_threads) unclipped_rows(const __grid_constant__ Quantization job) {
+__global__ void __launch_bounds__(region_threads) unclipped_rows(const __grid_constant__ Quantization job) {
   const auto inputs = static_cast<int>(job.dense.columns);
-  const unsigned patches_in_row = ceil_div(inputs, RowPatch::inputs);
+  const unsigned regions_in_row = ceil_div(inputs, RowRegion::inputs);
   const auto channel =
-      static_cast<int>(blockIdx.x / patches_in_row * RowPatch::channels + threadIdx.x / warp_lanes);
-  const auto first_input = static_cast<int>(blockIdx.x % patches_in_row * RowPatch::inputs +
+      static_cast<int>(blockIdx.x / regions_in_row * RowRegion::channels + threadIdx.x / warp_lanes);
+  const auto first_input = static_cast<int>(blockIdx.x % regions_in_row * RowRegion::inputs +
                                             threadIdx.x % warp_lanes * run_inputs);
   if (channel >= job.dense.rows) return;
 
   // Every load is under way before the first is needed.
-  std::array<PackedRun, RowPatch::lane_runs> runs;
+  std::array<PackedRun, RowRegion::lane_runs> runs;
 #pragma unroll
-  for (int run = 0; run < RowPatch::lane_runs; ++run) {
+  for (int run = 0; run < RowRegion::lane_runs; ++run) {
     const int input = first_input + run * warp_lanes * run_inputs;
     const uint4* from = vector_at(job.dense, channel * job.dense.row_stride + input);
     const uint4 front = input < inputs ? from[0] : uint4{};
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(patch_threads) unclipped_rows(const __grid_con
   }
 
 #pragma unroll
-  for (int run = 0; run < RowPatch::lane_runs; ++run) {
+  for (int run = 0; run < RowRegion::lane_runs; ++run) {
     const int input = first_input + run * warp_lanes * run_inputs;
     if constexpr (Zeros == ZeroKind::symmetric) {
       absmax_of_run<Element, Format>(job, channel, input, runs[run]);
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(patch_threads) unclipped_rows(const __grid_con
 
 /// A block's part of a matrix whose channels are contiguous, in shared memory. It is read in whole cache
 /// lines, and is as deep as the largest group, so its codes fill whole lines too.
-struct ColumnPatch {
+struct ColumnRegion {
   static constexpr int channels = 64;
   static constexpr int inputs = 256;
   static constexpr int runs = inputs / run_inputs;
@@ -101,7 +101,7 @@ struct ColumnPatch {
   static __device__ unsigned place(unsigned run, unsigned vector) { return vector ^ run % 8; }
 
   __device__ void fill(const ConstMatrix& dense, int first_channel, int first_input) {
-    constexpr int rows_at_once = patch_threads / row_vectors;
+    constexpr int rows_at_once = region_threads / row_vectors;
     const unsigned vector = threadIdx.x % row_vectors;
     const unsigned first_row = threadIdx.x / row_vectors;
     const auto channel = static_cast<int>(first_channel + vector * vector_weights);
@@ -154,22 +154,23 @@ __device__ __forceinline__ void encode_two_channels(const Quantization& job, int
 }
 
 template <class Element, class Format, CodeForm Form>
-__global__ void __launch_bounds__(patch_threads) absmax_of_columns(const __grid_constant__ Quantization job) {
-  __shared__ ColumnPatch patch;
-  const unsigned patches_in_row = ceil_div(static_cast<unsigned>(job.dense.rows), ColumnPatch::channels);
-  const auto first_channel = static_cast<int>(blockIdx.x % patches_in_row * ColumnPatch::channels);
-  const auto first_input = static_cast<int>(blockIdx.x / patches_in_row * ColumnPatch::inputs);
-  patch.fill(job.dense, first_channel, first_input);
-  __syncthreads();  // The patch is filled along channels, and read along inputs.
+__global__ void __launch_bounds__(region_threads)
+    absmax_of_columns(const __grid_constant__ Quantization job) {
+  __shared__ ColumnRegion region;
+  const unsigned regions_in_row = ceil_div(static_cast<unsigned>(job.dense.rows), ColumnRegion::channels);
+  const auto first_channel = static_cast<int>(blockIdx.x % regions_in_row * ColumnRegion::channels);
+  const auto first_input = static_cast<int>(blockIdx.x / regions_in_row * ColumnRegion::inputs);
+  region.fill(job.dense, first_channel, first_input);
+  __syncthreads();  // The region is filled along channels, and read along inputs.
 
-  constexpr int pairs_at_once = patch_threads / ColumnPatch::runs;
-  const unsigned run = threadIdx.x % ColumnPatch::runs;
+  constexpr int pairs_at_once = region_threads / ColumnRegion::runs;
+  const unsigned run = threadIdx.x % ColumnRegion::runs;
 #pragma unroll 1
-  for (int first_pair = 0; first_pair < ColumnPatch::channels / 2; first_pair += pairs_at_once) {
-    const unsigned pair = first_pair + threadIdx.x / ColumnPatch::runs;
+  for (int first_pair = 0; first_pair < ColumnRegion::channels / 2; first_pair += pairs_at_once) {
+    const unsigned pair = first_pair + threadIdx.x / ColumnRegion::runs;
     encode_two_channels<Element, Format, Form>(job, static_cast<int>(first_channel + 2 * pair),
                                                static_cast<int>(first_input + run * run_inputs),
-                                               patch.read(run, pair));
+                                               region.read(run, pair));
   }
 }
 

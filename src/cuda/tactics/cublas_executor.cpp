@@ -44,7 +44,7 @@ CublasExecutor::CublasExecutor(const GpuProperties& gpu, const PackedLayout& lay
 void CublasExecutor::search(std::int64_t tokens, Contest& contest) const {
   const CublasSettings settings(handle_, shape(tokens));
   const auto time = [&](const Setting& setting) {
-    std::unique_ptr<const Executor> executor = pinned(tokens, setting);
+    std::unique_ptr<const Executor> executor = with_algorithm(tokens, setting);
     return executor ? contest.enter(std::move(executor)) : std::nullopt;
   };
   explore(settings.space(), settings.suggestions(), time, [&] { return contest.is_open(); });
@@ -52,10 +52,11 @@ void CublasExecutor::search(std::int64_t tokens, Contest& contest) const {
 
 std::unique_ptr<const Executor> CublasExecutor::restore(std::int64_t tokens, const std::string& name) const {
   const std::optional<Setting> setting = parse_cublas_setting(name);
-  return setting ? pinned(tokens, *setting) : nullptr;
+  return setting ? with_algorithm(tokens, *setting) : nullptr;
 }
 
-std::unique_ptr<const Executor> CublasExecutor::pinned(std::int64_t tokens, const Setting& setting) const {
+std::unique_ptr<const Executor> CublasExecutor::with_algorithm(std::int64_t tokens,
+                                                               const Setting& setting) const {
   const std::optional<cublasLtMatmulAlgo_t> algorithm = CublasSettings(handle_, shape(tokens)).build(setting);
   if (!algorithm) return nullptr;
   auto executor = std::make_unique<CublasExecutor>(gpu_, layout_, cublas_workspace_size_);
@@ -110,8 +111,8 @@ void CublasExecutor::run(const Product& product) const {
 
   CublasProduct matmul(handle_, dense);
   const bool is_widened = y.dtype != layout_.spec.activation_dtype;
-  const bool is_pinned = algorithm_ && !is_widened && matmul.accepts(*algorithm_);
-  matmul.enqueue(is_pinned ? *algorithm_ : (is_widened ? f32_choices_ : choices_).best_for(matmul),
+  const bool has_own_algorithm = algorithm_ && !is_widened && matmul.accepts(*algorithm_);
+  matmul.enqueue(has_own_algorithm ? *algorithm_ : (is_widened ? f32_choices_ : choices_).best_for(matmul),
                  {.x = x.rows.data,
                   .weights = product.packed,
                   .bias = product.packed + layout_.cublas_bias_offset,

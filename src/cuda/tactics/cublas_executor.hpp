@@ -39,7 +39,8 @@ class CublasExecutor final : public ProductExecutor {
   [[nodiscard]] DenseShape shape(std::int64_t tokens) const {
     return shape(tokens, layout_.spec.activation_dtype);
   }
-  [[nodiscard]] std::unique_ptr<const Executor> pinned(std::int64_t tokens, const Setting& setting) const;
+  [[nodiscard]] std::unique_ptr<const Executor> with_algorithm(std::int64_t tokens,
+                                                               const Setting& setting) const;
 
   const GpuProperties& gpu_;
   cublasLtHandle_t handle_;

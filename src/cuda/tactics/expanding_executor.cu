@@ -117,7 +117,7 @@ void ExpandingExecutor::run(const Product& product) const {
                            product.device_alpha == nullptr && y.dtype == layout_.spec.activation_dtype &&
                            has_aligned_rows(y);
   for (int tile = 0; tile < layout_.channel_tiles; tile += chunk_tiles_) {
-    const Range tiles{tile, std::min(chunk_tiles_, layout_.channel_tiles - tile)};
+    const IndexRange tiles{tile, std::min(chunk_tiles_, layout_.channel_tiles - tile)};
     ExpandParams params{kernel_view(layout_, product.packed, product.settled), dense_weights(product), tile,
                         layout_.input_tiles, stores_to_y};
     const dim3 grid(ceil_div(layout_.input_tiles, expand_warps), tiles.count);
@@ -145,7 +145,7 @@ void ExpandingExecutor::multiply(const Product& product, const ConstMatrix& x, c
                  product.stream);
 }
 
-void ExpandingExecutor::multiply_and_finish(const Product& product, Range tiles) const {
+void ExpandingExecutor::multiply_and_finish(const Product& product, IndexRange tiles) const {
   constexpr int tile_pairs = tile_channels / 2;
   const ConstMatrix& x = product.x.rows;
   auto* sums = reinterpret_cast<float2*>(product.scratch + cublas_workspace_size + dense_bytes());

@@ -33,7 +33,7 @@ class ExpandingExecutor final : public ProductExecutor {
   [[nodiscard]] std::size_t dense_bytes() const;
   /// By the chunk of weights in the product's scratch.
   void multiply(const Product& product, const ConstMatrix& x, const Matrix& outputs, float alpha) const;
-  void multiply_and_finish(const Product& product, Range tiles) const;
+  void multiply_and_finish(const Product& product, IndexRange tiles) const;
 
   const GpuProperties& gpu_;
   cublasLtHandle_t handle_;

@@ -94,7 +94,7 @@ double product_us(const RoutedTactic& tactic, const PackedLayout& layout, const 
   const TileCut& cut = geometry.tile_cut;
   const int token_blocks = std::max(static_cast<int>(std::lround(load.token_blocks)), 1);
   const int parts = cut.parts(token_blocks);
-  const int rounds = ceil_div(token_blocks * parts, cut.blocks);
+  const int rounds = ceil_div(token_blocks * parts, cut.grid_blocks);
   // Over several rounds, a block gets both the larger patches and the smaller.
   const double tiles = cut.unit * (rounds > 2 ? 1.0 * cut.units / parts : ceil_div(cut.units, parts));
   const double slowed = gathers && tactic.kernel.tokens > most_unboxed_tokens ? gathering_ratio : 1;

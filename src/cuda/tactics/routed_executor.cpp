@@ -72,7 +72,7 @@ class RoutedExecutor final : public ExpertsExecutor {
                                      layout_.offset(layout_.spec.mixture.experts - 1, Projection::up));
     }
     launch_kernel(tactic.kernel.function,
-                  {.grid = dim3(static_cast<unsigned>(geometry.tile_cut.blocks)),
+                  {.grid = dim3(static_cast<unsigned>(geometry.tile_cut.grid_blocks)),
                    .threads = tactic.kernel.threads(),
                    .shared_bytes = geometry.shared_bytes,
                    .dependent = product.dependent,
@@ -97,7 +97,7 @@ class RoutedExecutor final : public ExpertsExecutor {
     return {.weights = product.packed + layout_.offset(0, Projection::down),
             .expert_bytes =
                 static_cast<int>(std::min<std::int64_t>(down.tile_count() * down.tile_bytes, 1 << 30)),
-            .token_blocks = ceil_div(cut.blocks, cut.least_parts),
+            .token_blocks = ceil_div(cut.grid_blocks, cut.least_parts),
             .slice_bytes = handover_bytes / tactic_.up.blocks_per_multiprocessor};
   }
 
@@ -128,7 +128,7 @@ class RoutedExecutor final : public ExpertsExecutor {
             .queue = geometry.queue,
             .handover = product.projection == Projection::up ? handover_of(product) : Handover(),
             .is_sorted = product.is_sorted,
-            .is_first = product.projection == Projection::up,
+            .is_up = product.projection == Projection::up,
             .gathers = product.gathers,
             .copies_boxes = !product.gathers && tactic.kernel.tokens > most_unboxed_tokens};
   }

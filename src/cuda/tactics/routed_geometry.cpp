@@ -41,7 +41,7 @@ TileCut cut_tiles(const RoutedTactic& tactic, const PackedLayout& layout, int ca
           .unit = unit,
           .units = units,
           .least_parts = ceil_div(units, capacity / unit),
-          .blocks = tactic.kernel.clusters_at_once[1] * tactic.blocks_per_multiprocessor};
+          .grid_blocks = tactic.kernel.clusters_at_once[1] * tactic.blocks_per_multiprocessor};
 }
 
 /// The most tiles in a patch. Larger ones spend less on activations, but their stages leave the ring too
@@ -56,7 +56,7 @@ int count_patch_tiles(const RoutedTactic& tactic, const PackedLayout& layout, in
     tiles -= tactic.warp_columns();
   // With few token blocks, patches will be smaller than that in any case.
   const TileCut cut = cut_tiles(tactic, layout, tiles);
-  if (token_blocks > cut.blocks) return tiles;
+  if (token_blocks > cut.grid_blocks) return tiles;
   return ceil_div(cut.units, cut.parts(static_cast<int>(token_blocks))) * cut.unit;
 }
 

@@ -16,17 +16,17 @@ namespace garfish::detail::gpu {
 /// `WgmmaFp8Loop`.
 template <class ElementType>
 class BlockScaledLoop {
-  static constexpr int slab_tokens = 64;  ///< Of one `wgmma`.
-  static constexpr int slabs = 2;
-  static constexpr WgmmaTile tile{.tokens = slabs * slab_tokens, .warpgroups = 2, .warp_tiles = 2};
-  /// Every warp of a warpgroup has all of these, for 16 tokens of each slab.
+  static constexpr int wgmma_rows = 64;  ///< Of one `wgmma`.
+  static constexpr int token_tiles = 2;
+  static constexpr WgmmaTile tile{.tokens = token_tiles * wgmma_rows, .warpgroups = 2, .warp_tiles = 2};
+  /// Every warp of a warpgroup has all of these, for 16 tokens of each token tile.
   static constexpr int tiles = warpgroup_warps * tile.warp_tiles;
 
  public:
   using Element = ElementType;
   static constexpr LoopTraits traits = [] {
     LoopTraits own = tile.traits(Element::dtype, {Encoding::fp8}, coarse_records);
-    own.least_tokens = own.token_step = slab_tokens;
+    own.least_tokens = own.token_step = wgmma_rows;
     own.has_token_rows = true;
     return own;
   }();
@@ -41,22 +41,22 @@ class BlockScaledLoop {
   /// padded.
   __device__ __forceinline__ void run(Ring& ring, const float4* epilogue_pairs, const int* sources) const {
     if (first_tile_ >= patch_.channel_tiles.count) {
-      pass_over(ring, patch_.input_tiles.count, 0, 1);
+      skip_stages(ring, patch_.input_tiles.count, 0, 1);
       return;
     }
-    Sums sums[slabs] = {};
-    if (patch_.tokens.count <= slab_tokens) {
+    Sums sums[token_tiles] = {};
+    if (patch_.tokens.count <= wgmma_rows) {
       multiply<1>(sums, ring);
     } else {
-      multiply<slabs>(sums, ring);
+      multiply<token_tiles>(sums, ring);
     }
 #pragma unroll
-    for (int slab = 0; slab < slabs; ++slab) {
-      if (slab * slab_tokens >= patch_.tokens.count) return;
+    for (int token_tile = 0; token_tile < token_tiles; ++token_tile) {
+      if (token_tile * wgmma_rows >= patch_.tokens.count) return;
       if (params_.y.path == StorePath::pairs) {
-        store<false>(sums[slab], first_token_ + slab * slab_tokens, epilogue_pairs, sources);
+        store<false>(sums[token_tile], first_token_ + token_tile * wgmma_rows, epilogue_pairs, sources);
       } else {
-        store<true>(sums[slab], first_token_ + slab * slab_tokens, epilogue_pairs, sources);
+        store<true>(sums[token_tile], first_token_ + token_tile * wgmma_rows, epilogue_pairs, sources);
       }
     }
   }
@@ -66,8 +66,8 @@ class BlockScaledLoop {
   /// first token, and z and w of the one that is eight later.
   using Sums = Accumulator[2 * tiles];
 
-  template <int Slabs>
-  __device__ __forceinline__ void multiply(Sums (&sums)[slabs], Ring& ring) const {
+  template <int TokenTiles>
+  __device__ __forceinline__ void multiply(Sums (&sums)[token_tiles], Ring& ring) const {
 #pragma unroll 1
     for (int left = patch_.input_tiles.count; left > 0; --left, ring.advance()) {
       ring.wait_for_weights();
@@ -77,12 +77,12 @@ class BlockScaledLoop {
       const std::uint64_t weights = swizzled_tile_descriptor(first.data);
       ring.wait_for_activations();
 #pragma unroll
-      for (int slab = 0; slab < Slabs; ++slab) {
+      for (int token_tile = 0; token_tile < TokenTiles; ++token_tile) {
         const float* scales =
-            reinterpret_cast<const float*>(ring.input_factors(0)) + slab * slab_tokens + first_token_;
+            reinterpret_cast<const float*>(ring.input_factors(0)) + token_tile * wgmma_rows + first_token_;
         const float2 tokens = params_.x.group_scales != nullptr ? float2{scales[0], scales[8]} : float2{1, 1};
         const std::uint64_t activations =
-            swizzled_tile_descriptor(ring.activations(0) + slab * slab_tokens * box_row_bytes);
+            swizzled_tile_descriptor(ring.activations(0) + token_tile * wgmma_rows * box_row_bytes);
         Sums product;
         wgmma_fence();
         wgmma_shared<Accumulate::no>(product, activations, weights);
@@ -93,8 +93,8 @@ class BlockScaledLoop {
         wgmma_commit();
         wgmma_wait<0>();
         pin(product);
-        add_scaled(sums[slab], product, tokens, channels);
-        pin(sums[slab]);
+        add_scaled(sums[token_tile], product, tokens, channels);
+        pin(sums[token_tile]);
       }
       // This needs no fence. Every load from the stage has fed a sum.
       if (ring.shared().arrives()) ptx::mbarrier_arrive(ring.empty_barrier());
@@ -154,7 +154,7 @@ class BlockScaledLoop {
   const ProductParams& params_;
   const Patch& patch_;
   int first_tile_;
-  int first_token_;  ///< Of each slab.
+  int first_token_;  ///< Of each token tile.
 };
 
 }  // namespace garfish::detail::gpu

@@ -33,16 +33,16 @@ struct TileCut {
   int unit;  ///< A patch has a multiple of so many tiles, unless it is the last.
   int units;
   int least_parts;
-  int blocks;  ///< Of the grid.
+  int grid_blocks;
 
   /// As many as need no more rounds of the grid than the fewest would.
   [[nodiscard]] constexpr int parts(int token_blocks) const {
-    const unsigned rounds = ceil_div(static_cast<unsigned>(token_blocks * least_parts), blocks);
-    return std::min(static_cast<int>(rounds * blocks / token_blocks), units);
+    const unsigned rounds = ceil_div(static_cast<unsigned>(token_blocks * least_parts), grid_blocks);
+    return std::min(static_cast<int>(rounds * grid_blocks / token_blocks), units);
   }
 
-  [[nodiscard]] constexpr Range part(int parts, int index) const {
-    const Range range = EvenSplit(units, parts)[index];
+  [[nodiscard]] constexpr IndexRange part(int parts, int index) const {
+    const IndexRange range = EvenSplit(units, parts)[index];
     return {range.begin * unit, std::min(range.count * unit, tiles - range.begin * unit)};
   }
 };
@@ -50,8 +50,8 @@ struct TileCut {
 /// A patch, as the scheduler tells it to the block's other warps. One with no rows is the end, and has this
 /// block's slice of the `Handover` in place of channel tiles, in bytes.
 struct alignas(16) RoutedPatch {
-  Range channel_tiles;
-  Range rows;
+  IndexRange channel_tiles;
+  IndexRange rows;
   int expert;
   bool reads_once;  ///< No other patch has the same weights.
 };
@@ -100,7 +100,7 @@ struct RoutedParams {
   bool is_sorted;
   /// This is the up product. It lets the next kernel start only after its own wait, so that the down product
   /// can read the routing, and load weights, before it waits.
-  bool is_first;
+  bool is_up;
   bool gathers;       ///< x has a row for each token, and not for each route.
   bool copies_boxes;  ///< Activations come through the tensor map.
 };

@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(routed_traits<Weights, Loop>.threads(),
   if (warp >= scheduler_warp) {
     if constexpr (traits.moves_registers) shrink_warpgroup_registers<traits.loader_registers()>();
     if (warp == scheduler_warp) {
-      if (params.is_first) wait_for_previous_kernel();
+      if (params.is_up) wait_for_previous_kernel();
       Scheduler<traits.tokens>(params, queue).run();
     } else if (warp == weights_warp) {
       Weights::load(params, maps, queue, Ring(shared));

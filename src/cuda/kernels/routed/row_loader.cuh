@@ -123,7 +123,7 @@ class RowLoader {
     }
   }
 
-  __device__ __forceinline__ void copy_boxes(const Ring& ring, Range rows, int input_tile) const {
+  __device__ __forceinline__ void copy_boxes(const Ring& ring, IndexRange rows, int input_tile) const {
     if constexpr (has_boxes) {
       if (thread_ != 0) return;
       std::uint64_t* barrier = ring.activations_barrier();

@@ -65,7 +65,7 @@ class Scheduler {
     QueueHead& head = queue_.head();
     if (place < blocks) head.blocks[(before >> 16) + place] = {expert, first_row, rows, place};
     if (expert != nowhere) head.route_of_row[first_row + place] = route;
-    if (params_.is_first && blockIdx.x == 0 && route < params_.routes.count())
+    if (params_.is_up && blockIdx.x == 0 && route < params_.routes.count())
       params_.table.row_of_route[route] = expert != nowhere ? first_row + place : nowhere;
     __syncwarp();
     blocks_ = head.blocks;
@@ -81,7 +81,7 @@ class Scheduler {
     const BlockCut& cut = params_.block_cut;
     const bool is_alone = block.rows <= cut.most_rows;
     int part = index - number * parts;
-    Range rows{block.first_row, block.rows};
+    IndexRange rows{block.first_row, block.rows};
     if (!is_alone) {
       // As in a linear layer, an expert's patches run through a band of tokens before they move along the
       // channels.
@@ -112,7 +112,7 @@ class Scheduler {
             .reads_once = true};
   }
 
-  __device__ __forceinline__ void list_sources(Range rows) const {
+  __device__ __forceinline__ void list_sources(IndexRange rows) const {
     constexpr int turns = ceil_div(Tokens, warp_lanes);
     int routes[turns] = {};  // All are asked for before any is used.
 #pragma unroll

@@ -72,7 +72,7 @@ struct TmaWeights {
 
  private:
   static __device__ __forceinline__ void copy_units(const RoutedParams& params, const RoutedMaps& maps,
-                                                    std::byte* to, int box, Range tiles,
+                                                    std::byte* to, int box, IndexRange tiles,
                                                     std::uint64_t* barrier, std::uint64_t policy) {
 #pragma unroll 1
     for (int tile = 0; tile < tiles.count; tile += params.tile_cut.unit)
