@@ -1,1 +1,1 @@
-garfish_objects(c communicator.cpp experts.cpp layers.cpp weights.cpp)
+garfish_objects(c checkpoint.cpp communicator.cpp experts.cpp layers.cpp runtime.cpp weights.cpp)

@@ -12,6 +12,10 @@
 #include "garfish/linear.hpp"
 #include "garfish/weights.hpp"
 
+struct garfish_buffer {
+  garfish::Buffer value;
+};
+
 struct garfish_weights {
   garfish::Weights value;
 };

@@ -9,6 +9,7 @@
 
 #include "cuda/all_reduce/receiver.cuh"
 #include "cuda/launch.hpp"
+#include "cuda/ptx/warp.cuh"
 #include "formats/tile.hpp"
 
 namespace garfish::detail::gpu {

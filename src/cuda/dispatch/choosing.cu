@@ -5,6 +5,7 @@
 #include "cuda/dispatch/kernels.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/ptx/control.cuh"
+#include "cuda/ptx/warp.cuh"
 #include "formats/tile.hpp"
 #include "weights/scores.hpp"
 

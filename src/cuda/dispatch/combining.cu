@@ -7,6 +7,7 @@
 #include "cuda/all_reduce/packets.cuh"
 #include "cuda/dispatch/kernels.hpp"
 #include "cuda/launch.hpp"
+#include "cuda/ptx/warp.cuh"
 #include "cuda/rows/matrix_runs.cuh"
 #include "formats/tile.hpp"
 

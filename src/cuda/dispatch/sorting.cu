@@ -6,6 +6,7 @@
 #include "cuda/dispatch/kernels.hpp"
 #include "cuda/launch.hpp"
 #include "cuda/ptx/control.cuh"
+#include "cuda/ptx/warp.cuh"
 #include "formats/tile.hpp"
 
 namespace garfish::detail::gpu {

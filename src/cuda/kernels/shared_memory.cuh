@@ -7,6 +7,7 @@
 #include "cuda/kernels/params.hpp"
 #include "cuda/ptx/control.cuh"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/warp.cuh"
 
 namespace garfish::detail::gpu {
 

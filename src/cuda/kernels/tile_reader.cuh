@@ -4,8 +4,8 @@
 
 #include "cuda/kernels/params.hpp"
 #include "cuda/ptx/bits.cuh"
-#include "cuda/ptx/control.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/warp.cuh"
 
 namespace garfish::detail::gpu {
 

@@ -8,6 +8,7 @@
 #include "cuda/ptx/control.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/stream.cuh"
+#include "cuda/ptx/warp.cuh"
 
 // How a warp moves codes into the packed order. In each of its turns a lane loads 32 bytes of one piece's
 // inputs, and sorts them into two packed words for each lane of its quad. The quad, which has a span's four
@@ -25,15 +26,6 @@ using LaneWords = std::uint32_t[lane_words];
 
 template <class Format>
 inline constexpr int piece_inputs = piece_bytes * 8 / Format::bits;
-
-/// The bits of `one` where the mask is set, and of `other` elsewhere. With a constant mask the compiler would
-/// take two instructions.
-__device__ __forceinline__ std::uint32_t select_bits(std::uint32_t mask, std::uint32_t one,
-                                                     std::uint32_t other) {
-  std::uint32_t result = 0;
-  asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(result) : "r"(mask), "r"(one), "r"(other));
-  return result;
-}
 
 /// The weight in a byte of the two words that a fragment's lane has of a piece.
 template <class Format>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/ptx/control.cuh"
+#include "cuda/ptx/warp.cuh"
 #include "cuda/rows/run.cuh"
 #include "formats/tile.hpp"
 

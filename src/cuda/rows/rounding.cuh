@@ -5,6 +5,7 @@
 
 #include "cuda/ptx/control.cuh"
 #include "cuda/ptx/pairs.cuh"
+#include "cuda/ptx/warp.cuh"
 #include "cuda/rows/row_kernels.hpp"
 #include "formats/tile.hpp"
 

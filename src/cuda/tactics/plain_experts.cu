@@ -1,7 +1,7 @@
 #include "cuda/tactics/plain_experts.hpp"
 
 #include "cuda/launch.hpp"
-#include "cuda/ptx/control.cuh"
+#include "cuda/ptx/warp.cuh"
 
 namespace garfish::detail::gpu {
 namespace {
