@@ -141,7 +141,7 @@ class GpuTimer final : public Timer {
   }
 
   [[nodiscard]] std::optional<DeviceRates> rates() const override {
-    if (gpu_.capability != 90) return std::nullopt;
+    if (!gpu_.is_hopper()) return std::nullopt;
     return DeviceRates{
         .bytes_per_us = gpu_.bytes_per_us,
         .operations_per_us = gpu_.multiprocessors * hopper_operations_per_us_per_multiprocessor};

@@ -25,6 +25,10 @@ void launch_kernel(const void* function, const Launch& launch, Arguments&... arg
   launch_kernel(function, launch, static_cast<void**>(addresses));
 }
 
+/// What a kernel with no dynamic shared memory passes to `load_kernel`. It then gets the same shared-memory
+/// carve-out as the products, and so can run beside them on a multiprocessor.
+inline constexpr int nominal_shared_bytes = 1;
+
 /// Loads a kernel onto the current GPU now, which its first launch would otherwise stop to do, and lets it
 /// have this much dynamic shared memory. Returns its registers for each thread.
 int load_kernel(const void* function, int shared_bytes = 0);

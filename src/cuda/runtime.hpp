@@ -93,6 +93,8 @@ struct GpuProperties {
 
   /// Throws, with the reason, if there is no such GPU or it is too old.
   static GpuProperties of(int index);
+  [[nodiscard]] bool is_hopper() const { return capability == 90; }
+
   /// This GPU as a context with only so many of its multiprocessors sees it, while the rest are busy too.
   [[nodiscard]] GpuProperties share(int count) const;
 };

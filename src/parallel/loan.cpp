@@ -17,11 +17,8 @@ namespace {
 /// Of one loan, by the borrower's rank.
 using Receipts = std::array<std::uint64_t, gpu::max_peer_ranks>;
 
-/// An IPC handle stands for whole pages of this size.
-constexpr std::size_t page_bytes = std::size_t{2} << 20;
-
 Receipts& receipts_in(void* page, std::uint64_t loan) {
-  return static_cast<Receipts*>(page)[loan % (page_bytes / sizeof(Receipts))];
+  return static_cast<Receipts*>(page)[loan % (ipc_page_bytes / sizeof(Receipts))];
 }
 
 /// The loans of one GPU of this process, which must be current.
@@ -35,8 +32,8 @@ class Ledger {
   }
 
   Ledger() {
-    gpu::check(cudaMalloc(&page_, page_bytes), "allocate a page for receipts");
-    gpu::check(cudaMemset(page_, 0, page_bytes), "fill memory");
+    gpu::check(cudaMalloc(&page_, ipc_page_bytes), "allocate a page for receipts");
+    gpu::check(cudaMemset(page_, 0, ipc_page_bytes), "fill memory");
     gpu::check(cudaStreamSynchronize(nullptr), "fill memory");
   }
 

@@ -15,6 +15,10 @@
 
 namespace garfish::detail {
 
+/// An IPC handle exposes whole pages of this size, so memory that is lent must not share one with anything
+/// else.
+inline constexpr std::size_t ipc_page_bytes = std::size_t{2} << 20;
+
 /// What a borrower has to be told.
 struct LoanTerms {
   cudaIpcMemHandle_t memory;

@@ -142,7 +142,7 @@ class PeerReducer final : public Reducer {
     const int stated = request_.options.multiprocessors;
     require(stated <= multiprocessors_, "multiprocessors is ", stated, " but the context has ",
             multiprocessors_);
-    is_hopper_ = properties.capability == 90;
+    is_hopper_ = properties.is_hopper();
   }
 
   /// Ranks that share multiprocessors must leave most of them, while they wait, to the products that they
@@ -177,8 +177,6 @@ class PeerReducer final : public Reducer {
   }
 
   [[nodiscard]] std::shared_ptr<std::byte> make_mailbox(const Memory& memory) {
-    // An IPC handle stands for whole pages, which smaller allocations would share.
-    constexpr std::size_t page_bytes = std::size_t{2} << 20;
     const std::int64_t one_shot_rows =
         std::min(request_.max_tokens, request_.options.one_shot_tokens.value_or(gpu::most_broadcast_tokens));
     const int two_shot_packets = multicast_.parts != nullptr
@@ -186,7 +184,8 @@ class PeerReducer final : public Reducer {
                                      : 2 * slice_packets(request_.max_tokens, request_.max_outputs, ranks_);
     half_packets_ =
         ranks_ * std::max(slice_packets(one_shot_rows, request_.max_outputs, 1), two_shot_packets);
-    const std::size_t size = round_up(sizeof(gpu::Mailbox) + 2 * sizeof(Packet) * half_packets_, page_bytes);
+    const std::size_t size =
+        round_up(sizeof(gpu::Mailbox) + 2 * sizeof(Packet) * half_packets_, ipc_page_bytes);
 
     gpu::Mailbox mailbox{};
     std::ranges::fill(mailbox.epochs, first_epoch);

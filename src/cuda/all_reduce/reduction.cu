@@ -248,8 +248,7 @@ __global__ void __maxnreg__(thread_registers) reduction_kernel(const __grid_cons
 }  // namespace
 
 void load_reduction() {
-  constexpr int shared_bytes = 1;  // It uses none, but has to overlap kernels that do.
-  load_kernel(reinterpret_cast<const void*>(&reduction_kernel), shared_bytes);
+  load_kernel(reinterpret_cast<const void*>(&reduction_kernel), nominal_shared_bytes);
 }
 
 void launch_reduction(Reduction reduction, int blocks, bool dependent, Stream stream) {

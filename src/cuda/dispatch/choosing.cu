@@ -103,7 +103,7 @@ const void* kernel_for(std::int64_t experts) {
 
 void load_choosing() {
   for (const int experts : {1, 12 * warp_lanes, max_experts})
-    load_kernel(kernel_for(experts), token_shared_bytes);
+    load_kernel(kernel_for(experts), nominal_shared_bytes);
 }
 
 void launch_choosing(Choosing job, bool dependent, Stream stream) {

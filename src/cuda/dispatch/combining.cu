@@ -151,7 +151,7 @@ const void* kernel_for(DType dtype) {
 
 void load_combining() {
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16})
-    load_kernel(kernel_for(dtype), token_shared_bytes);
+    load_kernel(kernel_for(dtype), nominal_shared_bytes);
 }
 
 void launch_combining(Combining job, const Exchange* exchange, bool dependent, Stream stream) {

@@ -22,7 +22,7 @@ void GpuDispatcher::prepare() const {
 
 void GpuDispatcher::choose(const Choosing& job, Stream stream) const {
   const DeviceScope scope(gpu_.index);
-  launch_choosing(job, /*dependent=*/gpu_.capability == 90, stream);
+  launch_choosing(job, /*dependent=*/gpu_.is_hopper(), stream);
 }
 
 void GpuDispatcher::sort(const Sorting& job, bool dependent, Stream stream) const {

@@ -7,9 +7,6 @@
 
 namespace garfish::detail::gpu {
 
-/// Passing this much to `load_kernel` lets a kernel with no dynamic shared memory overlap those that have it.
-inline constexpr int token_shared_bytes = 1;
-
 void load_choosing();
 void launch_choosing(Choosing job, bool dependent, Stream stream);
 

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(RoutedSource::most_threads, 2)
 }  // namespace
 
 void load_routed_pass() {
-  load_kernel(reinterpret_cast<const void*>(&routed_row_kernel), token_shared_bytes);
+  load_kernel(reinterpret_cast<const void*>(&routed_row_kernel), nominal_shared_bytes);
 }
 
 void launch_routed_pass(RoutedPass job, bool dependent, Stream stream) {

@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(most_threads)
 }  // namespace
 
 void load_sorting() {
-  load_kernel(reinterpret_cast<const void*>(&sorting_kernel), token_shared_bytes);
+  load_kernel(reinterpret_cast<const void*>(&sorting_kernel), nominal_shared_bytes);
 }
 
 void launch_sorting(Sorting job, bool dependent, Stream stream) {

@@ -158,7 +158,7 @@ bool launch_packing(const GpuProperties& gpu, const PackingTask& task, bool chai
                 {.grid = dim3(static_cast<unsigned>(pre_scale_blocks + layout.channel_tiles),
                               static_cast<unsigned>(strips)),
                  .threads = block_threads,
-                 .dependent = chained && gpu.capability == 90,
+                 .dependent = chained && gpu.is_hopper(),
                  .stream = stream},
                 params);
   return true;

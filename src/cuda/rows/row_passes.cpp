@@ -7,14 +7,6 @@
 #include "cuda/rows/row_kernels.hpp"
 
 namespace garfish::detail::gpu {
-namespace {
-
-bool is_hopper(const GpuProperties& gpu) {
-  return gpu.capability == 90;
-}
-
-}  // namespace
-
 void load_row_kernels(const GpuProperties& gpu, DType dtype) {
   static std::mutex mutex;
   static std::set<std::pair<CUcontext, DType>> loaded;
@@ -22,7 +14,7 @@ void load_row_kernels(const GpuProperties& gpu, DType dtype) {
   if (loaded.contains({current_context(), dtype})) return;
 
   load_any_pass(dtype);
-  if (is_hopper(gpu) && dtype != DType::f32) {
+  if (gpu.is_hopper() && dtype != DType::f32) {
     load_norm(gpu, dtype);
     load_reordering();
     load_token_rounding(dtype);
@@ -32,12 +24,12 @@ void load_row_kernels(const GpuProperties& gpu, DType dtype) {
 
 void launch_row_pass(const GpuProperties& gpu, const RowPass& pass, bool dependent, Stream stream) {
   const RowLaunch launch{gpu.multiprocessors, gpu.shared_bytes_per_multiprocessor,
-                         dependent && is_hopper(gpu), stream};
-  if (is_hopper(gpu) && suits_norm(pass)) {
+                         dependent && gpu.is_hopper(), stream};
+  if (gpu.is_hopper() && suits_norm(pass)) {
     launch_norm(pass, launch);
-  } else if (is_hopper(gpu) && suits_reordering(pass)) {
+  } else if (gpu.is_hopper() && suits_reordering(pass)) {
     launch_reordering(pass, launch);
-  } else if (is_hopper(gpu) && suits_token_rounding(pass, gpu.multiprocessors)) {
+  } else if (gpu.is_hopper() && suits_token_rounding(pass, gpu.multiprocessors)) {
     launch_token_rounding(pass, launch);
   } else {
     launch_any_pass(pass, launch);

@@ -102,8 +102,7 @@ int count_threads(const RowPass& pass) {
 }  // namespace
 
 void load_token_rounding(DType dtype) {
-  // Asking for shared memory makes it divide a multiprocessor's as the products do.
-  load_kernel(kernel_of(dtype), 1);
+  load_kernel(kernel_of(dtype), nominal_shared_bytes);
 }
 
 bool suits_token_rounding(const RowPass& pass, int multiprocessors) {

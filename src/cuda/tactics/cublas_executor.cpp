@@ -27,7 +27,7 @@ Scaling scaling_of(const LayerSpec& spec) {
 
 bool CublasExecutor::can_run(const GpuProperties& gpu, const PackedLayout& layout) {
   // Only on Hopper does it take scales for rows and blocks.
-  return layout.spec.scheme.is_dense() || (gpu.capability == 90 && layout.spec.outputs % tile_channels == 0 &&
+  return layout.spec.scheme.is_dense() || (gpu.is_hopper() && layout.spec.outputs % tile_channels == 0 &&
                                            scaling_of(layout.spec) != Scaling::none);
 }
 

@@ -15,7 +15,7 @@ enum class Target { hopper, blackwell, portable };
 
 inline Target target_of(const GpuProperties& gpu, const LinearOptions& options) {
   if (options.portable || gpu.capability < 90) return Target::portable;
-  return gpu.capability == 90 ? Target::hopper : Target::blackwell;
+  return gpu.is_hopper() ? Target::hopper : Target::blackwell;
 }
 
 /// Instances of `product_kernel`, or of `routed_kernel`.
