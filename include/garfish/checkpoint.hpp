@@ -76,7 +76,7 @@ class GARFISH_API Checkpoint {
 
   [[nodiscard]] ModelConfig config() const;
   [[nodiscard]] TensorFile tensors() const;
-  /// Those of its tensors, its configs and the index of its shards.
+  /// The files of its tensors, its configs and the index of its shards.
   [[nodiscard]] std::vector<std::filesystem::path> files() const;
 
  private:
@@ -85,8 +85,9 @@ class GARFISH_API Checkpoint {
   std::shared_ptr<const detail::CheckpointState> state_;
 };
 
-/// A linear layer, or a module of experts. For that, the scheme and the sizes are those of one `Expert::up`,
-/// the bytes are those of all experts, and a part counts if any projection has it.
+/// A linear layer, or a module of experts. For experts, the scheme and the sizes are those of one
+/// `Expert::up`, the bytes are those of all experts, and each `has_` member is true if any projection has
+/// that part.
 struct InspectedLayer {
   std::string name;
   /// Why `Checkpoint::open` refuses it, or empty. If there is a scheme all the same, it can run weight-only.
@@ -99,7 +100,7 @@ struct InspectedLayer {
   bool has_bias = false;
   bool has_pre_scale = false;
   bool has_input_order = false;
-  std::optional<Mixture> mixture = {};     ///< Only a module of experts has this, and what follows.
+  std::optional<Mixture> mixture = {};     ///< Only experts have this and the members below.
   std::optional<Gate> gate = {};           ///< Of `Expert::up`.
   std::optional<Scheme> down_scheme = {};  ///< Of `Expert::down`.
   /// What the file calls an expert's gate, if it has one, and its up and down projections: "w1", "w3" and

@@ -20,7 +20,7 @@ namespace detail {
 struct Connection;
 }
 
-/// How parts travel between ranks.
+/// How the ranks' partial results travel between them.
 enum class Transport : std::int32_t {
   none = 0,         ///< There is one rank.
   all_gather = 1,   ///< CPU ranks use their group's.
@@ -30,7 +30,7 @@ enum class Transport : std::int32_t {
 };
 
 /// Memory of each rank that is bound to one multicast object, as NCCL's windows and PyTorch's symmetric
-/// memory are. It is the communicator's alone while that lasts.
+/// memory are. Nothing else may use it while the communicator exists.
 struct MulticastWindow {
   void* local = nullptr;      ///< This rank's memory, aligned to 16 bytes.
   void* multicast = nullptr;  ///< The address that stands for that of all ranks.
@@ -46,8 +46,9 @@ struct CommunicatorOptions {
   int multiprocessors = 0;
   /// If any rank clears this, GPUs use NCCL.
   bool peer_memory = true;
-  /// Over peer memory, calls with up to this many rows take one shot, and others two. Unless it is set, that
-  /// depends on the bytes and the ranks. It must be the same on every rank.
+  /// Over peer memory, calls with up to this many rows use a one-shot all-reduce, and others a two-shot one.
+  /// If it is unset, the choice depends on the bytes and the number of ranks. It must be the same on every
+  /// rank.
   std::optional<std::int64_t> one_shot_tokens = {};
   MulticastWindow multicast = {};
 };
@@ -56,7 +57,7 @@ struct CommunicatorOptions {
 ///
 /// Every rank makes the same calls, with the same shapes and types, in the same order. A rank's calls must
 /// not overlap: keep them on one stream, or order the streams. Finish them, and destroy the graphs that hold
-/// them, before the last copy goes.
+/// them, before the last copy is destroyed.
 class GARFISH_API Communicator {
  public:
   /// Every rank of the group calls this, with the same limits on the rows and columns of a result. It fails

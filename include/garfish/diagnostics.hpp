@@ -21,7 +21,7 @@ struct Verification {
   bool passed = false;
   /// The largest error as a fraction of its output's bound; infinite if an output is wrongly not finite.
   double worst_error = 0;
-  /// The norm of the errors over the norm that outputs have for such inputs.
+  /// The norm of the errors, divided by the typical norm of the outputs for such inputs.
   double relative_error = 0;
   /// Outputs compared. Large problems are sampled, and the rest checked only for having been written.
   std::int64_t compared = 0;
@@ -43,7 +43,7 @@ struct Timing {
   /// The longer of reading the weights and doing the arithmetic at the device's usual rates, where known.
   std::optional<double> floor_us;
   std::string tactic;  ///< The name of the one behind `chained_us`, or if that is not timed, `plain_us`.
-  bool tuned = false;  ///< Whether the tuning cache had a result for so many rows, plain or chained.
+  bool tuned = false;  ///< Whether the tuning cache had a result for this many rows, plain or chained.
 };
 
 struct BenchmarkOptions {
@@ -73,8 +73,8 @@ GARFISH_API std::vector<Timing> benchmark(const ExpertWeights& weights, DType ac
 struct RanksTiming {
   double fused_us = 0;       ///< `Communicator::forward`.
   double separate_us = 0;    ///< `Linear::forward`, and then the fastest `Communicator::all_reduce`.
-  double forward_us = 0;     ///< The first of those alone.
-  double all_reduce_us = 0;  ///< The second alone.
+  double forward_us = 0;     ///< `Linear::forward` alone.
+  double all_reduce_us = 0;  ///< `Communicator::all_reduce` alone.
   std::string tactic;        ///< Of rank 0's shard.
 };
 

@@ -21,7 +21,7 @@ struct Expert {
 
 /// Which experts a layer holds, and how it mixes them.
 struct Mixture {
-  std::int32_t experts = 0;  ///< That this layer holds: from 1 to `max_experts`.
+  std::int32_t experts = 0;  ///< The number in this layer: from 1 to `max_experts`.
   std::int32_t top_k = 0;    ///< Routes of each token: from 1 to `max_top_k`.
   /// Follows the up projection of experts that have no gate.
   Activation activation = Activation::none;
@@ -29,7 +29,8 @@ struct Mixture {
   bool weights_on_input = false;
   /// The id of this layer's first expert, where other ranks hold the rest.
   std::int32_t first_expert = 0;
-  /// Of all ranks together, or 0 if this layer has them all. It only guides the choice of tactics.
+  /// The experts of all ranks together, or 0 if this layer has them all. It only guides the choice of
+  /// tactics.
   std::int32_t all_experts = 0;
 
   friend constexpr bool operator==(const Mixture&, const Mixture&) = default;

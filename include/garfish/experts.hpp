@@ -95,7 +95,8 @@ class GARFISH_API Experts {
   /// Unpacks the expert with this index, as `Linear::weights` does.
   [[nodiscard]] Expert expert(std::int32_t index, Stream stream = nullptr) const;
 
-  /// There is nothing to settle: which weights a call reads is only known once the work before it is done.
+  /// Experts have no `settled`: which weights a call reads depends on the routing, and so on the work before
+  /// it.
   [[nodiscard]] Experts with_buffer(std::span<const std::byte> packed) const;
 
   [[nodiscard]] Tactic tactic(std::int64_t tokens) const;

@@ -245,7 +245,7 @@ enum { GARFISH_MAX_EXPERTS = 1024, GARFISH_MAX_TOP_K = 16 };
 
 /// Which experts a layer holds, and how it mixes them.
 typedef struct garfish_mixture {
-  int32_t experts;                ///< That this layer holds.
+  int32_t experts;                ///< The number in this layer.
   int32_t top_k;                  ///< Routes of each token.
   garfish_activation activation;  ///< Follows the up projection of experts that have no gate.
   bool weights_on_input;          ///< A route's weight multiplies the expert's input, as in Llama 4.
@@ -253,7 +253,8 @@ typedef struct garfish_mixture {
   int32_t all_experts;            ///< Of all ranks together, or 0 if this layer has them all.
 } garfish_mixture;
 
-/// Gives `expert` two new handles, which Garfish destroys even if it returns false, as it does if it fails.
+/// Puts two new handles in `expert`, and returns false if it fails. Garfish destroys the handles in either
+/// case.
 typedef bool (*garfish_expert_reader)(int32_t index, garfish_expert* expert, void* context);
 
 /// The experts of one layer. All have the schemes, shapes and parts of the first.
@@ -601,7 +602,7 @@ typedef struct garfish_multicast_window {
 typedef struct garfish_communicator_options {
   double timeout_seconds;        ///< How long a call waits for another rank. 0 is the default, 60.
   double setup_timeout_seconds;  ///< The same for each step of the set-up. 0 is the default, 300.
-  int32_t multiprocessors;       ///< That this rank can count on. 0 is all of the current CUDA context's.
+  int32_t multiprocessors;       ///< How many this rank can count on. 0 is all of the current CUDA context's.
   bool no_peer_memory;           ///< If any rank sets this, GPUs use NCCL.
   bool has_one_shot_tokens;
   int64_t one_shot_tokens;  ///< Over peer memory, calls with more rows take two shots.

@@ -22,8 +22,8 @@ struct GARFISH_API Group {
   int ranks = 1;
   AllGather all_gather = {};  ///< One rank needs none.
 
-  /// A group that refuses all further use once `all_gather` has thrown, as the two below do. Late messages
-  /// would otherwise pass for new ones.
+  /// A group over `all_gather` that refuses all further use once that has thrown, since a late message could
+  /// be mistaken for a new one. The groups below do the same.
   static Group joined_by(AllGather all_gather, int rank, int ranks);
 
   /// Ranks that meet through files in a folder, which is made if need be. It serves one group at a time, and

@@ -31,12 +31,13 @@ struct GARFISH_API LayerSpec {
   Scheme scheme;
   std::int64_t outputs = 0;
   std::int64_t inputs = 0;
-  DType activation_dtype = DType::bf16;  ///< Of y and unrounded x: f16 or bf16, or that of dense weights.
-  DType scale_dtype = DType::bf16;       ///< Of `Weights::scales`, where there are any.
+  /// The type of y and of an unrounded x: f16 or bf16, or that of dense weights.
+  DType activation_dtype = DType::bf16;
+  DType scale_dtype = DType::bf16;  ///< Of `Weights::scales`, where there are any.
   bool has_pre_scale = false;
   bool has_bias = false;
   bool has_channel_scale = false;
-  DType pre_scale_dtype = DType::f32;  ///< Where there is one. It is fastest in the type of the activations.
+  DType pre_scale_dtype = DType::f32;  ///< The type of any pre-scale. That of the activations is fastest.
   std::int64_t order_length = 0;       ///< Of `Weights::input_order`, or 0.
   /// `Weights::gate`. The packed bytes depend on whether there is one, but not on its formula.
   std::optional<Gate> gate = {};
@@ -76,7 +77,8 @@ class Tactic {
 };
 
 struct LinearOptions {
-  /// From Hopper on, lets a call start while the kernel before it on the stream is finishing.
+  /// From Hopper on, lets a call start while the kernel before it on the stream is finishing (programmatic
+  /// dependent launch, or PDL).
   bool dependent_launch = true;
   /// Uses the code that serves any GPU or CPU, even where there is faster code for this one.
   bool portable = false;
@@ -132,7 +134,8 @@ class GARFISH_API Linear {
   Linear(const LayerSpec& spec, std::span<const std::byte> packed, Device device,
          const LinearOptions& options = {});
 
-  /// A layer that has its tactics and no weights. `with_buffer` makes any number that can run from it.
+  /// A layer that has its tactics and no weights. `with_buffer` makes runnable layers from it, as many as
+  /// needed.
   Linear(const LayerSpec& spec, Device device, const LinearOptions& options = {});
 
   /// Computes y = alpha * (x * pre_scale) * transpose(W) + bias, in stream order, for x [M,K] and y [M,N].
@@ -168,7 +171,7 @@ class GARFISH_API Linear {
   [[nodiscard]] bool is_tuned(std::int64_t tokens) const;
   /// Every tactic of this layer, the most promising for this many rows first. Each can run any number.
   [[nodiscard]] std::vector<Tactic> tactics(std::int64_t tokens) const;
-  /// This layer held to one of its tactics. Its workspace size may differ.
+  /// This layer, using one of its tactics for every number of rows. Its workspace size may differ.
   [[nodiscard]] Linear with_tactic(const Tactic& tactic) const;
 
  private:

@@ -51,7 +51,8 @@ GARFISH_API std::string_view name(DType dtype);
 
 namespace detail {
 GARFISH_API std::int64_t count_rows(std::span<const std::int64_t> shape);
-/// Bytes to the first of `count` of so many rows or columns, which are `stride` elements apart.
+/// The byte offset of row or column `first`, where there are `size` of them, `stride` elements apart. Throws
+/// unless `count` of them exist from there on.
 GARFISH_API std::int64_t range_offset(std::int64_t first, std::int64_t count, std::int64_t size,
                                       std::int64_t stride, DType dtype);
 }  // namespace detail

@@ -29,8 +29,9 @@ class ModelOutput;
 }  // namespace detail
 
 struct QuantizeModelOptions {
-  /// Any without real offsets. Where its groups or blocks do not divide a layer, that layer gets others that
-  /// do, or stays dense. A static scale of the activations must be given to `ModelWriter::write`.
+  /// Any scheme but one with `ZeroKind::offset`. Where its groups or blocks do not divide a layer, that layer
+  /// gets others that do, or stays dense. A static scale of the activations must be given to
+  /// `ModelWriter::write`.
   Scheme scheme{.zero_kind = ZeroKind::point};
   QuantizeMethod method = QuantizeMethod::search;
   /// Layers to quantize besides the blocks' projections, such as "lm_head". A pattern is a shell glob for one
@@ -66,7 +67,7 @@ struct LayerReport {
 
 struct ModelReport {
   std::vector<LayerReport> layers;
-  std::int64_t bytes_before = 0;  ///< Of all tensors, whatever their rank.
+  std::int64_t bytes_before = 0;  ///< Of all tensors, whatever their number of dimensions.
   std::int64_t bytes_after = 0;
   std::vector<std::string> copied_files;
   std::vector<std::string> omitted_files;  ///< Other copies of the model, and what its training left.

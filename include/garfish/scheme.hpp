@@ -51,7 +51,7 @@ struct GARFISH_API Scheme {
   /// Consecutive inputs that share a scale: 16, 32, 64, 128, 256 or `whole_row`. A row's last group may be
   /// short. Dense schemes ignore it.
   std::int32_t group_size = 128;
-  ZeroKind zero_kind = ZeroKind::symmetric;  ///< Only integers can have another.
+  ZeroKind zero_kind = ZeroKind::symmetric;  ///< Only integer weights can be asymmetric.
   InputRounding input_rounding = InputRounding::none;
   /// Consecutive outputs that share their scales, or `all_outputs`. Only fp8 can have more than 1.
   std::int32_t group_outputs = 1;
@@ -93,7 +93,7 @@ struct GARFISH_API Scheme {
     return group_size == whole_row || is_dense() ? 1 : (inputs + group_size - 1) / group_size;
   }
 
-  /// Rows of scales for so many outputs.
+  /// Rows of scales for this many outputs.
   [[nodiscard]] constexpr std::int64_t scale_rows(std::int64_t outputs) const {
     return group_outputs == all_outputs ? 1 : (outputs + group_outputs - 1) / group_outputs;
   }

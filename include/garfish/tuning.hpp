@@ -37,7 +37,8 @@ struct Candidate {
 
 /// The result for one range of token counts. Times are for a call with `last_tokens` rows.
 struct TunedRange {
-  /// The winner serves from here on. In any part of the range below, it lost to the cost model's choice.
+  /// The winner is used from this many tokens on. In any part of the range below that, it lost to the cost
+  /// model's choice.
   std::int64_t first_tokens = 0;
   std::int64_t last_tokens = 0;
   std::string tactic;

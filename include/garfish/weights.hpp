@@ -17,8 +17,8 @@ namespace garfish {
 /// A part is absent when its `data` is null. N and K are from 1 to 2^24.
 struct GARFISH_API Weights {
   Scheme scheme;
-  /// [N,K] of `Scheme::dtype()`, or of its signed kin if that is an integer. Dense weights are their own
-  /// codes.
+  /// [N,K] of `Scheme::dtype()`, or for integers also of the signed type of that width. Dense weights are
+  /// their own codes.
   ConstMatrix codes;
   /// [R,G], where R is `Scheme::scale_rows(N)`: e4m3 and not negative for nvfp4, e8m0 for mxfp4, and
   /// otherwise f32, f16 or bf16 of either sign. Absent if dense.

@@ -17,7 +17,8 @@ Registry& registry() {
   return *instance;
 }
 
-/// The one that it replaces goes after the lock is released, since that may wait for the GPU.
+/// The communicator that this replaces is destroyed after the lock is released, since that may wait for the
+/// GPU.
 void put(const RankSet& group, Device device, std::shared_ptr<SharedCommunicator> communicator) {
   const std::scoped_lock lock(registry().mutex);
   registry().by_group_and_device[{group, device.index()}].swap(communicator);

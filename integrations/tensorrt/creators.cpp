@@ -47,7 +47,7 @@ class Creator final : public nv::IPluginCreatorV3One {
   FieldList field_names_;
 };
 
-/// Those in the global registries of the TensorRT libraries that this process has loaded.
+/// The creators in the global registries of the TensorRT libraries that this process has loaded.
 std::vector<nv::IPluginCreatorInterface*> registered_creators() {
   std::vector<nv::IPluginCreatorInterface*> creators;
   for (const std::string stem : {"libnvinfer.so.", "libnvinfer_lean.so."}) {
@@ -62,7 +62,8 @@ std::vector<nv::IPluginCreatorInterface*> registered_creators() {
   return creators;
 }
 
-/// Asking the registry for a name instead would log an error when nobody has it.
+/// Whether the creator is for this kind of plugin. Looking the name up in the registry would log an error if
+/// it is not there.
 bool makes(const nv::IPluginCreatorInterface& creator, const PluginKind& kind) {
   const auto has_name = [&](const auto& named) {
     const auto is = [](const char* text, std::string_view value) { return text != nullptr && text == value; };
@@ -77,7 +78,8 @@ bool makes(const nv::IPluginCreatorInterface& creator, const PluginKind& kind) {
 
 /// TensorRT refuses a whole library if one of its names is taken. Its own libnvinfer_plugin, which trtexec
 /// always loads, takes that of the FC plugin, and TensorRT-LLM's library takes two more. So each plugin that
-/// replaces another's has a twin in a namespace of ours, and yields its usual name to a rival.
+/// replaces another library's is offered twice: in our own namespace, and under its usual name unless that is
+/// taken.
 class Catalog {
  public:
   Catalog() {

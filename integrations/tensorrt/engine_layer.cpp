@@ -10,7 +10,7 @@
 namespace garfish::tensorrt {
 namespace {
 
-/// Those of a profile, as far as the tuner usually goes.
+/// The token counts of a profile, up to the tuner's default limit.
 std::vector<std::int64_t> token_counts(std::int64_t least, std::int64_t most) {
   const std::int64_t last = std::clamp<std::int64_t>(most, 1, TuneOptions{}.max_tokens);
   const std::int64_t first = std::clamp<std::int64_t>(least, 1, last);

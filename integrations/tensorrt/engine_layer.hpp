@@ -14,8 +14,8 @@ namespace garfish::tensorrt {
 
 /// What building an engine decides about a layer: its tactics, and the workspace of each profile.
 ///
-/// TensorRT does not say which clone it will save, so all share one of these. Nor does it tell a call how
-/// large its workspace is, so every size that it was given is remembered, and none is ever exceeded.
+/// TensorRT does not say which clone it will save, so all clones share one of these. Nor does it tell a call
+/// how large its workspace is, so this remembers every size that it reported, and never exceeds one.
 class EngineLayer {
  public:
   /// What a call may use. Its workspace starts with the scratch space.
@@ -27,13 +27,14 @@ class EngineLayer {
 
   explicit EngineLayer(const Host& host) : host_(host) {}
 
-  /// False if it is another layer already. All that follows but `load` needs a defined layer.
+  /// Returns false if it is already defined with another spec. Every member below but `load` needs a defined
+  /// layer.
   bool define(const LayerSpec& spec, std::size_t scratch_size);
   [[nodiscard]] bool is_defined() const;
   [[nodiscard]] LayerSpec spec() const;
 
   void tune(std::int64_t least_tokens, std::int64_t most_tokens, double seconds);
-  /// Fixes the workspace of a profile with so many tokens.
+  /// Fixes the workspace of a profile with at most this many tokens.
   void reserve(std::int64_t tokens);
   std::size_t workspace_size(std::int64_t tokens);
 
@@ -59,8 +60,9 @@ class EngineLayer {
   std::size_t scratch_size_ = 0;
   std::string tactics_;                           ///< A tuning cache, or empty.
   std::map<std::int64_t, std::size_t> reserved_;  ///< Bytes, by a profile's most tokens.
-  /// By the same key, where another GPU or release reserved too little for the layer's own choices. A
-  /// workspace for each layer of each context could take gigabytes, so that is the last resort.
+  /// Slower tactics that fit, by the same key. They are used if another GPU or release reserved too little
+  /// for the layer's own choices. Allocating a workspace is the last resort, since one for each layer of each
+  /// context could take gigabytes.
   std::map<std::int64_t, Linear> substitutes_;
   bool needs_own_workspace_ = false;
 };

@@ -33,7 +33,7 @@ constexpr std::size_t b_scales_input = 3;
 constexpr std::size_t peer_pointers_output = 2;
 constexpr std::int64_t fp4_group_size = 16;
 
-/// Of a matrix's scales, which are padded to tiles of 128 rows by 4.
+/// The bytes of a matrix's scales, which are padded to tiles of 128 rows by 4 columns.
 std::int64_t swizzled_size(std::int64_t rows, std::int64_t inputs) {
   const auto tiles = [](std::int64_t count, int side) { return count / side + (count % side > 0 ? 1 : 0); };
   return volume(std::array{tiles(rows, 128), tiles(inputs / fp4_group_size, 4), std::int64_t{512}});
@@ -166,7 +166,8 @@ class GemmAllReduce final : public LayerContract {
     return options;
   }
 
-  /// The builder may time the layer, with no other rank there. NaN keeps one part from passing for the sum.
+  /// While it builds, TensorRT may time the layer with no other rank present. This runs the product alone,
+  /// and makes the result NaN so that it cannot be mistaken for the sum.
   void rehearse(const Product& product) const {
     ForwardOptions options = options_of(product);
     options.alpha = std::numeric_limits<float>::quiet_NaN();
@@ -182,7 +183,7 @@ class GemmAllReduce final : public LayerContract {
   float alpha_;
   Device device_;
   bool is_in_engine_;
-  Buffer unit_scale_;  ///< Of FP8 weights.
+  Buffer unit_scale_;  ///< The scale of FP8 weights, which is 1.
 };
 
 std::unique_ptr<Plugin> make(const Fields& given, const Fields* built, const Host& host) {

@@ -20,7 +20,8 @@ enum class Packing { at_load, at_first_call, on_each_call };
 struct LayerShape {
   std::int64_t outputs = 0;
   std::int64_t inputs = 0;
-  std::size_t channel_axis = 0;  ///< Of x and y. Those before it count tokens, and any after it are 1.
+  /// The axis of the channels in x and y. Axes before it count tokens, and any after it are 1.
+  std::size_t channel_axis = 0;
 
   [[nodiscard]] std::int64_t tokens(Shape x) const { return volume(x.first(channel_axis)); }
 };
@@ -42,7 +43,8 @@ struct Product {
 class LayerContract {
  public:
   struct Terms {
-    Fields fields;  ///< To be saved. They leave nothing to a default that could differ where they are loaded.
+    /// The fields to save. They spell out any default that could differ where the engine is loaded.
+    Fields fields;
     DType output_dtype = DType::f16;
     std::vector<DType> input_dtypes = {};
     std::size_t output_count = 1;

@@ -198,7 +198,8 @@ class LinearPlugin final : public Plugin {
     }
   }
 
-  /// Needs the mutex. It waits, so that every stream may then read the weights, and read them early.
+  /// The caller holds the mutex. This waits for the packing, so that the layer is then settled for every
+  /// stream.
   void pack_once(const LayerSpec& spec, const Call& call, std::span<std::byte> scratch) {
     if (kept_->is_packed) return;
     pack_into(kept_->buffer.bytes(), spec, call, scratch);

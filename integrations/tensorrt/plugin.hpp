@@ -98,7 +98,7 @@ class Plugin {
   [[nodiscard]] virtual std::size_t output_count() const = 0;
   /// Outputs are counted after the inputs.
   [[nodiscard]] virtual DType dtype(std::size_t position) const = 0;
-  /// Here alone, extents may be unknown.
+  /// This is the only call in which extents may be unknown.
   [[nodiscard]] virtual std::vector<Extent> output_shape(std::size_t output, Shapes shapes) const = 0;
 
   /// Adds an optimization profile.

@@ -24,8 +24,8 @@ struct Sorting {
   RouteTable table;  ///< Gets the result.
 };
 
-/// A row pass that makes the row of each route in the table, as its own expert takes it. It has no norm and
-/// no finish. Its pre-scale, order and constants are the first expert's.
+/// A row pass that writes one row for each route in the table, in the form that the route's expert takes. It
+/// has no norm and no finish. Its pre-scale, order and constants point to the first expert's.
 struct RoutedPass {
   RowPass pass;
   Routes routes;
@@ -37,7 +37,7 @@ struct RoutedPass {
 
 /// Gives each token the sum of its routes' rows, in f32 and in the order of its slots.
 struct Combining {
-  ConstMatrix rows;  ///< Aligned.
+  ConstMatrix rows;  ///< One for each route, with aligned rows.
   const int* row_of_route;
   int top_k;
   ConstMatrix weights;  ///< Absent if they were applied to the inputs.
@@ -46,10 +46,11 @@ struct Combining {
 };
 
 /// A device's work on routes: all that a layer of experts does besides its products. It runs in stream order,
-/// and can be captured. What is `dependent` may start while the kernel before it is finishing.
+/// and can be captured. With `dependent`, a step is a dependent launch (PDL), and may start while the
+/// previous kernel is finishing.
 class Dispatcher : public Interface {
  public:
-  /// Does all that may block before the first of the others.
+  /// Does everything that may block, such as loading kernels. Call it before any other member.
   virtual void prepare() const = 0;
   virtual void choose(const Choosing& job, Stream stream) const = 0;
   virtual void sort(const Sorting& job, bool dependent, Stream stream) const = 0;

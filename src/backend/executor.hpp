@@ -28,7 +28,8 @@ struct ProductTraits {
   bool finishes = true;
   /// It reads and writes rows up to a multiple of this.
   int token_multiple = 1;
-  /// It reads its weights again for each so many tokens, so a norm need keep no more of them at a time.
+  /// The executor reads its weights again for each slab of this many tokens, so a norm needs to keep only one
+  /// slab at a time.
   std::int64_t slab_tokens = std::numeric_limits<std::int64_t>::max();
   /// Whether it can be a dependent launch (PDL), and so can the row passes around it.
   bool overlaps = false;
@@ -37,7 +38,7 @@ struct ProductTraits {
 /// Activations in the form that an executor asked for.
 struct ProductInput {
   ConstMatrix rows;
-  GivenScales given_scales = {};  ///< Where they are `as_given`, and come rounded.
+  GivenScales given_scales = {};  ///< Only for `Encoding::as_given`, when the caller's x is rounded already.
   const float* token_scales = nullptr;
   const float* group_scales = nullptr;  ///< [input tile][token], with M rounded up to `group_token_multiple`.
 };
@@ -58,19 +59,21 @@ struct Product {
   Stream stream;
 };
 
-/// A tactic made ready for one layer on one device, as far as choosing and tuning know it. It serves any
-/// number of tokens. Those of a linear layer are `ProductExecutor`s, and those of experts `ExpertsExecutor`s.
+/// A tactic prepared for one layer on one device. This base has what choosing and tuning need. An executor
+/// serves any number of tokens. A linear layer's are `ProductExecutor`s, and those of experts are
+/// `ExpertsExecutor`s.
 class Executor : public Interface {
  public:
   /// Unique among a layer's executors. The tuning cache stores it.
   [[nodiscard]] virtual std::string name() const = 0;
-  /// The cost model. It ranks a layer's executors, and paces the tuner. Should it fall with more tokens, the
-  /// executor may be passed over where it would have won.
+  /// The cost model's estimate, which ranks a layer's executors and divides the tuner's budget. `TacticTable`
+  /// assumes that it hardly ever falls with more tokens; if it does, the executor may be missed where it
+  /// would have won.
   [[nodiscard]] virtual double estimated_us(std::int64_t tokens) const = 0;
   /// Bytes of scratch that its products need. Never less for more tokens.
   [[nodiscard]] virtual std::size_t scratch_size(std::int64_t /*tokens*/) const { return 0; }
-  /// Executors of a layer that name the same order give a row the same bits, in any batch and at any place in
-  /// it. Empty if this one cannot promise that even alone.
+  /// For batch invariance. Executors of a layer that return the same name give a row the same bits, in any
+  /// batch and at any place in it. Empty if this executor cannot promise that even for itself.
   [[nodiscard]] virtual std::string summation_order() const { return {}; }
 };
 
@@ -78,7 +81,7 @@ class Executor : public Interface {
 class ProductExecutor : public Executor {
  public:
   [[nodiscard]] virtual ProductTraits traits() const = 0;
-  /// Whether a product may have this exchange.
+  /// Whether the product can store straight to the inboxes of this exchange.
   [[nodiscard]] virtual bool can_push(const gpu::Exchange& /*exchange*/) const { return false; }
   /// Our code in it does not allocate, lock or wait for the device.
   virtual void run(const Product& product) const = 0;
@@ -91,7 +94,7 @@ class Contest : public Interface {
  public:
   /// Whether there is time for another.
   [[nodiscard]] virtual bool is_open() const = 0;
-  /// Its microseconds for a call, or nothing if it failed.
+  /// Times the executor. Returns its microseconds for a call, or nothing if it failed.
   virtual std::optional<double> enter(std::unique_ptr<const Executor> executor) = 0;
 };
 

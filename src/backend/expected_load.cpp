@@ -17,7 +17,8 @@ std::array<LoadedExperts, 6> expected_load(const Mixture& mixture, std::int64_t 
   for (const auto& [share, popularity] :
        {std::pair(favourites, favour),
         std::pair(1 - favourites, (1 - favourites * favour) / (1 - favourites))}) {
-    // Each token picks an expert by chance, so its rows are binomial. Three counts stand for all but 0.
+    // Each token picks an expert by chance, so its rows are binomial. Three counts around the mean
+    // approximate that distribution, leaving out 0.
     const double chance = std::min(popularity * mixture.top_k / count_all_experts(mixture), 1.0);
     const double touched = 1 - std::pow(1 - chance, rows);
     const double mean = rows * chance / touched;

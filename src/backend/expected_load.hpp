@@ -7,7 +7,7 @@
 
 namespace garfish::detail {
 
-/// So many experts have about so many rows each.
+/// A number of experts that each get about `rows` rows.
 struct LoadedExperts {
   double experts;
   int rows;

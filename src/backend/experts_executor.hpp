@@ -15,7 +15,7 @@ struct ExpertsTraits {
   InputForm down_input = {};
   /// Whether the up product finds each route's row in x. If not, a row pass copies them in order.
   bool gathers = false;
-  /// Up to so many routes, the products can do without a sorted table.
+  /// Up to this many routes, the products sort the routes themselves and need no table.
   int most_unsorted_routes = 0;
   /// As in `ProductTraits`.
   bool overlaps = false;
@@ -42,7 +42,7 @@ struct RoutedProduct {
 class ExpertsExecutor : public Executor {
  public:
   [[nodiscard]] virtual ExpertsTraits traits() const = 0;
-  /// For the table of a call with so many tokens.
+  /// How the route table of a call with this many tokens must be cut into token blocks.
   [[nodiscard]] virtual BlockCut block_cut(std::int64_t tokens) const = 0;
   /// Does not allocate, lock or wait for the device.
   virtual void run(const RoutedProduct& product) const = 0;

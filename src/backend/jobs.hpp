@@ -29,7 +29,7 @@ class Jobs : public Interface {
   virtual void run(const Job& job, Stream stream) const = 0;
   virtual void quantize(const Quantization& job, Stream stream) const = 0;
 
-  /// Does all that may block before the first pass over rows of this type.
+  /// Does everything that may block, such as loading kernels. Call it before the first row pass of this type.
   virtual void prepare_row_passes(DType dtype) const = 0;
   /// A `dependent` pass may start while the kernel before it is finishing.
   virtual void pass_over_rows(const RowPass& pass, bool dependent, Stream stream) const = 0;

@@ -11,25 +11,25 @@
 namespace garfish::detail {
 
 /// One pass over the rows of x, before a product or after one. Each row takes these steps in this order, and
-/// skips those that are absent. The CPU's products do all the others themselves, so its passes have only the
-/// residual and the norm.
+/// skips those that are absent. On the CPU a pass has only the residual and the norm, since its products do
+/// the other steps themselves.
 struct RowPass {
   ConstMatrix x;
-  GivenScales given_scales = {};  ///< Where x comes rounded.
+  GivenScales given_scales = {};  ///< Only when x is rounded already.
 
-  /// Where x holds outputs that a product left unfinished, in the order of the weights' rows.
+  /// Only when x holds outputs that a product left unfinished. They are in the order of the weights' rows.
   ConstMatrix bias = {};
-  Finish finish = {};  ///< Its residual also serves before a norm.
+  Finish finish = {};  ///< With a norm, only its residual is used, and is added first.
 
   Matrix sum = {};  ///< Gets the rows with their residual, where a norm follows.
   RmsNorm norm = {};
 
-  // What makes a layer's input of them.
+  // The steps that turn the rows into a layer's input.
   const float* pre_scale = nullptr;
   const std::int32_t* order = nullptr;
   InputRounding rounding = InputRounding::none;
   const LayerConstants* constants = nullptr;
-  bool settled = true;  ///< No earlier work on the stream writes those.
+  bool settled = true;  ///< No earlier work on the stream writes the pre-scale, the order or the constants.
 
   Matrix to;  ///< With contiguous rows. Columns past those of the result get zeros.
   Encoding encoding = Encoding::floats;

@@ -16,7 +16,7 @@ using TimedCall = std::function<void(std::int64_t index, Stream stream)>;
 /// How much time a measurement deserves: a candidate's among many, or a figure to report.
 enum class Effort { quick, thorough };
 
-/// Of a thorough measurement on a GPU.
+/// The shortest graph replay in a thorough measurement on a GPU.
 inline constexpr double shortest_replay_us = 1000;
 
 /// A GPU's clocks sag under load, so each reported time starts from rest.
@@ -37,7 +37,7 @@ class Timer : public Interface {
   /// those ranks, it does nothing that could hold up their work on the same device.
   [[nodiscard]] virtual double time_together_us(const TimedCall& call, std::int64_t calls,
                                                 const std::function<void()>& meet) const = 0;
-  /// For 16-bit arithmetic.
+  /// The rate of operations is that of 16-bit arithmetic. Empty where the rates are not known.
   [[nodiscard]] virtual std::optional<DeviceRates> rates() const { return std::nullopt; }
 };
 

@@ -52,7 +52,7 @@ GARFISH_HOST_DEVICE void store(void* base, std::int64_t index, Value value) {
 #endif
 }
 
-/// The bits of an element of 4 or 8.
+/// The bits of a 4-bit or 8-bit element.
 GARFISH_HOST_DEVICE std::uint8_t load_bits(const void* base, DType dtype, std::int64_t index) {
   if (bit_width(dtype) == 8) return load<std::uint8_t>(base, index);
   return load<std::uint8_t>(base, index >> 1) >> (index & 1) * 4 & 15;

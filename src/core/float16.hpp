@@ -86,7 +86,7 @@ struct BFloat16 {
   }
 };
 
-/// Lets code that is written for those two take f32 as well.
+/// Lets code that is written for `Half` and `BFloat16` take f32 as well.
 struct Single {
   static constexpr DType dtype = DType::f32;
   float value;

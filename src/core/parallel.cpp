@@ -88,7 +88,8 @@ class Pool {
     loop_.store(&loop);
     announcements_.add(1);
     loop.take_ranges();
-    // A worker counts itself in before it looks for the loop, so it is either waited for or finds none.
+    // A worker increments `visitors_` before it reads `loop_`, so either this waits for it, or it finds no
+    // loop.
     loop_.store(nullptr);
     while (const std::uint32_t visitors = visitors_.value()) visitors_.await_change(visitors);
     taken_.store(false);
@@ -132,7 +133,7 @@ void resize_pool() {
   [[maybe_unused]] static const int registered =
       pthread_atfork([] { resizing.lock(); }, [] { resizing.unlock(); },
                      [] {
-                       std::construct_at(&pool);  // The child has none of the threads that it speaks of.
+                       std::construct_at(&pool);  // A forked child has none of the pool's threads.
                        pool_is_started = false;
                        resizing.unlock();
                      });

@@ -4,8 +4,8 @@
 
 namespace garfish::detail {
 
-/// Starts those of the `cpu_threads()` that are not running yet, as none is in a forked child. This may
-/// allocate and lock, which is why `parallel_for` does not do it.
+/// Starts any of the `cpu_threads()` that are not running, which in a forked child is all of them. This may
+/// allocate and lock, so `parallel_for` does not do it.
 void start_cpu_threads();
 
 using RangeFunction = void (*)(const void* context, std::int64_t begin, std::int64_t end);

@@ -15,7 +15,7 @@ namespace garfish::detail::cpu::amx {
 inline constexpr int rows = 16;
 inline constexpr int row_bytes = 64;
 
-/// For the calling thread. Returns the configuration that it had.
+/// Configures AMX for the calling thread, and returns the configuration that it had.
 inline ThreadState configure() {
   struct Configuration {
     std::uint8_t palette = 1;

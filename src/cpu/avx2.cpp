@@ -57,7 +57,7 @@ struct Avx2 {
     return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), doubly_signed)) * splat(scale * 0x1p8F);
   }
 
-  /// Of the low three bits of each word.
+  /// The magnitudes of the e2m1 codes in the low three bits of each word.
   static Floats e2m1_magnitudes(Words codes) {
     return _mm256_permutevar8x32_ps(Floats{0, 0.5F, 1, 1.5F, 2, 3, 4, 6}, vector_cast<__m256i>(codes));
   }

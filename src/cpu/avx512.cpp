@@ -61,17 +61,17 @@ struct Avx512 {
     return _mm512_maskz_cvtph_ps(all, halves) * splat(scale * 0x1p8F);
   }
 
-  /// By the low four bits of each word.
+  /// Indexes the table by the low four bits of each word.
   static Floats look_up(Floats table, Words indices) {
     return _mm512_maskz_permutexvar_ps(all, vector_cast<__m512i>(indices), table);
   }
 
-  /// Of the low three bits of each word.
+  /// The magnitudes of the e2m1 codes in the low three bits of each word.
   static Floats e2m1_magnitudes(Words codes) {
     return look_up(Floats{0, 0.5F, 1, 1.5F, 2, 3, 4, 6, 0, 0.5F, 1, 1.5F, 2, 3, 4, 6}, codes);
   }
 
-  /// By the low five bits of each half of a word.
+  /// Indexes a table of 16-bit values by the low five bits of each half of a word.
   static Words look_up_halves(Words table, Words indices) {
     return vector_cast<Words>(
         _mm512_permutexvar_epi16(vector_cast<__m512i>(indices), vector_cast<__m512i>(table)));

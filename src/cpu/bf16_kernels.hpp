@@ -12,12 +12,12 @@
 
 // The two main loops in bf16, for many tokens. They multiply activations by a tile's levels, add in f32, and
 // scale each group's sums. Their instructions take subnormal activations and sums as zero. Levels are below
-// 16, so an input loses less than 2^-121 of its scale, where the error bound allows 2^-116.
+// 16, so each input adds an error of less than 2^-121 times its scale, where the error bound allows 2^-116.
 
 namespace garfish::detail::cpu {
 
-/// Such a loop needs activations that are bf16 when they meet the weights, and weights that fit a
-/// `LevelTile`.
+/// Whether the layer can use these loops. Its activations must be bf16 when they are multiplied, and its
+/// weights must fit a `LevelTile`.
 inline bool may_multiply_in_bf16(const PackedLayout& layout) {
   const Scheme& scheme = layout.spec.scheme;
   return layout.spec.activation_dtype == DType::bf16 && scheme.input_rounding == InputRounding::none &&

@@ -7,8 +7,9 @@
 #include "cpu/kernel.hpp"
 #include "cpu/vectors.hpp"
 
-// A decoder reads a tile's records when it is made. It gives the factors for a chunk of a pair of channels,
-// and with those the weights in one field of one half of some words.
+// A decoder converts a tile's codes to f32. Its constructor reads the tile's records. `factors_of` gives the
+// scales and zeros for one chunk of a channel pair. `weights_in` uses those to decode one field (a code's
+// bits) from the low or the high half of each word in a vector.
 
 namespace garfish::detail::cpu {
 
@@ -71,7 +72,8 @@ class IntegerDecoder {
                                                   const Factors& factors) {
     const auto mask = static_cast<std::int32_t>(Format::max_code << field * Format::bits);
     const Floats codes = __builtin_convertvector(words >> 16 * half & mask, Floats);
-    // Zero times scale is exact, so it can be subtracted afterwards. Folded into an offset, it would not be.
+    // The zero point times the scale is exact, so it can be subtracted after scaling. Folded into an offset
+    // it would be rounded, so with offsets it is subtracted first.
     const Floats levels = HasOffsets ? codes - middle_code * place_value(field) : codes;
     return Isa::multiply_add(levels, factors.scales[field], factors.addends[field % 2]);
   }
@@ -79,7 +81,8 @@ class IntegerDecoder {
  private:
   static constexpr auto middle_code = static_cast<float>(Format::middle_code);
 
-  /// Codes are masked out where they lie, which saves a shift, and the scale makes up for their place.
+  /// Codes are masked without being shifted down, which saves an instruction. The scale is divided by this to
+  /// compensate.
   static constexpr float place_value(int field) { return static_cast<float>(1 << field * Format::bits); }
 
   [[nodiscard, gnu::always_inline]] Floats look_up(const RecordTable& table, int channel, int chunk) const {
@@ -159,7 +162,7 @@ class Fp4Decoder {
   }
 
  private:
-  /// Of the two steps of a record, times the unit of the codes.
+  /// The scales of a record's two steps, times the unit of the codes.
   [[gnu::always_inline]] static Factors scales_at(const std::byte* from, const PackedLayout& layout) {
     if (layout.spec.scheme.weight_type == WeightType::mxfp4) {
       const Floats scales = Isa::widen(from, layout.spec.activation_dtype) * layout.code_unit;

@@ -74,7 +74,7 @@ class TiledExecutor final : public ProductExecutor {
   }
 
  private:
-  /// A thread's sums, on its stack. They stay in the first-level cache while the inputs go by.
+  /// A thread's sums, on its stack. They stay in L1 while the thread goes through the inputs.
   using Sums = std::array<float, 6144>;
 
   [[nodiscard]] std::int64_t slab_tokens() const {
@@ -202,7 +202,8 @@ class TiledExecutor final : public ProductExecutor {
   PackedLayout layout_;
   Kernel kernel_;
   int threads_ = std::min(cpu_threads(), layout_.channel_tiles);
-  std::array<int, tile_inputs> places_{};  ///< Of each input of a tile, in a panel's first token.
+  /// Where each input of a tile lies in a panel, for the panel's first token.
+  std::array<int, tile_inputs> places_{};
 };
 
 }  // namespace

@@ -8,7 +8,8 @@
 
 namespace garfish::detail::cpu {
 
-/// Gives a product's activations as the weights meet them: in their order, pre-scaled, rounded and padded.
+/// Gives a product's activations ready to multiply: in the layer's input order, pre-scaled, rounded and
+/// padded.
 class InputReader {
  public:
   using Tile = std::array<float, tile_inputs>;

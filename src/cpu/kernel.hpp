@@ -8,7 +8,8 @@
 #include "formats/tile.hpp"
 #include "weights/layout.hpp"
 
-// What the executor and the vector code agree on.
+// The interface between the executor and the vector code. A panel is the activations of a few tokens for one
+// input tile, laid out as a kernel loads them.
 
 namespace garfish::detail::cpu {
 
@@ -20,7 +21,7 @@ struct TileProduct {
   const PackedLayout* layout;
   const std::byte* tile;
   const std::byte* upcoming_tile;  ///< To be prefetched.
-  const float* scales;             ///< Of the channels of an FP8 tile, or null if their factors hold them.
+  const float* scales;  ///< The scales of an FP8 tile's channels. Null if the channels' factors include them.
   int panels;
   const void* activations;  ///< [panel][position / adjacent_inputs][token][position % adjacent_inputs]
   float* sums;              ///< [panel][channel][token][strand], added to.
@@ -34,12 +35,12 @@ struct Kernel {
   std::string_view loop;  ///< Such as "dot" or "block".
   int panel_tokens;
   DType operands = DType::f32;  ///< Of the activations in its panels: f32 or bf16.
-  int adjacent_inputs;          ///< Of one token, in a panel.
-  /// Interleaved partial sums of an output: the lanes of a vector if it runs along the inputs, and 1 if it
-  /// runs along the tokens.
+  int adjacent_inputs;          ///< How many inputs of one token lie side by side in a panel.
+  /// The partial sums that each output has: one for each lane if vectors run along the inputs, and 1 if they
+  /// run along the tokens.
   int strands;
   int most_panels;
-  /// The cost model, in cycles: for each tile, and for each panel that it meets.
+  /// The cost model, in cycles: for converting a tile, and for multiplying it by each panel.
   int tile_cycles;
   int panel_cycles;
   int (*input_at)(int position);  ///< The order in which it takes a tile's inputs.

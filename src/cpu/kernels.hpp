@@ -44,7 +44,7 @@ class DotKernel {
   using Floats = typename Isa::Floats;
 
   static constexpr int outputs = 2 * Tokens;
-  /// One token alone would keep waiting for its last addition.
+  /// With one token, two independent sums hide the latency of the FMA.
   static constexpr int chains = Tokens == 1 ? 2 : 1;
 
   explicit DotKernel(const float* activations) : activations_(activations) {}

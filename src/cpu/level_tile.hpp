@@ -84,8 +84,8 @@ class LevelTile {
     return zeros;
   }();
 
-  /// For each zero, the level of each code. They come twice, since a look-up also sees a bit of the next
-  /// code.
+  /// For each zero point, the level of each code. Each table holds its 16 entries twice, since the look-up
+  /// reads five bits, and the fifth belongs to the next code.
   alignas(Words) static constexpr auto level_tables = [] {
     std::array<std::array<std::uint16_t, std::size_t{2} * codes>, codes> tables{};
     for (int zero = 0; zero < codes; ++zero) {

@@ -35,7 +35,7 @@ struct Portable {
     return vector_cast<Floats>(bits | (codes << 24 & INT32_MIN)) * scale;
   }
 
-  /// Of the low three bits of each word.
+  /// The magnitudes of the e2m1 codes in the low three bits of each word.
   static Floats e2m1_magnitudes(Words codes) { return magnitudes<SmallFloat<2, 1>>(codes); }
 
  private:

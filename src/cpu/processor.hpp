@@ -15,7 +15,8 @@ std::string processor_name();
 bool has_avx2();
 bool has_avx512();
 bool has_avx512_bf16();
-/// For bf16. The first call asks Linux to let this process use the tile registers, which it may refuse.
+/// Whether AMX can multiply bf16. The first call asks Linux to let this process use the tile registers, which
+/// it may refuse.
 bool has_amx();
 /// Whether AVX-512's bf16 dot product does more in a cycle than its FMA in f32. Intel's does half as much.
 bool has_fast_bf16_dot();

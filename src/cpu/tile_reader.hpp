@@ -12,7 +12,7 @@ template <class Isa, class Decoder>
 class TileReader {
  public:
   /// Kernels take a tile's inputs in the order in which masks peel them off a pair's words: by chunk, half of
-  /// the word, field of the half, and word. Activations are staged in that order, so no weight is ever
+  /// the word, field of the half, and word. Panels hold the activations in that order, so no weight is ever
   /// shuffled.
   static constexpr int input_at(int position) {
     constexpr int channel_fields = fields / 2;

@@ -9,7 +9,8 @@
 // The namespace is not `cuda`, which would hide the toolkit's.
 namespace garfish::detail::gpu {
 
-/// For as much of the GPU as this thread's context has. Throws, with the reason, if it cannot be used.
+/// The back end for a GPU, or for the partition of it that this thread's context has. Throws, with the
+/// reason, if it cannot be used.
 const Backend& backend(int index);
 
 std::optional<int> first_usable_device();

@@ -41,7 +41,7 @@ int load_kernel(const void* function, int shared_bytes) {
   if (shared_bytes == 0) return attributes.numRegs;
   check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "load a kernel");
-  // Kernels can only overlap on a multiprocessor if they agree on how its memory is divided.
+  // Kernels can only overlap on a multiprocessor if they ask for the same shared-memory carve-out.
   check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "load a kernel");

@@ -10,8 +10,9 @@ struct Launch {
   dim3 grid;
   int threads = 0;
   int shared_bytes = 0;
-  dim3 cluster = {};  ///< Its blocks.
-  /// Only for sm_90a kernels that call `wait_for_previous_kernel` on every path.
+  dim3 cluster = {};  ///< Blocks in a cluster.
+  /// Programmatic dependent launch (PDL). Only for kernels that are compiled for Hopper or later, and call
+  /// `wait_for_previous_kernel` on every path.
   bool dependent = false;
   cudaStream_t stream = nullptr;
 };
@@ -29,8 +30,8 @@ void launch_kernel(const void* function, const Launch& launch, Arguments&... arg
 /// carve-out as the products, and so can run beside them on a multiprocessor.
 inline constexpr int nominal_shared_bytes = 1;
 
-/// Loads a kernel onto the current GPU now, which its first launch would otherwise stop to do, and lets it
-/// have this much dynamic shared memory. Returns its registers for each thread.
+/// Loads a kernel onto the current GPU now, so that its first launch does not block for that, and allows it
+/// this much dynamic shared memory. Returns its registers for each thread.
 int load_kernel(const void* function, int shared_bytes = 0);
 
 /// How many clusters of this launch the current GPU holds at once.

@@ -32,8 +32,8 @@ void* driver_function(const char* name) {
 
 namespace {
 
-/// The runtime cannot say that a thread has no context: it answers GPU 0, and going back there would start
-/// one.
+/// The driver's functions for contexts. The CUDA runtime cannot report that a thread has no context: it
+/// answers GPU 0, and restoring that device would create a context there.
 struct ContextFunctions {
   decltype(&cuCtxGetCurrent) get_current = GARFISH_DRIVER_FUNCTION(cuCtxGetCurrent);
   decltype(&cuCtxSetCurrent) set_current = GARFISH_DRIVER_FUNCTION(cuCtxSetCurrent);

@@ -70,7 +70,8 @@ Pinned<Value> make_pinned() {
   return Pinned<Value>(new (memory) Value{});
 }
 
-/// Frees something with its GPU current. It only warns if that is lost, or the process is ending.
+/// Frees something with its GPU current. If the GPU is lost or the process is ending, it warns and does not
+/// throw.
 void release_on(int device, const std::function<void()>& release);
 
 /// Between matrices of one shape and type, whose rows are contiguous.
@@ -89,13 +90,14 @@ struct GpuProperties {
   int shared_bytes_per_multiprocessor = 0;
   int shared_bytes_per_block = 0;
   std::size_t memory_bytes = 0;
-  double bytes_per_us = 0;  ///< What plain reads reach.
+  double bytes_per_us = 0;  ///< The DRAM bandwidth that plain reads reach.
 
   /// Throws, with the reason, if there is no such GPU or it is too old.
   static GpuProperties of(int index);
   [[nodiscard]] bool is_hopper() const { return capability == 90; }
 
-  /// This GPU as a context with only so many of its multiprocessors sees it, while the rest are busy too.
+  /// The properties of a partition with `count` multiprocessors. It gets its share of the bandwidth, as it
+  /// would while the rest are busy too.
   [[nodiscard]] GpuProperties share(int count) const;
 };
 

@@ -16,8 +16,8 @@ class TensorMapEncoder {
   TensorMapEncoder();
 
   [[nodiscard]] CUtensorMap activations(const ProductParams& params) const;
-  /// One copy through this map is so many neighbouring tiles, as their readers take them. Its boxes reach on
-  /// to the last of several such layers, which starts `last_offset` bytes after the first.
+  /// A map through which one copy loads `tiles` neighbouring channel tiles, in the order that their readers
+  /// take. For experts it spans all of them, and the last starts `last_offset` bytes after the first.
   [[nodiscard]] CUtensorMap row_major_weights(const PackedLayout& layout, const std::byte* packed, int tiles,
                                               std::int64_t last_offset = 0) const;
 

@@ -37,7 +37,7 @@ OwnedEvent record_event(cudaStream_t stream) {
   return event;
 }
 
-/// The replays are enqueued together behind one that warms up, so none waits for the host.
+/// One replay warms up, and the timed ones are enqueued right behind it, so that none waits for the host.
 template <std::size_t Replays>
 double median_replay_us(const OwnedExecutable& graph, cudaStream_t stream) {
   std::array<OwnedEvent, Replays + 1> ends;
@@ -69,8 +69,8 @@ double time_in_graph(const TimedCall& call, std::int64_t period, Effort effort) 
 
 double time_together_in_graph(const TimedCall& call, std::int64_t calls, const std::function<void()>& meet) {
   const OwnedExecutable graph = capture(call, calls, make_stream().get());
-  // Partitions' other streams may share a queue, where one rank would be stuck behind another that waits for
-  // it.
+  // Use the default stream. Other streams of different partitions may share a hardware queue, where one rank
+  // would be stuck behind another that is waiting for it.
   Stream default_stream = nullptr;
   check(cudaGraphUpload(graph.get(), default_stream), "upload a graph");
   meet();

@@ -19,8 +19,8 @@ namespace {
 [[maybe_unused]] constexpr std::string_view built_without_cuda =
     "this build has no CUDA back end; build Garfish with nvcc 13 or later";
 
-/// A shard's view has the other shards between its lines. If they take much room, this points a view on the
-/// host at a copy without them.
+/// A shard's view has gaps between its rows or columns, where the other shards lie. If the gaps are large,
+/// this copies a view on the host without them, and points the view at the copy.
 Buffer close_gaps(ConstMatrix& view) {
   constexpr std::int64_t line_alignment = 16;
   const bool is_transposed = view.column_stride > view.row_stride;

@@ -30,7 +30,7 @@ struct MatrixMaker {
     return padded;
   }
 
-  /// A row with these values of the host. Waits for the copy.
+  /// A row that holds a copy of these host values. Waits for the copy.
   template <class Value>
   [[nodiscard]] Matrix row(DType dtype, const std::vector<Value>& values, Stream stream = nullptr) const {
     const Matrix result = matrix(dtype, 1, std::ssize(values));

@@ -132,7 +132,7 @@ class RankBench {
   }
 
  private:
-  /// The fewest in a series on a GPU, with few tokens and with many.
+  /// The fewest calls in a timed series on a GPU, with few tokens and with many.
   static constexpr std::int64_t short_calls = 100;
   static constexpr std::int64_t long_calls = 8;
 

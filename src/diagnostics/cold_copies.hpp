@@ -26,7 +26,7 @@ class ColdCopies {
             [&](std::span<std::byte> packed) { pack(weights, activation_dtype, packed, weights.device()); }) {
   }
 
-  /// Of the so many bytes that `fill` writes.
+  /// Copies of the `size` bytes that `fill` writes.
   ColdCopies(std::size_t size, Device device, std::int64_t calls,
              const std::function<void(std::span<std::byte>)>& fill)
       : size_(size),
@@ -41,7 +41,7 @@ class ColdCopies {
   }
 
   [[nodiscard]] std::int64_t count() const { return count_; }
-  /// So many are enough where the calls do evict what they have read.
+  /// The number of copies that is enough if the calls do evict what they have read.
   [[nodiscard]] std::int64_t fewest() const { return copies_in(least_bytes); }
 
   [[nodiscard]] std::span<std::byte> operator[](std::int64_t index) const {

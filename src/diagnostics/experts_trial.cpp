@@ -184,7 +184,7 @@ ColdCopies cold_copies_of(const ExpertWeights& weights, const ExpertsSpec& spec,
             for (std::int32_t index = 0; index < spec.mixture.experts; ++index) {
               const Expert expert = weights.expert(index);
               pack(expert, spec, index, packed, device);
-              synchronize(device);  // Before its weights go.
+              synchronize(device);  // Packing must finish before the expert's weights are freed.
             }
           }};
 }

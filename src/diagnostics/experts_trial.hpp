@@ -24,7 +24,7 @@ class ExpertsTrial {
   void prepare(const Experts& layer);
   /// Enqueues a call with one of the routings, which take turns.
   void run(const Experts& layer, std::int64_t index, Stream stream);
-  /// Of the last call, which `layer` made. The products of only so many experts are compared.
+  /// Judges the last call, which `layer` made. It compares the products of at most `most_experts` experts.
   [[nodiscard]] Verification judge(const Experts& layer, int most_experts) const;
   /// Microseconds for a call, over all routings and copies. Throws if the last one's output is wrong.
   [[nodiscard]] double checked_us(const Experts& layer, const ColdCopies& packed, Effort effort);
@@ -54,8 +54,7 @@ class ExpertsTrial {
 /// Enough copies that a call with one token finds none of its experts in a cache. Waits for them.
 ColdCopies cold_copies_of(const ExpertWeights& weights, const ExpertsSpec& spec, Device device);
 
-/// How many routings make a series that is long enough to time, and fair to the different ones that there
-/// are.
+/// How many routings make a series that is long enough to time, and a fair sample of all routings.
 std::int64_t count_routings(const ExpertsSpec& spec, std::int64_t tokens, const ColdCopies& packed);
 
 }  // namespace garfish::detail

@@ -15,10 +15,12 @@ namespace garfish {
 namespace detail {
 namespace {
 
-/// Rounding scale, weight and output each adds noise of at most 0.6 units; the error bound, being for the
-/// worst case, would let a wrong term among thousands pass. In f32 the additions make most of the noise.
-/// Where FP8 tensor cores add all K products, each loses up to 2^-13 of a sum that grows as the root of their
-/// number, which makes at most 0.6 units of 2^-14 * sqrt(K). Outputs that are all zero have the noise 1.
+/// The limit on the relative RMS error. The error bound alone is for the worst case, and would let one wrong
+/// term among thousands pass. Rounding the scale, the weight and the output each adds noise of at most 0.6
+/// units of round-off. In f32 the additions make most of the noise. Where FP8 tensor cores add all K
+/// products, each addition loses up to 2^-13 of a sum that grows as the root of their number, which makes at
+/// most 0.6 units of 2^-14 * sqrt(K). The limit stays below 1, which is the noise of outputs that are all
+/// zero.
 double noise_limit(const WeightsView& weights, DType activation_dtype) {
   const bool has_short_sums = weights.scheme.weight_type == WeightType::int4_fast;
   const double additions = (has_short_sums ? 0x1p-14 : unit_roundoff(DType::f32)) *
@@ -26,7 +28,7 @@ double noise_limit(const WeightsView& weights, DType activation_dtype) {
   return std::min(4 * std::max(operand_roundoff(weights.scheme, activation_dtype), additions), 0.5);
 }
 
-/// Of so many outputs, each of which takes so many products.
+/// A sample of `total` outputs that costs at most `max_products`, where each output costs `products`.
 OutputSample sample_of(std::int64_t total, std::int64_t products, std::int64_t max_products) {
   const std::int64_t affordable = std::max<std::int64_t>(max_products / products, 1);
   return {.total = total, .run_length = std::max<std::int64_t>(ceil_div(total, affordable), 1)};
@@ -92,7 +94,7 @@ Verification OutputCheck::operator()(const ConstMatrix& y) const {
   std::vector<Verification> verdicts;
   verdicts.reserve(references_.size());
   for (const Reference& reference : references_) verdicts.push_back(compare(y, reference));
-  // Of two that fail, one inside its bound says more.
+  // If both fail, prefer one that is within its error bound, since that is the more informative.
   return std::ranges::min(verdicts, {}, [](const Verification& verdict) {
     return std::tuple(!verdict.passed, verdict.worst_error > 1, verdict.relative_error);
   });

@@ -9,12 +9,13 @@
 
 namespace garfish::detail {
 
-/// A thorough check takes about a tenth of a second on a CPU, and less on a GPU.
+/// How many multiplications the reference may use. A thorough check then takes about a tenth of a second on a
+/// CPU, and less on a GPU.
 std::int64_t affordable_products(Device device, Effort effort);
 
 /// The reference result for one input, kept on its device to judge any number of outputs. A layer of
-/// w4a8-fast has two, with its weights rounded and as they are. A limit wide enough for both would pass many
-/// faults.
+/// w4a8-fast has two, with its weights rounded and as they are. One limit that was wide enough for both would
+/// let many faults pass.
 class OutputCheck {
  public:
   /// `weights` and `x` are on one device. Outputs are sampled if all would take over `max_products` products.

@@ -21,7 +21,7 @@ struct Fp4Codes {
   /// A record has 16 bits for each channel.
   static constexpr int record_inputs = 32;
 
-  /// Of a register's code, within a half of a word.
+  /// The bit positions, within a half of a word, of the code for register `reg`.
   static constexpr int sign_position(int reg) { return reg == 0 ? 15 : 11 + reg; }
   static constexpr int magnitude_position(int reg) { return reg == 3 ? 9 : 6 - 3 * reg; }
 
@@ -57,8 +57,8 @@ struct Mxfp4 : Fp4Codes, Scales16 {
   }
 };
 
-/// A record holds two scales for each channel, a byte each. Such a byte is the exponent and first fraction
-/// bits of 2^7 times the scale as a half, in which even the subnormals of e4m3 are normal.
+/// A record holds two scales for each channel, a byte each. The byte is the exponent and the top three
+/// fraction bits of the f16 value of scale * 2^7. That factor makes even e4m3's subnormals normal.
 struct Nvfp4 : Fp4Codes {
   static constexpr WeightType type = WeightType::nvfp4;
   static constexpr std::array<std::int32_t, 1> group_sizes{16};
@@ -80,7 +80,7 @@ struct Nvfp4 : Fp4Codes {
   }
 
  private:
-  /// Within its record.
+  /// The offset of a weight's scale within its record.
   static constexpr int scale_byte(TilePosition position) {
     return position.channel * 2 + position.input / step_inputs % 2;
   }

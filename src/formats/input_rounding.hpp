@@ -67,7 +67,7 @@ struct InputGrid {
   }
 };
 
-/// Of NVFP4's scale `group` of a row, in tiles of 128 rows by 4 groups.
+/// The index of a row's NVFP4 scale for `group`, when scales lie in tiles of 128 rows by 4 groups.
 constexpr std::int64_t swizzled_scale_index(std::int64_t row, std::int64_t group, std::int64_t groups) {
   const std::int64_t tile = row / 128 * ceil_div(groups, 4) + group / 4;
   return tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + group % 4;

@@ -10,9 +10,10 @@ namespace garfish::detail {
 
 /// The records of most formats, which start with each channel's scale in the activation type.
 struct Scales16 {
-  /// Each channel's scales are multiplied by a power of two, which `largest_scale_exponent` chooses.
+  /// Rebasing multiplies all of a channel's scales by one power of two, so that the largest gets the exponent
+  /// `largest_scale_exponent`. The channel's factor undoes that.
   static constexpr bool rebases_scales = true;
-  static constexpr int record_scales = 1;  ///< Of each channel.
+  static constexpr int record_scales = 1;  ///< Scales for each channel in a record.
 
   static GARFISH_HOST_DEVICE void store_scale(std::byte* record, TilePosition position, DType dtype,
                                               float scale) {

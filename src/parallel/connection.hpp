@@ -14,7 +14,7 @@ struct Connection {
   Request request;
   Transport transport = Transport::none;
   std::string description = "one rank";
-  Buffer spare = {};  ///< Room for the largest sum, where a residual is yet to be added to it.
+  Buffer spare = {};  ///< Holds a sum until a residual is added to it. It has room for the largest.
   std::unique_ptr<Reducer> reducer = {};  ///< Null for one rank.
 };
 

@@ -50,8 +50,8 @@ class Directory {
   }
 
  private:
-  /// Ranks post their addresses, but a posted one may be an earlier group's. So a rank writes its own to
-  /// whichever it sees, and believes only one that is written to it.
+  /// Each rank posts its address in a file, but that file may be left from an earlier group. So a rank sends
+  /// its own address to every posted one that it sees, and trusts only the addresses that it is sent.
   void learn_addresses(double timeout_seconds) {
     const auto posted = [this](int rank) { return folder_ / concat("rank-", rank); };
     const auto greet = [this](int rank, const std::optional<std::string>& address) {
@@ -71,7 +71,7 @@ class Directory {
     take(posted(rank_));
   }
 
-  /// Asks after each rank until it has been heard.
+  /// Polls until `hear` has returned true for every rank.
   void finish_round(double timeout_seconds, const std::function<bool(int rank)>& hear) {
     std::vector<int> unheard;
     unheard.reserve(addresses_.size());

@@ -14,7 +14,7 @@
 namespace garfish::detail {
 namespace {
 
-/// Of one loan, by the borrower's rank.
+/// The receipts for one loan, indexed by the borrower's rank.
 using Receipts = std::array<std::uint64_t, gpu::max_peer_ranks>;
 
 Receipts& receipts_in(void* page, std::uint64_t loan) {

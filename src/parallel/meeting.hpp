@@ -31,8 +31,8 @@ class SharedError : public Error {
   using Error::Error;
 };
 
-/// The talk of a group's ranks on the host. Every rank makes the same calls. If one is missing, they throw
-/// `ErrorCode::communication`.
+/// Collective steps of a group's ranks on the host. Every rank makes the same calls. If one is missing, they
+/// throw `ErrorCode::communication`.
 class Meeting {
  public:
   Meeting(Group group, double timeout_seconds);

@@ -9,7 +9,7 @@
 namespace garfish::detail {
 namespace {
 
-/// Swizzled scales come in tiles of so many rows.
+/// Swizzled scales come in tiles of this many rows.
 constexpr std::int64_t chunk_row_multiple = 128;
 constexpr std::int64_t most_chunks = 4;
 /// With fewer, a product would lose more by reading its weights again than the overlap gains.
@@ -43,7 +43,7 @@ class NcclReducer final : public Reducer {
     });
   }
 
-  /// Each chunk of rows is summed on the side while the next is computed.
+  /// Each chunk of rows is summed on a side stream while the next is computed.
   void sum(const Part& part, const Matrix& y, bool /*dependent*/, Stream stream) override {
     const gpu::DeviceScope scope(device_);
     const std::int64_t chunks = std::clamp<std::int64_t>(y.rows / fewest_chunk_rows, 1, most_chunks);
@@ -70,7 +70,7 @@ class NcclReducer final : public Reducer {
     if (!is_contiguous(y)) gpu::copy_matrix(sums, y, stream);
   }
 
-  /// NCCL compares no calls.
+  /// With NCCL, ranks do not compare their calls, so there is nothing to do.
   void sum_nothing(const Matrix& /*y*/, Stream /*stream*/) override {}
 
   void wait(Stream stream) override {
@@ -86,7 +86,7 @@ class NcclReducer final : public Reducer {
   [[nodiscard]] std::optional<std::string> fault() const override { return nccl_->fault(); }
 
  private:
-  /// y itself, or a stand-in.
+  /// y itself if it is contiguous, and otherwise a view of `contiguous_copy_`.
   [[nodiscard]] Matrix contiguous(const Matrix& y) const {
     return {is_contiguous(y) ? y.data : contiguous_copy_.get(), y.dtype, {y.rows, y.columns}, y.device};
   }

@@ -18,12 +18,12 @@ using Memory = std::shared_ptr<std::byte>;
 /// Where a rank and its memory are.
 struct Address {
   std::array<char, 40> node;
-  std::array<char, 16> bus;  ///< Of its GPU, which other processes may know by another number.
+  std::array<char, 16> bus;  ///< The PCI bus id of its GPU, whose index may differ in other processes.
   std::uint64_t id;
 };
 
-/// Memory that ranks of this process offer, under random ids. A rank that finds a peer's id here is a
-/// thread beside it, and could not open its IPC handle.
+/// Memory that ranks of this process offer, under random ids. A rank that finds a peer's id here is in the
+/// same process as that peer, and so could not open its IPC handle.
 class Offers {
  public:
   std::uint64_t add(const Memory& memory) {
@@ -97,7 +97,7 @@ PeerMemory::PeerMemory(const Meeting& meeting, int device, const Memory& own) {
       if (there.bus != here.bus) connect_gpus(device, rank, there, is_thread);
     }
   });
-  if (in_other_processes.empty()) return;  // Then that is so on every rank.
+  if (in_other_processes.empty()) return;  // Every rank then finds the same, so all return here.
 
   meeting.together([&] { loan_ = std::make_unique<Loan>(device, own, in_other_processes); });
   const std::vector<LoanTerms> terms = meeting.gather(loan_->terms());

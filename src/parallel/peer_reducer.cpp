@@ -145,8 +145,8 @@ class PeerReducer final : public Reducer {
     is_hopper_ = properties.is_hopper();
   }
 
-  /// Ranks that share multiprocessors must leave most of them, while they wait, to the products that they
-  /// wait for. A cluster needs several that are free and close together.
+  /// Ranks that share multiprocessors must leave most of them free while they wait, for the products that
+  /// they are waiting for. A cluster of such a product needs several free ones that are close together.
   void choose_blocks(int ranks_in_context) {
     const int stated = request_.options.multiprocessors;
     blocks_ =
@@ -228,7 +228,7 @@ class PeerReducer final : public Reducer {
 
   void reduce(const Exchange& exchange, const ConstMatrix& x, const Matrix& y, bool dependent,
               Stream stream) const {
-    // With less to do, drawing would take longer than it saves.
+    // With fewer packets, the atomic counter would cost more than it saves.
     constexpr int fewest_drawn_packets_a_block = 2048;
     const bool draws_tickets = x.data == nullptr && exchange.slices > 1 &&
                                exchange.slice_packets >= blocks_ * fewest_drawn_packets_a_block;

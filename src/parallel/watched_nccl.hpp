@@ -14,7 +14,7 @@
 
 namespace garfish::detail {
 
-/// An NCCL communicator whose collectives end. NCCL's kernels wait for a dead rank for ever, so a thread
+/// An NCCL communicator whose collectives time out. NCCL's kernels wait for a dead rank for ever, so a thread
 /// watches them and aborts the communicator. NCCL allows that only if the communicator is non-blocking and no
 /// thread is inside one of its calls.
 class WatchedNccl {
@@ -29,7 +29,7 @@ class WatchedNccl {
   /// x is contiguous and has the shape and type of y. If the communicator fails first, y gets NaN.
   void all_reduce(const void* x, const Matrix& y, Stream stream);
 
-  /// Has the communicator aborted. Only the first reason is kept.
+  /// Makes the watcher abort the communicator. Only the first reason is kept.
   void give_up(std::string reason);
   [[nodiscard]] std::optional<std::string> fault() const;
 

@@ -20,7 +20,7 @@ float element_or(float absent, const ConstMatrix& row, std::int64_t column) {
   return row.data != nullptr ? load_float(row, 0, column) : absent;
 }
 
-/// That of a layer on any device, which is all ones if it has none.
+/// The pre-scale of a layer on any device, or all ones if it has none.
 std::vector<float> pre_scale_of(const Weights& layer, Stream stream) {
   ConstMatrix given = layer.pre_scale;
   const Buffer memory = move_to(given, Device::cpu(), stream);
@@ -83,8 +83,8 @@ std::string refusal_of(std::span<const Weights> layers, Stream stream) {
   return "";
 }
 
-/// Rows are what other libraries can take. Keeping columns is far quicker, which counts where each of a
-/// model's experts gets its gate.
+/// How the fused codes are stored. Other libraries need them row-major. Keeping column-major codes as they
+/// are is far quicker, which matters when every expert of a model is joined with its gate.
 enum class CodeOrder { by_rows, as_given };
 
 /// Stacks the parts of layers on the host that can be fused.
@@ -139,8 +139,8 @@ class Fuser {
     return matrix;
   }
 
-  /// Stacks a part at the speed of memory, if all layers have it in `dtype` or its signed kin, and in runs
-  /// that go the same way. The result's runs go that way too. Returns whether it did.
+  /// Stacks a part with plain copies. That needs every layer to have it in `dtype` or the signed type of that
+  /// width, and all row-major or all column-major. The result has that order too. Returns whether it could.
   bool stack_bytes(Part part, DType dtype) {
     const int bits = bit_width(dtype);
     std::int64_t rows = 0;
@@ -185,8 +185,8 @@ class Fuser {
     });
   }
 
-  /// Blocks stay if each layer starts a new one. Otherwise, and for tensors' scales, each output gets its
-  /// own.
+  /// Blocks of outputs keep their shared scales if every layer starts on a block's edge. Otherwise, and for
+  /// per-tensor scales, each output gets scales of its own.
   void stack_scales() {
     const std::int32_t first_height = result_.scheme.group_outputs;
     const auto keeps_blocks = [&](const Weights& layer) {

@@ -30,7 +30,7 @@ class MagnitudeFinder {
   }
 
  private:
-  /// Whole rows shrink in steps, so that no thread has a long way to go.
+  /// A whole row is reduced in several passes, so that no thread has a long loop.
   ConstMatrix along_rows(const ConstMatrix& matrix, std::int64_t span) {
     constexpr std::int64_t step = 128;
     if (span != 0) return shrunk(matrix, span);

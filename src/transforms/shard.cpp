@@ -58,7 +58,8 @@ class Slicer {
     });
   }
 
-  /// A first group that is cut is padded to its start. A last one may be short anyway.
+  /// If the cut falls inside a group, an input order pads the front of that group. A last group is allowed to
+  /// be short.
   void keep_consecutive_groups(Interval inputs) {
     const std::int32_t size = part_.scheme.group_size;
     const Interval groups{inputs.begin / size, ceil_div(inputs.end, size)};

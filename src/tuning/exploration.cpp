@@ -13,7 +13,8 @@ using Axes = SettingSpace::mapped_type;
 
 /// A setting this much slower than the best has no neighbours worth trying early.
 constexpr double promising_ratio = 1.3;
-/// Each neighbour that is timed makes a setting look this much slower, so that others get their turn.
+/// Each time one of a setting's neighbours is timed, the setting counts as this much slower, so that other
+/// settings get their turn.
 constexpr double fatigue = 1.003;
 
 /// The farthest first, so that the next is at the back.
@@ -75,7 +76,8 @@ class Explorer {
   const TimeSetting& time_;
   const std::function<bool()>& is_open_;
   std::set<Setting> visited_;
-  std::multimap<double, std::vector<Setting>> frontier_;  ///< Timed settings' neighbours that are left.
+  /// The neighbours still to try, by the time of the setting that they surround.
+  std::multimap<double, std::vector<Setting>> frontier_;
   double best_us_ = std::numeric_limits<double>::infinity();
 };
 

@@ -14,8 +14,8 @@ using Stopwatch = std::function<double(const Executor&)>;
 /// What the tuner needs of whatever it tunes.
 struct Operation {
   const TacticTable& untuned;
-  /// One of the table's that a tuned layer must not be slower than, whatever the cost model thinks. May be
-  /// null.
+  /// An executor of the table that a tuned layer must not be slower than, whatever the cost model says. May
+  /// be null.
   const Executor* baseline = nullptr;
   /// Whether a cached tactic can still run this many tokens.
   std::function<bool(std::int64_t tokens, const std::string& tactic)> can_run;

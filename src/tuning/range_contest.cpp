@@ -12,7 +12,8 @@
 namespace garfish::detail {
 namespace {
 
-/// The shares of its time after which a contest stops taking ranked tactics, and stops taking any.
+/// After `ranked_share` of its time, a contest stops timing the table's tactics. After `open_share` it stops
+/// timing those that a search finds.
 constexpr double ranked_share = 0.4;
 constexpr double open_share = 0.7;
 /// The cost model has not been seen to be wrong by more than this.
@@ -60,7 +61,8 @@ class RangeContest final : public Contest {
     return entrant.has_failed() ? std::nullopt : std::optional(entrant.us);
   }
 
-  /// However short the time, this goes on until two have run, and the baseline.
+  /// Times the table's tactics in the cost model's order. Even if time is up, it goes on until two have run,
+  /// and it always times the baseline.
   void enter_ranked() {
     const std::vector<const Executor*> ranked = operation_.untuned.ranked(tokens_);
     const double hopeless_us = hopeless_ratio * ranked.front()->estimated_us(tokens_);
@@ -73,7 +75,7 @@ class RangeContest final : public Contest {
     if (operation_.baseline != nullptr) admit(*operation_.baseline);
   }
 
-  /// The least of many noisy times flatters its owner, so the close ones are timed afresh, and in turns,
+  /// The least of many noisy times is biased low, so the closest candidates are timed again. They take turns,
   /// since a GPU's clocks drift under load. The cost model's choice wins a tie.
   Entrant& hold_final() {
     Entrant& untuned = entrants_.front();
@@ -153,9 +155,10 @@ class RangeContest final : public Contest {
   std::deque<Entrant> entrants_;  ///< The cost model's choice is the first.
 };
 
-/// A tactic that fits the end of a range can waste a tile or a wave of blocks at its start. So the winner
-/// gets the whole range, or its upper half, only if it is right there and no slower than the cost model's
-/// choice and the baseline.
+/// A tactic that fits the end of a range can waste a tile or a wave of blocks at its start. So the winner is
+/// used from the start of the range if it is correct there, and no slower than the cost model's choice and
+/// the baseline. Otherwise it is used from the middle on the same terms, and otherwise only at the end.
+/// Returns the first token count that uses it.
 std::int64_t find_reach(const Operation& operation, const Entrant& winner, std::int64_t first,
                         std::int64_t last) {
   for (const std::int64_t tokens : {first, (first + last + 1) / 2}) {

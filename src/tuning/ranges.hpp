@@ -18,13 +18,13 @@ constexpr std::int64_t range_end(std::int64_t tokens, int steps) {
   return next_power <= 8 ? next_power : round_up(tokens, std::max<std::int64_t>(next_power / 2 / steps, 8));
 }
 
-/// An estimate costs little, so the cost model chooses in fine steps, and in the finest where a few
-/// more tokens call for another width of tile.
+/// Estimates are cheap, so the cost model chooses in fine steps. They are finest up to 1024 tokens, where a
+/// few more tokens can call for another width of tile.
 constexpr std::int64_t modelled_range_end(std::int64_t tokens) {
   return range_end(tokens, tokens <= 1024 ? 32 : 8);
 }
 
-/// Timing is dear, and so its steps are finer only where tiles of many widths compete.
+/// Timing is expensive, so the tuner's steps are coarse, except where tiles of many widths compete.
 constexpr std::int64_t tuned_range_end(std::int64_t tokens) {
   return range_end(tokens, tokens > 128 && tokens <= 512 ? 4 : 2);
 }

@@ -12,8 +12,8 @@
 
 namespace garfish::detail {
 
-/// What a `TuningCache` holds. Every failure of its file becomes a warning, whose handler may call back, and
-/// so none is given under the mutex.
+/// What a `TuningCache` holds. Every failure of its file becomes a warning. The warning handler may call back
+/// into the library, so it is never called with the mutex held.
 class TuningStore {
  public:
   TuningStore() = default;
@@ -41,9 +41,9 @@ class TuningStore {
   Path file_;
   mutable std::mutex mutex_;
   CacheEntries entries_;
-  CacheEntries recorded_;  ///< By this process, which trusts its own times over those in the file.
+  CacheEntries recorded_;  ///< What this process has timed. These entries win over the file's.
   std::int64_t records_ = 0;
-  std::int64_t saved_records_ = 0;  ///< The file holds at least so many of them.
+  std::int64_t saved_records_ = 0;  ///< How many of the calls counted in `records_` are known to be saved.
   mutable std::set<std::string> warned_environments_;
 };
 

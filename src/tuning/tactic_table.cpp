@@ -44,8 +44,8 @@ std::vector<TacticTable::Estimate> TacticTable::estimates(std::int64_t tokens) c
   return result;
 }
 
-/// More tokens hardly ever take less time, so an executor is not asked again until the best has nearly caught
-/// up with it.
+/// More tokens hardly ever take less time, so an executor's old estimate stands until the best estimate has
+/// grown to nearly that.
 const Executor* TacticTable::cheapest(std::vector<Estimate>& earlier, std::int64_t tokens) {
   constexpr double most_fall = 1.25;  // cuBLASLt is that much slower on a ragged tile than on a full one.
   double least_us = std::ranges::min(earlier, {}, &Estimate::us).executor->estimated_us(tokens);

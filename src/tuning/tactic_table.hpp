@@ -47,7 +47,8 @@ class TacticTable {
   };
 
   [[nodiscard]] std::vector<Estimate> estimates(std::int64_t tokens) const;
-  /// Takes estimates for fewer tokens, and renews those that might win.
+  /// The executor with the least estimate. `earlier` holds estimates for fewer tokens, and only those that
+  /// might win are computed again.
   static const Executor* cheapest(std::vector<Estimate>& earlier, std::int64_t tokens);
 
   Executors executors_;

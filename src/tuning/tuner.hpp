@@ -7,7 +7,7 @@
 
 namespace garfish::detail {
 
-/// The `Operation::clock` of all but tests.
+/// The usual `Operation::clock`. Tests pass their own.
 double steady_seconds();
 
 /// Holds a contest for each range that the store lacks, and records the winners there.

@@ -44,10 +44,11 @@ class ClippingSearch {
  private:
   static constexpr int batch_size = ErrorEstimates::grids;
   static constexpr int even_rounds = 3;
-  /// Wider than the rounding errors of the longest sum, so that a winner is better in exact arithmetic too.
+  /// A winner must be better by this factor. The margin exceeds the rounding error of the longest sum, so the
+  /// winner is better in exact arithmetic too.
   static constexpr double clear_margin = 1 - 0x1p-24;
 
-  /// Notches by which each end of the range moves inwards.
+  /// The number of steps by which each end of the range moves inwards.
   struct Clip {
     int low;
     int high;

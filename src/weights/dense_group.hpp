@@ -46,10 +46,10 @@ struct DenseGroup {
     return run;
   }
 
-  /// The weights in a run.
+  /// How many weights of the group the run at `start` has.
   [[nodiscard]] constexpr int count_at(int start) const { return std::min(size - start, int{run_inputs}); }
 
-  /// Returns what gives a weight its level.
+  /// Returns a function from a weight to its level.
   static GARFISH_HOST_DEVICE auto encoder(Grid grid, float max_code) {
     return [=](float weight) { return grid.level(weight, max_code); };
   }
@@ -94,7 +94,8 @@ struct DenseGroup {
   }
 };
 
-/// An end is not finite if any weight is not. `Group` is a `DenseGroup`, or has its members.
+/// The least and the greatest weight. One of them is not finite if any weight is not. `Group` is a
+/// `DenseGroup`, or has its members.
 template <class Group>
 GARFISH_HOST_DEVICE Range range_of(const Group& weights) {
   // Floats are ordered as these integers are, with NaNs at the far ends.

@@ -72,9 +72,9 @@ class ErrorEstimates {
       }
     }
     sums_ = sums;
-    // Each weight's error is off by less than 16 roundings of the largest code, also where it lies halfway
-    // between two codes and gets the other. So the norm of the errors is off by no more than the norm of
-    // those.
+    // Each weight's computed error is off by less than 16 rounding errors of the largest code. That holds
+    // even if the weight lies halfway between two codes and gets the other one. By the triangle inequality,
+    // the norm of the errors is off by at most the norm of those deviations.
     slack_ = 16 * rounding * max_code_ * std::sqrt(importance_);
   }
 

@@ -60,8 +60,8 @@ struct Finish {
     return times_sigmoid(lesser(gate, formula.limit)) * factor_of(up);
   }
 
-  /// Replaces each value by its activation, under the limit. It takes several, so that a kernel chooses the
-  /// function once for all of them.
+  /// Clamps each value to the limit, and applies the activation. It takes several, so that a kernel chooses
+  /// the function once for all of them.
   template <int Count>
   GARFISH_HOST_DEVICE void activate(float (&values)[Count]) const {
     for (float& value : values) value = lesser(value, formula.limit);
@@ -75,13 +75,13 @@ struct Finish {
     }
   }
 
-  /// What multiplies a gate's activation.
+  /// The clamped and offset output of the up projection, which multiplies the gate's activation.
   [[nodiscard]] GARFISH_HOST_DEVICE float factor_of(float up) const {
     return formula.up_offset - lesser(-lesser(up, formula.limit), formula.limit);
   }
 
-  /// The columns of y, which has so many, that get packed channels 2 * `pair` and 2 * `pair` + 1. One that
-  /// does not exist is `columns` or more.
+  /// The columns of y that get packed channels 2 * `pair` and 2 * `pair` + 1. y has `columns` columns, and a
+  /// result of `columns` or more means that the channel is not stored.
   [[nodiscard]] constexpr int even_column(int pair, int columns) const {
     if (halves == Halves::none) return 2 * pair;
     return halves == Halves::apart && 2 * pair >= columns ? columns : pair;

@@ -40,11 +40,11 @@ struct QuantizeToFloats {
   Scheme scheme;
   bool searches;
   ConstMatrix dense;
-  ConstMatrix magnitudes;  ///< The largest under each scale.
+  ConstMatrix magnitudes;  ///< The largest magnitude among the weights of each scale.
   float global_scale;      ///< A power of two.
   Matrix codes;            ///< Rows are padded to whole words.
   Matrix scales;
-  const float* importance;  ///< Of each input to the search, or null where all count alike.
+  const float* importance;  ///< Each input's weight in the search's error, or null if all count alike.
 
   [[nodiscard]] constexpr int item_inputs() const {
     return scheme.weight_type == WeightType::fp8 ? 4 : scheme.group_size;

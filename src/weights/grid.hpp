@@ -59,7 +59,7 @@ GARFISH_HOST_DEVICE float rounded_up(float magnitude) {
   return narrow.to_float();
 }
 
-/// A scale as f32, f16 or bf16 stores it. Rounded down it would clip, or vanish in f16.
+/// Rounds a scale up to f32, f16 or bf16. Rounded down, it would clip the largest weight, or become 0 in f16.
 GARFISH_HOST_DEVICE float round_up_to(DType dtype, float scale) {
   if (dtype == DType::f16) return rounded_up<Half>(scale);
   return dtype == DType::bf16 ? rounded_up<BFloat16>(scale) : scale;
@@ -73,7 +73,7 @@ GARFISH_HOST_DEVICE float divisor_for(float scale) {
 /// The values that one group's codes stand for: level * scale + offset, where a level is a code less `zero`.
 struct Grid {
   float scale;    ///< As it is stored.
-  float divisor;  ///< Of weights. Infinite where they all get level 0.
+  float divisor;  ///< What weights are divided by. Infinite if they all get level 0.
   float offset;
   float zero;
 
@@ -124,7 +124,8 @@ struct GridRule {
     float offset = 0;
     if (scheme.zero_kind == ZeroKind::offset) {
       const float step = step_between(range.low, range.high, max_code());
-      // From the top, since that is less than half of the range away, which cannot overflow.
+      // Measured from the top of the range. The middle is less than half of the range from there, so this
+      // cannot overflow.
       offset = round_to(scale_dtype, range.high - (middle_code() - 1) * step) + 0.0F;
     }
     return with_step(std::max(step_between(range.low, offset, middle_code()),

@@ -73,8 +73,9 @@ struct ErrorSummary {
   double squared_typical = 0;
 };
 
-/// Compares y with its expectations. An output that no sample picked fails only if it is NaN, as y is before
-/// a run, while the picked one beside it is rightly finite.
+/// Compares y with its expectations. Outputs that are not sampled are only checked for having been written. y
+/// is filled with NaN before a call, so one fails if it is NaN while the sampled output of its run is rightly
+/// finite.
 struct SummarizeErrors {
   ConstMatrix y;
   OutputSample sample;

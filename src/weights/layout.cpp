@@ -38,7 +38,7 @@ void check_spec(const LayerSpec& spec) {
           max_layer_dimension);
 }
 
-/// Of scales that are rebased.
+/// Whether unpacking could not recover the given scales exactly from the rebased ones in the records.
 bool records_lose_scales(const LayerSpec& spec) {
   const Scheme& scheme = spec.scheme;
   // Offsets in f16 are multiplied by the unit of the codes, which can push bits out of the smallest.

@@ -62,16 +62,17 @@ struct PackedLayout {
   int input_tiles = 0;
   int tile_code_bytes = 0;
   int tile_records = 0;
-  int record_scales = 1;  ///< Of each channel.
+  int record_scales = 1;  ///< Scales for each channel in a record.
   int record_bytes = 0;
   int tile_bytes = 0;
   bool rebases_scales = false;
   bool keeps_given_scales = false;
   float code_unit = 1;
-  int largest_scale_exponent = 0;  ///< Of each channel, once it is rebased.
+  int largest_scale_exponent = 0;  ///< The exponent of each channel's largest scale, after rebasing.
   std::int64_t channel_tile_stride = 0;
   std::int64_t input_tile_stride = 0;
-  std::int64_t pair_stride = 0;  ///< Of row-major weights: from an even channel's row to the next even one's.
+  /// For row-major weights, from an even channel's row to the next even channel's.
+  std::int64_t pair_stride = 0;
   std::int64_t parity_stride = 0;  ///< From an even channel's row to that of the odd one after it.
   std::int64_t epilogue_offset = 0;
   std::int64_t rebasing_offset = 0;

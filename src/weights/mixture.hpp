@@ -6,7 +6,7 @@
 
 namespace garfish::detail {
 
-/// That a router chooses among.
+/// The number of experts that the router chooses among, over all ranks.
 constexpr std::int32_t count_all_experts(const Mixture& mixture) {
   return mixture.all_experts > 0 ? mixture.all_experts : mixture.first_expert + mixture.experts;
 }

@@ -14,14 +14,16 @@
 #include "weights/raw_layout.hpp"
 #include "weights/view.hpp"
 
-// The jobs that fill a packed buffer. `PackEpilogues` comes before the others, which read or spoil its
-// results. Packing in stream order cannot throw, so a channel that cannot be represented gets the factor NaN.
+// The jobs that fill a packed buffer. `PackEpilogues` must run first: the others read its rebasing, or
+// overwrite a factor with NaN. Packing in stream order cannot throw, so a channel that cannot be represented
+// gets the factor NaN.
 
 namespace garfish::detail {
 
 /// What packing must know of all the groups of a channel before it can write any.
 struct GroupSummary {
-  float largest = 0;  ///< Of the magnitudes of the scales, and of the offsets times the unit of the codes.
+  /// The largest magnitude among the scales, and the offsets times the unit of the codes.
+  float largest = 0;
   bool is_valid = true;
 
   GARFISH_HOST_DEVICE void add_scale(const Scheme& scheme, float scale) {
@@ -53,8 +55,8 @@ struct PackingTask {
     // Without this rounding, a bf16 scale could round up to 2 afterwards.
     const float largest = is_half ? groups.largest : round_to(DType::bf16, groups.largest);
     const int exponent = static_cast<int>(bits_of(largest) >> 23) - 127;
-    // These keep the factor a normal float. Shifting halves down could lose bits, which is only allowed, and
-    // only needed, beside a copy of the scales.
+    // The clamp keeps the factor a normal float. Shifting f16 scales down could lose bits, so that is allowed
+    // only if the layout keeps a copy of the given scales, which is also the only case that needs it.
     const int unit_shift = 127 - static_cast<int>(bits_of(layout.code_unit) >> 23);
     const int least_shift = is_half && !layout.keeps_given_scales ? 0 : unit_shift - 127;
     return std::clamp(layout.largest_scale_exponent - exponent, least_shift, unit_shift + 112);
@@ -103,7 +105,7 @@ struct PackingTask {
   }
 
  private:
-  /// The factor takes the place of such a scale.
+  /// Whether each row of FP8 has a single scale, which is then folded into the channel's factor.
   [[nodiscard]] constexpr bool has_one_fp8_scale() const {
     return weights.scheme.weight_type == WeightType::fp8 && !layout.has_tile_scales();
   }
@@ -202,7 +204,7 @@ struct PackCodes : PackingTask {
     for (int byte = 0; byte < 4; ++byte) {
       const E4m3 code{static_cast<std::uint8_t>(code_at(output, index * 4 % layout.padded_inputs() + byte))};
       word |= std::uint32_t{code.bits} << 8 * byte;
-      // Moving its bits into a wider type would make a number of it.
+      // The kernels' conversion would turn this NaN into a number, so the channel's factor becomes NaN.
       if (code.is_nan())
         store(packed + layout.epilogue_offset, layout.channel_of(output) * 2, code.to_float());
     }

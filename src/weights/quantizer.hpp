@@ -28,7 +28,7 @@ enum class CodeForm : std::uint8_t {
 
 /// Quantizes a matrix. Its items, one group of one channel or of a pair, can be done in any order.
 struct Quantization {
-  /// Where no weight is faulty.
+  /// The value of `*first_fault` while all weights are finite.
   static constexpr std::uint64_t no_fault = std::numeric_limits<std::uint64_t>::max();
 
   ConstMatrix dense;  ///< [N,K]
@@ -38,9 +38,10 @@ struct Quantization {
   Matrix codes;
   Matrix scales;  ///< [N,G]
   Matrix zeros;   ///< [N,G], or absent. Zero points if they are bytes, and otherwise offsets.
-  /// Lowered to channel * K + input by each weight that is not finite. The outputs then mean nothing.
+  /// Gets the least channel * K + input of any weight that is not finite. The outputs then mean nothing.
   std::uint64_t* first_fault;
-  const float* importance = nullptr;  ///< Of each input to the search, unless all count alike.
+  /// Each input's weight in the search's error, or null if all count alike.
+  const float* importance = nullptr;
 
   [[nodiscard]] constexpr int item_channels() const { return form == CodeForm::pairs ? 2 : 1; }
   [[nodiscard]] constexpr std::int64_t groups() const { return scales.columns; }

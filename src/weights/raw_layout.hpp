@@ -28,14 +28,14 @@ struct SlotOrder {
   Kind kind;
   std::int64_t inputs;
   bool is_signed;
-  // Of `strided`. Only an order in which one is 1, and that leaves no gaps, can be followed back.
+  // For `strided`. `place_of` works only if one stride is 1 and there are no gaps.
   std::int64_t channel_stride = 0;
   std::int64_t input_stride = 0;
-  // Of `interleaved`.
-  int word_slots = 0;     ///< In 32 bits.
+  // For `interleaved`.
+  int word_slots = 0;     ///< Slots in a 32-bit word.
   int run = 0;            ///< Consecutive inputs that stay together when a block of four words is permuted.
-  int tile_channels = 1;  ///< Channels that take turns,
-  int tile_inputs = 1;    ///< each with so many inputs.
+  int tile_channels = 1;  ///< Channels that are interleaved.
+  int tile_inputs = 1;    ///< Inputs of one channel before those of the next.
 
   [[nodiscard]] constexpr int block() const { return 4 * word_slots; }
 

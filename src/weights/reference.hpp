@@ -46,7 +46,7 @@ struct RoundedInput {
   float scale;  ///< Without the input scale.
 };
 
-/// Writes [M,P] of those, a group at a time.
+/// Writes an [M,P] matrix of `RoundedInput`s, a group at a time.
 struct RoundInputs {
   WeightsView weights;
   ConstMatrix x;
@@ -154,14 +154,14 @@ GARFISH_HOST_DEVICE double sum_bound(const WeightsView& weights, DType dtype, co
     // Packing leaves the very largest f16 scales as they are, which halves the step of e4m3's subnormals.
     bound += 0x1p-12 * terms.largest_scale * terms.activations;
   } else if (rounds_to_fp8(scheme.input_rounding)) {
-    // Those for FP8 keep 13 bits below the largest of 128 terms and their running sum. This also covers
+    // FP8 tensor cores keep 13 bits below the largest of 128 terms and their running sum. This also covers
     // rounding activations to 16 bits, where each group of them has a scale.
     bound += 132 * 0x1p-13 * terms.fp8_magnitudes + 0x1p-25 * terms.largest_input_scale * terms.weights;
   }
   return bound;
 }
 
-/// The same after it has been rounded to `dtype`.
+/// The expectation of a value after it has been rounded to `dtype`.
 GARFISH_HOST_DEVICE Expectation rounded_to(DType dtype, const Expectation& exact) {
   const double smallest_normal = dtype == DType::f16 ? 0x1p-14 : 0x1p-126;
   return {
@@ -221,7 +221,7 @@ GARFISH_HOST_DEVICE Expectation expect_gate(const Gate& formula, const Expectati
           .typical = std::hypot(active.typical * factor, active.value * up.typical)};
 }
 
-/// Before the sum is rounded.
+/// An output plus its residual, before that sum is rounded.
 GARFISH_HOST_DEVICE Expectation expect_sum(const Expectation& output, double residual) {
   return {output.value + residual, output.bound, std::hypot(output.typical, residual)};
 }

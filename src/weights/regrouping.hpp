@@ -16,8 +16,9 @@ struct Regrouping {
   std::vector<std::int64_t> sources;  ///< For each group, the one of the whole layer whose scale it has.
 };
 
-/// Each group of `order` keeps an uneven number of `inputs`. This pads what it keeps to whole groups of the
-/// size, among those that the scheme allows, that takes the least memory.
+/// Cutting a layer that has an input order leaves each group with a different number of the `inputs`. This
+/// pads each group's remainder to whole groups of a new size. Among the sizes that the scheme allows, it
+/// takes the one that needs the least memory.
 Regrouping regroup(const Scheme& scheme, std::span<const std::int32_t> order, Interval inputs);
 
 }  // namespace garfish::detail

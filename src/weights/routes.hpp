@@ -14,10 +14,10 @@
 
 namespace garfish::detail {
 
-/// Where a route's expert or row would be, if this layer does not hold the expert.
+/// Stands for a route's expert or row, if this layer does not hold the expert.
 inline constexpr int nowhere = -1;
 
-/// Reads past a GPU's first-level cache, which may be stale in a kernel that has not waited yet.
+/// Bypasses a GPU's L1, which may be stale in a kernel that has not yet waited for the previous one.
 template <class Integer>
 GARFISH_HOST_DEVICE Integer load_uncached(const void* base, std::int64_t index = 0) {
 #ifdef __CUDA_ARCH__
@@ -27,7 +27,7 @@ GARFISH_HOST_DEVICE Integer load_uncached(const void* base, std::int64_t index =
 #endif
 }
 
-/// The same part of an expert that lies so many bytes after the first.
+/// Turns a pointer into the first expert's buffer into one for the expert that lies `offset` bytes later.
 template <class Value>
 GARFISH_HOST_DEVICE const Value* of_expert(const Value* of_first, std::int64_t offset) {
   return reinterpret_cast<const Value*>(reinterpret_cast<const std::byte*>(of_first) + offset);
@@ -45,14 +45,15 @@ struct Routes {
     return static_cast<int>(static_cast<unsigned>(route) / top_k());
   }
 
-  /// Its index in the layer, or `nowhere`.
+  /// The index in this layer of the route's expert, or `nowhere`.
   [[nodiscard]] GARFISH_HOST_DEVICE int expert_of(int route) const {
     int expert[1];
     experts_of(expert, route, 0);
     return expert[0];
   }
 
-  /// The same for routes at a distance of `step`, whose loads overlap. They may go past the last.
+  /// The same for several routes that are `step` apart, with all loads in flight together. Routes past the
+  /// last give `nowhere`.
   template <int Count>
   GARFISH_HOST_DEVICE void experts_of(int (&found)[Count], int first, int step) const {
     if (given.ids.dtype == DType::int32) {
@@ -87,14 +88,14 @@ struct Routes {
 /// How an expert's rows are cut into token blocks: into the fewest, with about as many steps in each.
 struct BlockCut {
   int most_rows;
-  int step;  ///< A block takes as long as one with the next multiple of this, which divides `most_rows`.
+  int step;  ///< A block's rows are padded to a multiple of this, which divides `most_rows`.
 
   [[nodiscard]] constexpr int blocks(int rows) const {
     // The first case spares a kernel the division.
     return rows <= most_rows ? static_cast<int>(rows > 0) : ceil_div(rows, most_rows);
   }
 
-  /// Of the expert's rows. The block after the last begins at their end.
+  /// A block's first row, counted within the expert. For the block after the last, this gives `rows`.
   [[nodiscard]] constexpr int first_row(int rows, int block) const {
     const int steps = ceil_div(rows, step);
     const int count = ceil_div(rows, most_rows);
@@ -105,8 +106,8 @@ struct BlockCut {
 /// One of an expert's token blocks.
 struct alignas(16) TokenBlock {
   int expert;
-  int first_row;  ///< Of the expert, not of the block.
-  int rows;       ///< Likewise.
+  int first_row;  ///< The expert's first row, and not this block's.
+  int rows;       ///< All of the expert's rows.
   int index;      ///< Among the expert's blocks, which are neighbours in a table.
 };
 

@@ -24,11 +24,11 @@ struct Scores {
     return scoring == Scoring::softmax ? softmax_term(logit) / total : 1 / (1 + expf(-logit));
   }
 
-  /// Above 0, and larger for a better expert. With no bias the logits decide, since scores can round to a
-  /// tie.
+  /// A key that is above 0, and larger for a better expert. With no bias it comes from the logit, since
+  /// different logits can round to the same score.
   [[nodiscard]] GARFISH_HOST_DEVICE std::uint32_t sort_key(float logit, const ConstMatrix& bias,
                                                            int expert) const {
-    // Adding 0 makes one zero of the two.
+    // Adding 0 turns -0 into +0.
     const float merit = bias.data != nullptr ? (*this)(logit) + load_float(bias, 0, expert) : logit + 0.0F;
     if (std::isnan(merit)) return 0xFFFFFFFF;
     const std::uint32_t bits = bits_of(merit);

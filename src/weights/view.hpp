@@ -99,7 +99,7 @@ void check_layer(const Scheme& scheme, std::int64_t outputs, std::int64_t inputs
 
 void check_activation(Activation activation);
 
-/// Throws unless the formula is valid, and so many outputs have two halves.
+/// Throws unless the formula is valid, and the number of outputs is even.
 void check_gate(const Gate& gate, std::int64_t outputs);
 
 /// `check_layer` for a scheme to quantize to.

@@ -12,14 +12,16 @@ __device__ __forceinline__ Word load_fresh(const Word& word) {
   return static_cast<const volatile Word&>(word);
 }
 
-/// An inbox has a slot for each rank's part, and then one for each rank's sum.
+/// An inbox has a slot for each rank's part, and after those a slot for each rank's summed slice. The epoch's
+/// parity selects the half.
 __device__ __forceinline__ Packet* inbox_slot(const Exchange& exchange, int receiver, std::uint32_t epoch,
                                               int slot) {
   return reinterpret_cast<Packet*>(exchange.mailboxes[receiver] + 1) +
          (epoch % 2 * exchange.half_packets + slot * exchange.slice_packets);
 }
 
-/// Tells every rank which call this one is making. `sender` counts the threads that call this.
+/// Tells every rank which call this one is making. `sender` is the calling thread's index, and thread r
+/// writes to rank r.
 __device__ __forceinline__ void send_signature(const Exchange& exchange, std::uint32_t epoch, int sender) {
   if (sender >= exchange.ranks) return;
   volatile std::uint64_t& place = exchange.mailboxes[sender]->signatures[epoch % 2][exchange.rank];

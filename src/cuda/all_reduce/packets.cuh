@@ -16,12 +16,12 @@ __device__ __forceinline__ Packet packet_of(std::uint32_t word) {
   return {word, word, word, word};
 }
 
-/// Only words arrive whole, so each is checked.
+/// Only 32-bit words are written atomically, so each is checked.
 __device__ __forceinline__ bool has_arrived(const Packet& packet) {
   return packet.x != empty_word && packet.y != empty_word && packet.z != empty_word && packet.w != empty_word;
 }
 
-/// Gives the NaNs that look like an empty word other bits.
+/// Replaces any pair of NaNs that equals `empty_word` by other NaNs.
 __device__ __forceinline__ Packet sendable(const Packet& packet) {
   const auto word = [](std::uint32_t pair) { return pair == empty_word ? nan_pair : pair; };
   return {word(packet.x), word(packet.y), word(packet.z), word(packet.w)};
@@ -92,7 +92,7 @@ class PacketSum {
   }
 
  private:
-  /// Unlike +0, this leaves whatever is added to it as it is.
+  /// Starting from -0 keeps the sign of a sum of negative zeros, which +0 would lose.
   float2 sums_[4] = {{-0.0F, -0.0F}, {-0.0F, -0.0F}, {-0.0F, -0.0F}, {-0.0F, -0.0F}};
 };
 

@@ -6,7 +6,8 @@
 
 namespace garfish::detail::gpu {
 
-/// In host memory. It lets a thread watch collectives that it never sees enqueued, as those of a graph.
+/// A counter in host memory, through which a thread can watch collectives that it never sees enqueued, such
+/// as those of a graph.
 struct Progress {
   std::uint32_t marks;   ///< Odd from the start of a collective to its end.
   std::uint32_t failed;  ///< Set by the host.

@@ -12,8 +12,8 @@ namespace garfish::detail::gpu {
 /// Packets that a thread waits for at once. All eight would take too many registers.
 inline constexpr int batch_packets = 4;
 
-/// All of one thread's waiting for other ranks in a call. Every wait ends at the time-out, or soon after any
-/// thread of this rank has failed.
+/// Does all of one thread's waiting for other ranks in a call. Every wait ends at the time-out, or soon after
+/// any thread of this rank has failed.
 class Receiver {
  public:
   __device__ __forceinline__ explicit Receiver(const Reduction& reduction)
@@ -40,8 +40,8 @@ class Receiver {
     }
   }
 
-  /// Takes a packet from the slot of each of some consecutive senders, which have a bit in `wanted`, and
-  /// empties its place. `slots` points at that of rank 0.
+  /// Waits for one packet from each of some consecutive senders, and resets its place to empty. Bit i of
+  /// `wanted` selects the sender `first_sender + i`. `slots` points at the packet's place in rank 0's slot.
   __device__ __forceinline__ void take(Packet (&packets)[batch_packets], Packet* slots, int first_sender,
                                        unsigned wanted) {
     const int stride = reduction_.exchange.slice_packets;

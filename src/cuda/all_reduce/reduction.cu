@@ -1,9 +1,10 @@
 // The kernel that sums ranks' parts over peer memory; exchange.hpp has the protocol.
 //
-// After a product that pushes its own part, it starts while that is still running, and sums packets as they
-// land. A thread takes the same places in every slice, and a block's last warp compares signatures first.
-// A long product leaves room for a few blocks only. Those sum its finished tiles and send them on, in runs
-// that they draw tickets for, and the other blocks join them when it ends.
+// After a product that pushes its part to the inboxes, this kernel starts while the product is still running,
+// and sums packets as they arrive. A thread handles the same positions in every slice, and a block's last
+// warp first compares the signatures. A long product leaves multiprocessors for only a few blocks. Those sum
+// its finished tiles and send them on, taking runs of packets from an atomic counter (`Reduction::tickets`).
+// The other blocks join in when the product ends.
 
 #include "cuda/all_reduce/reduction.hpp"
 
@@ -92,7 +93,7 @@ class Summer {
   }
 
  private:
-  /// Neighbouring warps' worth go to different blocks, so that a small call still uses many.
+  /// Consecutive runs of 32 packets go to different blocks, so that a small call still uses many blocks.
   template <class Function>
   __device__ __forceinline__ void for_each_place(const Function& function) const {
     const unsigned first = (threadIdx.x / warp_lanes * gridDim.x + blockIdx.x) * warp_lanes + lane_index();
@@ -111,7 +112,8 @@ class Summer {
     }
   }
 
-  /// Every warp draws one ticket too many, and the last of those takes the counter back to 0.
+  /// Takes the next run of packets from the counter. Every warp draws one ticket past the end, and the last
+  /// of those wraps the counter to 0 for the next call.
   [[nodiscard]] __device__ __forceinline__ unsigned draw_run() const {
     const unsigned last_ticket = ceil_div(places(), run_packets) + gridDim.x * block_warps - 1;
     const unsigned ticket = lane_index() == 0 ? atomicInc(reduction_.tickets, last_ticket) : 0;
@@ -127,7 +129,7 @@ class Summer {
 
   [[nodiscard]] __device__ __forceinline__ unsigned places() const { return exchange_.slice_packets; }
 
-  /// A bit for each rank of a batch that is chosen.
+  /// A mask with a bit for each rank from `first` on that `choose` accepts.
   template <class Choose>
   [[nodiscard]] __device__ __forceinline__ unsigned batch_of(int first, const Choose& choose) const {
     unsigned chosen = 0;
@@ -150,7 +152,8 @@ class Summer {
     return {at.row, slice * exchange_.slice_columns + at.column};
   }
 
-  /// A product pushes whole tiles, and every packet that is sent has to be taken.
+  /// Whether a packet is sent for this position. Products push whole tiles, so that includes the padding of
+  /// the last tile, which must be taken from the inbox too.
   [[nodiscard]] __device__ __forceinline__ bool exists(int slice, Position at) const {
     return (within(slice, at).column & -tile_channels) < static_cast<int>(reduction_.y.columns);
   }
@@ -220,8 +223,9 @@ __device__ __forceinline__ void reduce(const Reduction& reduction) {
     send_signature(exchange, receiver.epoch(), lane_index());
   if (reduction.x.data != nullptr) summer.send_part();
   if (checks && lane_index() < exchange.ranks) receiver.check_signature(lane_index());
-  // With multicast, a signature also says that its rank's part is in place. With tickets, a block could not
-  // take back the wrong sums that it had written.
+  // Wait for the signature check in two cases. With multicast, a signature also says that its rank's part is
+  // in place. With tickets, a block writes sums anywhere in y, and so could not overwrite its own with NaN
+  // after a mismatch.
   if (by_multicast || reduction.tickets != nullptr) receiver.share_failure();
   if (by_multicast) {
     fence_multicast();  // The switch must read no part before its signature has come.

@@ -17,11 +17,11 @@ struct Fault {
   std::uint64_t other_signature;
 };
 
-/// Where parts are summed by the switch, and sums sent to all ranks by one store.
+/// The memory for multicast, where NVSwitch sums the parts and one store sends a sum to all ranks.
 struct MulticastSlots {
   const Packet* parts = nullptr;  ///< The multicast address of rows that are as wide as all slices.
   Packet* sums = nullptr;         ///< The multicast address of two halves, with a slot for each rank.
-  Packet* own_sums = nullptr;     ///< The same memory of this rank alone.
+  Packet* own_sums = nullptr;     ///< This rank's own copy of `sums`.
   int half_packets = 0;
 };
 
@@ -38,7 +38,8 @@ struct Reduction {
   Fault* fault = nullptr;
   /// A counter that is 0 between calls. With it, blocks that start early can take more than their share.
   std::uint32_t* tickets = nullptr;
-  /// Off where other ranks need the multiprocessors on which the next kernel would wait.
+  /// False where other ranks share the multiprocessors, since the next kernel would occupy them while it
+  /// waits.
   bool releases_next_kernel = true;
 };
 

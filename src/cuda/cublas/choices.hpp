@@ -8,11 +8,12 @@
 
 namespace garfish::detail::gpu {
 
-/// What cuBLASLt's heuristic suggests for a product, with any number of tokens. It is asked when a layer is
-/// made and never in a call: it allocates and locks, and in cuBLAS 13.5.1 to 13.6 it ruins a graph's capture.
+/// What cuBLASLt's heuristic suggests for a product, with any number of tokens. The heuristic is queried when
+/// a layer is made, and never in a call: it allocates and locks, and in cuBLAS 13.5.1 to 13.6 it invalidates
+/// a graph capture.
 class CublasChoices {
  public:
-  /// The shape's tokens do not count. The result lasts as long as the process, and equal products share it.
+  /// `shape.tokens` is ignored. The result lasts as long as the process, and equal products share it.
   static const CublasChoices& of(cublasLtHandle_t handle, DenseShape shape);
 
   /// The best suggestion that can run this call, whose strides may differ from the shape's.

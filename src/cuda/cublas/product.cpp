@@ -127,7 +127,8 @@ bool CublasProduct::follows_scales(const cublasLtMatmulAlgo_t& algorithm) const 
          setting_of(algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID) == safe_block_tile;
 }
 
-/// Each tile exists with only some custom options. The algorithm stays as it is if none fits.
+/// Changes the algorithm's tile to `safe_block_tile`. Each tile exists with only some custom options, so this
+/// tries them in turn, and leaves the algorithm as it is if none fits.
 void CublasProduct::give_safe_tile(cublasLtMatmulAlgo_t& algorithm) {
   constexpr int options = 8;
   cublasLtMatmulAlgo_t changed = algorithm;

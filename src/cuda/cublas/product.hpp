@@ -11,7 +11,7 @@
 
 namespace garfish::detail::gpu {
 
-/// Of every operand's address, and of its rows.
+/// The alignment in bytes of every operand's address, and of its rows.
 inline constexpr std::uint32_t cublas_alignment = 16;
 
 inline constexpr std::int64_t block_scaling_token_multiple = 4;
@@ -28,7 +28,7 @@ enum class Scaling {
 /// summed in f32.
 struct DenseShape {
   DType input_dtype;
-  DType output_dtype;  ///< Also of the bias.
+  DType output_dtype;  ///< The bias has this type too.
   bool allows_tf32 = false;
   bool has_bias = false;
   bool has_device_alpha = false;
@@ -44,7 +44,8 @@ struct DenseShape {
   auto operator<=>(const DenseShape&) const = default;
 };
 
-/// Whether cuBLASLt is known to sum wrongly when this algorithm splits so many inputs into so many parts.
+/// Whether cuBLASLt is known to sum wrongly when this algorithm runs split-K with these numbers of parts and
+/// inputs.
 bool splits_wrongly(int algorithm, int split, std::int64_t inputs);
 
 struct DenseOperands {
@@ -70,7 +71,7 @@ class CublasProduct {
 
   static cudaDataType data_type(DType dtype);
   static cublasComputeType_t compute_type(const DenseShape& shape);
-  /// A mask of the ways to add up a split that keep to f32. Each of them has a fixed order.
+  /// A mask of the split-K reduction schemes that stay in f32. Each of them has a fixed order.
   static std::uint32_t reduction_schemes(const DenseShape& shape);
   /// The implementation flags of algorithms that keep fewer bits than the shape asks for.
   static std::uint64_t inexact_numerics(const DenseShape& shape);

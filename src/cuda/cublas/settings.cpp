@@ -15,7 +15,7 @@ using Algorithm = cublasLtMatmulAlgo_t;
 struct Attribute {
   std::string_view word;
   cublasLtMatmulAlgoConfigAttributes_t id;
-  std::size_t size = sizeof(int);  ///< Smaller ones are the low bytes of an int.
+  std::size_t size = sizeof(int);  ///< A smaller attribute is kept in the low bytes of an int.
 };
 
 /// In the order of a setting's values. The last two are one value, since neither can change alone.
@@ -64,7 +64,7 @@ Value capability(const Algorithm& algorithm, cublasLtMatmulAlgoCapAttributes_t a
   return value;
 }
 
-/// An algorithm that lists none takes 0, which means undefined.
+/// If the algorithm lists none, this gives 0, cuBLASLt's id for "undefined".
 std::vector<int> listed_ids(const Algorithm& algorithm, cublasLtMatmulAlgoCapAttributes_t attribute) {
   std::size_t bytes = 0;
   check(cublas().get_capability(&algorithm, attribute, nullptr, 0, &bytes), "describe an algorithm");
@@ -153,7 +153,8 @@ SettingSpace CublasSettings::space() const {
   check(cublas().algorithm_ids(handle_, CublasProduct::compute_type(shape_), CUDA_R_32F, in, in, out, out,
                                ids.size(), ids.data(), &count),
         "list its algorithms");
-  // For many tokens the others are tens of times slower, and one call could use up the budget.
+  // For many tokens, algorithms without tensor cores are tens of times slower, and one call could use up the
+  // tuning budget.
   const bool needs_tensor_cores =
       shape_.tokens > 16 && (shape_.input_dtype != DType::f32 || shape_.allows_tf32);
 

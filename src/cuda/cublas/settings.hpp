@@ -9,7 +9,8 @@
 
 namespace garfish::detail::gpu {
 
-/// Words that `parse_cublas_setting` reads back. The cache stores these, and no bytes of cuBLASLt's own.
+/// The text that `parse_cublas_setting` reads back. The tuning cache stores this, and never cuBLASLt's opaque
+/// bytes.
 std::string describe_cublas_setting(const Setting& setting);
 std::optional<Setting> parse_cublas_setting(const std::string& words);
 
@@ -21,8 +22,8 @@ class CublasSettings {
   /// The heuristic's list, the best first.
   [[nodiscard]] std::vector<Setting> suggestions() const;
   [[nodiscard]] SettingSpace space() const;
-  /// Nothing unless it can run the product, sums in f32 in a fixed order, keeps every bit of its operands
-  /// that the product asks for, and needs no more than `cublas_alignment`.
+  /// The algorithm with this setting. It is empty unless the algorithm can run the product, sums in f32 in a
+  /// fixed order, keeps the operands' precision, and needs no more than `cublas_alignment`.
   [[nodiscard]] std::optional<cublasLtMatmulAlgo_t> build(const Setting& setting) const;
 
  private:

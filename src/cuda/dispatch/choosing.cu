@@ -27,7 +27,7 @@ __device__ __forceinline__ void load_logits(float (&values)[Count], const ConstM
   }
 }
 
-/// Takes the best of the experts that are left, for the whole warp.
+/// Returns the best expert that is left to every lane, and clears its key.
 template <int Count>
 __device__ __forceinline__ int take_best(std::uint32_t (&keys)[Count]) {
   std::uint32_t own = 0;
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(block_warps* warp_lanes)
         expert < job.logits.columns ? scores.sort_key(logits[index], job.options.choice_bias, expert) : 0;
   }
 
-  // Each of the first lanes ends with one slot.
+  // Lane j ends up with the expert of slot j.
   const auto top_k = static_cast<int>(job.ids.columns);
   int chosen = 0;
 #pragma unroll 1

@@ -16,7 +16,8 @@ namespace {
 
 constexpr int block_threads = least_row_threads;
 
-/// A run as it was loaded, so that nothing waits for it before all are asked for. One that is not is zeros.
+/// A run of a row, kept as it was loaded so that all loads can be issued before any is converted. A run that
+/// is never fetched is zeros.
 template <class Element>
 class LoadedRun {
  public:
@@ -43,8 +44,8 @@ class LoadedRun {
   uint4 pieces_[pieces] = {};
 };
 
-/// One of the token's routes. The down product lets this kernel start only after its own wait, so all of
-/// these can be read before this kernel's.
+/// One of the token's routes. The down product releases this kernel only after its own wait, so the routes
+/// can be read before this kernel waits.
 struct Term {
   int row = nowhere;
   float weight = 1;
@@ -66,7 +67,7 @@ struct Term {
   }
 };
 
-/// This waits for the kernel before, as late as it can.
+/// The weighted sum of the token's rows. It waits for the previous kernel as late as it can.
 template <class Element>
 __device__ __forceinline__ Run sum_of_rows(const Combining& job, int column) {
   constexpr int at_once = 16 / sizeof(Element);
@@ -98,7 +99,8 @@ __device__ __forceinline__ Run sum_of_rows(const Combining& job, int column) {
   return sum;
 }
 
-/// As a product does: to the rank that sums this column, or to all.
+/// Stores to inboxes as a product's epilogue does: to the rank that sums this column, or with one shot to all
+/// ranks.
 __device__ __forceinline__ void push(const Exchange& exchange, int columns, int column,
                                      const Packet& packet) {
   // A rank that has failed no longer waits for the others, and would overwrite what they have yet to read.
@@ -126,7 +128,7 @@ __global__ void __launch_bounds__(block_threads, 8)
   Run sum = sum_of_rows<Element>(job, column);
   if constexpr (!std::is_same_v<Element, Single>) {
     if (pushes) {
-      release_next_kernel();  // Only now: a reduction relies on the wait.
+      release_next_kernel();  // Only now: the reduction relies on this kernel having waited.
       push(exchange, columns, column, sum.pack<Element>());
       return;
     }

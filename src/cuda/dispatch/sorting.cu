@@ -16,7 +16,7 @@ constexpr int most_threads = 1024;
 static_assert(max_experts <= most_threads, "each expert has a thread");
 constexpr int most_blocks = 128;
 
-/// Of the values of the threads before this one. `warp_sums` is in shared memory.
+/// An exclusive prefix sum over the block's threads. `warp_sums` is in shared memory.
 __device__ __forceinline__ RouteTable::Counts sum_before(RouteTable::Counts own,
                                                          RouteTable::Counts* warp_sums) {
   const RouteTable::Counts within{running_sum_in_warp(own.blocks), running_sum_in_warp(own.rows)};
@@ -60,11 +60,11 @@ __global__ void __launch_bounds__(most_threads)
   const int begin = static_cast<int>(blockIdx.x) * slice_routes;
   const int end = std::min(begin + slice_routes, routes.count());
   count_routes(routes, begin, earlier, later);
-  // The wait for this is hidden behind the sums.
+  // The prefix sum below hides the latency of this load.
   int expert = routes.expert_of(begin + thread);
   __syncthreads();
 
-  // For this part, a thread has the expert with its number.
+  // From here to the next barrier, thread e handles expert e.
   const int rows = earlier[thread] + later[thread];
   const int blocks = cut.blocks(rows);
   const RouteTable::Counts before = sum_before({blocks, rows}, warp_sums);

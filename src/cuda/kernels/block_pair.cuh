@@ -8,8 +8,8 @@
 
 namespace garfish::detail::gpu {
 
-/// The thread that loads a block's activations, as it works with that of the other block of a pair. They take
-/// turns to read a box from L2 into both rings.
+/// A block pair is a cluster of two blocks with the same tokens and neighbouring channels. The threads that
+/// load their activations take turns to multicast a box from L2 into both rings, and each has one of these.
 class BlockPair {
  public:
   /// Every thread of both blocks calls this first, so that neither signals a barrier that is not set up.
@@ -21,7 +21,8 @@ class BlockPair {
     meet_cluster();
   }
 
-  /// Keeps the block alive, by a whole warp, for as long as its copies may be on their way to the other.
+  /// A whole warp calls this last. It keeps the block alive while its multicasts may still be on their way to
+  /// the other.
   static __device__ __forceinline__ void leave() {
     __syncwarp();
     meet_cluster();
@@ -30,7 +31,8 @@ class BlockPair {
   __device__ __forceinline__ explicit BlockPair(const SharedMemory& shared)
       : barrier_(&shared.barriers().block_pair) {}
 
-  /// Says that this block's stage is empty and expects its bytes, and waits until the other's does too.
+  /// Signals that this block's stage is empty and its barrier expects the bytes, and waits for the same
+  /// signal from the other block.
   __device__ __forceinline__ void wait_for_other() {
     ptx::mbarrier_arrive(barrier_);
     arrive_in_block(cluster_rank() ^ 1, barrier_);
@@ -38,6 +40,7 @@ class BlockPair {
     parity_ ^= 1;
   }
 
+  /// Multicasts the box to both blocks, if it is this block's turn.
   static __device__ __forceinline__ void copy_in_turn(std::byte* to, const CUtensorMap* map,
                                                       const std::int32_t (&corner)[2],
                                                       std::uint64_t* barrier) {

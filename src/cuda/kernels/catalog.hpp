@@ -11,7 +11,7 @@ inline constexpr int warpgroup_warps = 4;
 
 enum class Instruction { mma, wgmma };
 
-/// What a main loop is like. The kernel around it and the host both plan by these.
+/// The compile-time properties of a main loop. Both the kernel around it and the host's planning use them.
 struct LoopTraits {
   Instruction instruction;
   DType activation_dtype;
@@ -19,30 +19,33 @@ struct LoopTraits {
   RecordKind records;
   int tokens;
   int consumer_warps;
-  int team_warps;  ///< Consumer warps that multiply together, and so share an input tile.
+  /// The size of a team, the consumer warps that multiply together: 1 for `mma`, and a warpgroup for `wgmma`.
+  int team_warps;
   int warp_tiles;  ///< The most channel tiles that a consumer warp can take.
-  /// The most that its registers allow. A second block can be of the next kernel.
+  /// As many blocks as have room for their registers. The second may belong to the next kernel.
   int blocks_per_multiprocessor;
-  /// It multiplies all of its tokens and channel tiles, however few of them a patch has.
+  /// Whether it always multiplies a full tile of tokens and channels, even when a patch is smaller.
   bool has_fixed_tile;
-  /// Without split-K, a block takes patch after patch, and stores each straight from its accumulators.
+  /// Whether a block computes patch after patch, storing each straight from its accumulators. With split-K it
+  /// computes only one.
   bool is_persistent;
-  bool moves_registers;  ///< From the warpgroup of the loaders to those of the consumers.
+  bool moves_registers;  ///< Whether `setmaxnreg` moves registers from the loaders to the consumers.
   int loader_warps = 2;
-  /// A `FittedLoop` multiplies a patch with fewer tokens at a narrower width: from so many on, in these
-  /// steps.
+  /// A `FittedLoop` multiplies a patch of few tokens at a narrower width. The widths start at `least_tokens`,
+  /// and grow by `token_step`.
   int least_tokens = tokens;
   int token_step = tokens;
-  bool has_token_rows = false;  ///< It is a `BlockScaledLoop`.
-  bool rounds_to_fp8 = false;   ///< Its scaled weights, as `WeightType::int4_fast` allows.
+  bool has_token_rows = false;  ///< Whether it is a `BlockScaledLoop`.
+  /// Whether it rounds the scaled weights to e4m3, as `WeightType::int4_fast` allows.
+  bool rounds_to_fp8 = false;
 
-  /// Whole teams are launched.
+  /// The loader warps are rounded up to whole teams.
   [[nodiscard]] constexpr int threads() const {
     return (consumer_warps + round_up(loader_warps, team_warps)) * warp_lanes;
   }
   [[nodiscard]] constexpr int octets() const { return tokens / octet_tokens; }
 
-  /// Of each thread. Registers are granted in eights.
+  /// Registers for each thread at launch. They are allocated in multiples of 8.
   [[nodiscard]] constexpr int launch_registers() const {
     return 65536 / (threads() * blocks_per_multiprocessor) / 8 * 8;
   }
@@ -60,7 +63,9 @@ struct LoopTraits {
 /// One compiled instance of `product_kernel` or `routed_kernel`, as the host sees it.
 struct Kernel : LoopTraits {
   const void* function;
-  bool has_tma = false;  ///< And so clusters and dependent launch. Only linear layers ask.
+  /// Whether it loads by TMA, and so can also use clusters and dependent launch (PDL). Only set for
+  /// `product_kernel`.
+  bool has_tma = false;
 };
 
 // Each is compiled once for each format, in a translation unit of its own.

@@ -25,7 +25,7 @@ struct Conversion {
   /// `negated_zeros` of the middle code.
   static constexpr std::uint32_t negated_middles =
       sign_bits | pair_of_powers<Element>(Format::bits - 1 + unit_exponent, Format::bits - 1 + unit_exponent);
-  /// The same two for `recentered` codes.
+  /// `magnifiers` and `negated_middles` for `recentered` codes.
   static constexpr std::uint32_t byte_magnifiers =
       pair_of_powers<Element>(largest_exponent, largest_exponent);
   static constexpr std::uint32_t negated_centers =
@@ -44,7 +44,7 @@ struct Conversion {
     return ((word & 0x0F0F0F0FU << 4 * parity) >> 4 * parity) + change;
   }
 
-  /// Register `reg` of the step whose words these are.
+  /// The tiny floats for register `reg` of a step's fragment. `words` are the lane's codes for that step.
   static __device__ __forceinline__ std::uint32_t tiny_codes(const std::uint32_t* words, int reg) {
     if constexpr (Format::bits == 4) {
       return words[0] >> 8 * (reg / 2) & 0x000F000FU << 4 * (reg % 2);
@@ -53,7 +53,7 @@ struct Conversion {
     }
   }
 
-  /// From the bytes of the even and the odd channel's zero points.
+  /// The FMA's addends, from the one-byte zero points of the even and the odd channel.
   static __device__ __forceinline__ std::uint32_t negated_zeros(std::uint32_t points) {
     return pair_multiply<Element>(__byte_perm(points, 0, 0x4140), sign_bits | byte_magnifiers);
   }

@@ -12,8 +12,8 @@
 
 namespace garfish::detail::gpu {
 
-/// Starts copying the `ChannelEpilogue`s of up to four tiles of a patch to shared memory. Read from global
-/// memory when the sums are ready, they would add a trip to DRAM to the end of the kernel.
+/// Starts copying the `ChannelEpilogue`s of up to four tiles of a patch to shared memory. Reading them only
+/// when the sums are ready would add the latency of DRAM to the end of the kernel.
 __device__ __forceinline__ void prefetch_epilogues(const PackedWeights& weights, const SharedMemory& shared,
                                                    const Patch& patch, IndexRange tiles) {
   const int pair = tiles.begin * tile_channel_pairs + lane_index();
@@ -49,7 +49,8 @@ class WarpTokenFactors {
   }
 
  private:
-  /// With few tokens, waiting for them at the end would show. With many, there are no registers to hold them.
+  /// With few tokens, the latency of loading the factors after the main loop would show. With many, there are
+  /// no registers to hold them during it.
   static constexpr bool loads_early = Tokens <= warp_lanes;
 
   __device__ __forceinline__ void load() {
@@ -66,7 +67,7 @@ class WarpTokenFactors {
   float held_[ceil_div(Tokens, warp_lanes)] = {};
 };
 
-/// Gives each of a lane's tokens its two outputs in one word.
+/// Rounds a lane's outputs, and packs the two channels of each token into one word.
 template <class Element, int Octets>
 __device__ __forceinline__ void round_pairs(std::uint32_t (&pairs)[2 * Octets], const LaneOutputs& lane,
                                             float alpha, const Accumulator (&accumulators)[Octets]) {
@@ -78,7 +79,8 @@ __device__ __forceinline__ void round_pairs(std::uint32_t (&pairs)[2 * Octets], 
   }
 }
 
-/// `StorePath::sigmoid_gate`. `token` is the first of the accumulators', counted from the patch's first.
+/// The epilogue for `StorePath::sigmoid_gate`. `token` is the accumulators' first token, counted from the
+/// start of the patch.
 template <class Element, int Octets>
 __device__ __forceinline__ void store_gated(const Destination& y, const LaneOutputs& lane, int token,
                                             const Accumulator (&accumulators)[Octets]) {
@@ -105,7 +107,7 @@ class TileWriter {
         receivers_(y, shared, (patch.channel_tiles.begin + tile) * tile_channels),
         lane_(shared.epilogue_pairs(), patch, tile) {}
 
-  /// Stores consecutive octets.
+  /// Stores the accumulators of consecutive octets, from `first_octet` on.
   template <int Octets>
   __device__ __forceinline__ void store(int first_octet, const Accumulator (&accumulators)[Octets]) const {
     const int token = first_octet * octet_tokens;

@@ -10,7 +10,7 @@
 namespace garfish::detail::gpu {
 namespace {
 
-/// Writes channel tiles as dense rows for cuBLASLt, a tile a warp.
+/// Dequantizes channel tiles into dense rows for cuBLASLt. Each warp converts one tile.
 template <class Format, class Element>
 __global__ void __launch_bounds__(expand_warps* warp_lanes)
     expand_kernel(const __grid_constant__ ExpandParams params) {

@@ -6,8 +6,8 @@
 
 #include "cuda/kernels/lane_outputs.cuh"
 
-// The epilogue for any `Finish` and any y. Every product kernel has a copy, so it is one loop over a few
-// octets at a time, and not unrolled over all of them for each case.
+// The general epilogue, for any `Finish` and any y. Every product kernel contains a copy, so it is kept
+// small: one loop over a few octets at a time, where the other epilogues are fully unrolled.
 
 namespace garfish::detail::gpu {
 
@@ -74,8 +74,8 @@ class OutputBatch {
   float odds_[count];
 };
 
-/// `token` is the first of the accumulators', counted from the patch's first. No more than `tokens` of them
-/// exist.
+/// `token` is the accumulators' first token, counted from the start of the patch. Only the first `tokens` of
+/// their tokens can exist.
 template <class Element, int Octets>
 __device__ __forceinline__ void finish_and_store(const Destination& y, const LaneOutputs& lane, int token,
                                                  const Accumulator (&accumulators)[Octets],

@@ -8,8 +8,8 @@
 
 namespace garfish::detail::gpu {
 
-/// An e2m1 whose exponent bits become the lowest of a 16-bit float keeps its value, but for a power of two
-/// that the scale makes up for. Code times scale is exact.
+/// Converts e2m1 by moving its bits so that its exponent becomes the low bits of a 16-bit float's exponent.
+/// That keeps the value up to a power of two, for which the scale compensates. Code times scale is exact.
 template <std::derived_from<Fp4Codes> Format, class Element, RecordKind Records>
 class TileReader<Format, Element, Records> {
  public:

@@ -24,7 +24,7 @@ void add_kernels(std::vector<Kernel>& kernels) {
                     WgmmaTile{.tokens = 96, .warpgroups = 3}, WgmmaTile{.tokens = 128, .warpgroups = 2},
                     WgmmaTile{.tokens = 192, .warpgroups = 2}, WgmmaTile{.tokens = 256, .warpgroups = 2}>(
       kernels);
-  if constexpr (is_row_major<Format>) {  // cuBLASLt fills the other gaps for these.
+  if constexpr (is_row_major<Format>) {  // For FP8 weights, cuBLASLt covers the gaps between widths.
     add_wgmma_kernels<Format, Element, WgmmaTile{.tokens = 16, .warpgroups = 2, .blocks = 2},
                       WgmmaTile{.tokens = 32, .warpgroups = 2, .blocks = 2},
                       WgmmaTile{.tokens = 64, .warpgroups = 2}, WgmmaTile{.tokens = 104, .warpgroups = 2},

@@ -12,8 +12,9 @@ struct HalfTile {
   WeightFragment steps[2];
 };
 
-/// A lane's view of one tile, as FP8 tensor cores take it: `half(0)` and `half(1)`, and the `scales()` of its
-/// even and odd channel's sums. The loops with the most tokens have no registers to keep `LaneOffsets` in.
+/// A lane's view of one tile, as FP8 tensor cores take it. `half(0)` and `half(1)` give the weights, and
+/// `scales()` the factors for the sums of its even and its odd channel. It takes no `LaneOffsets`, since the
+/// widest loops have no registers for them.
 template <class Format, class Element>
 class Fp8Reader;
 
@@ -33,8 +34,9 @@ class Fp8Reader<Fp8, Element> {
   float2 scales_;
 };
 
-/// An e4m3 whose bits are below 16 is that many times 2^-9, so a level is its sign and magnitude. A mask
-/// takes a channel's four codes of a word, and the row pass interleaves the activations to match.
+/// An e4m3 whose bits are a number n below 16 has the value n * 2^-9, so a level converts as just a sign bit
+/// and a magnitude. One mask extracts a channel's four codes from a word, and the row pass interleaves the
+/// activations to match that order.
 template <class Element>
 class Fp8Reader<Int4, Element> {
  public:

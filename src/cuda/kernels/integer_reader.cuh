@@ -28,7 +28,7 @@ class TileReader<IntegerFormat<Bits>, Element, Records> {
     }
   }
 
-  /// Scaled and offset, with one rounding.
+  /// The step's weights with their scale and offset applied, rounded once.
   [[nodiscard]] __device__ __forceinline__ WeightFragment rounded_weights(int step) const {
     if constexpr (Records == symmetric_records && !is_half<Element>) {
       return in_one_step(tiny_codes(step), Convert::magnifiers, Convert::negated_middles);
@@ -53,8 +53,9 @@ class TileReader<IntegerFormat<Bits>, Element, Records> {
     return make_fragment([&](int reg) { return Convert::tiny_codes(chunk_.words_of<Format>(step), reg); });
   }
 
-  /// Both constants are powers of two, so they take the scale without rounding, and one FMA does it all. With
-  /// any other zero point that would shift whole groups. In f16 the magnified scale would overflow.
+  /// Converts and scales in a single FMA. Both constants are powers of two, so multiplying them by the scale
+  /// is exact. Any other zero point would be rounded there, which would shift a whole group. Only bf16 can do
+  /// this: in f16 the magnified scale would overflow.
   [[nodiscard]] __device__ __forceinline__ WeightFragment in_one_step(const WeightFragment& tiny,
                                                                       std::uint32_t magnifiers,
                                                                       std::uint32_t negated_zeros) const {

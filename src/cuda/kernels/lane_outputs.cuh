@@ -17,9 +17,9 @@ inline constexpr int tile_channel_pairs = tile_channels / 2;
 struct LaneColumn {
   int column;
   int first_token;
-  int tokens;  ///< That exist, from the first on.
+  int tokens;  ///< How many tokens exist from `first_token` on.
 
-  /// Calls `function(index, exists, address)` for each of the first `Count`.
+  /// Calls `function(index, exists, address)` for each of the lane's first `Count` tokens.
   template <int Count, class Unit, class Function>
   __device__ __forceinline__ void for_each(Unit* matrix, std::int64_t stride,
                                            const Function& function) const {
@@ -35,9 +35,9 @@ struct LaneColumn {
 /// A lane's part of one tile of a patch: two neighbouring channels, and two neighbouring tokens of each
 /// octet.
 struct LaneOutputs {
-  int pair;  ///< Of channels, counted through the layer.
+  int pair;  ///< The index of the lane's channel pair in the layer.
   int first_token;
-  int tokens;  ///< That the patch has, from the lane's first on.
+  int tokens;  ///< How many tokens the patch has from `first_token` on.
   ChannelEpilogue even{};
   ChannelEpilogue odd{};
 
@@ -51,19 +51,20 @@ struct LaneOutputs {
     odd = {epilogues.z, epilogues.w};
   }
 
-  /// With their channel's factor, alpha and the bias.
+  /// The sums with their channel's factor, alpha and the bias applied.
   [[nodiscard]] __device__ __forceinline__ Accumulator outputs(const Accumulator& sums, float alpha) const {
     return {even(sums.x, alpha), even(sums.y, alpha), odd(sums.z, alpha), odd(sums.w, alpha)};
   }
 
-  /// From `token` on, which counts from the patch's first and starts an octet.
+  /// The lane's tokens in column `index` of y, from `token` on. `token` starts an octet, and counts from the
+  /// start of the patch.
   [[nodiscard]] __device__ __forceinline__ LaneColumn column(const Destination& y, int index,
                                                              int token) const {
     return {index, first_token + token, index < y.columns ? tokens - token : 0};
   }
 };
 
-/// Asks L2 for the residual of some tiles of a patch. That of few tokens is there already.
+/// Prefetches the residual of some tiles of a patch into L2. With few tokens it is there already.
 template <int Tokens>
 __device__ __forceinline__ void prefetch_residual(const Destination& y, const Patch& patch,
                                                   IndexRange tiles) {
@@ -88,13 +89,13 @@ __device__ __forceinline__ void store_column(const Destination& y, const LaneCol
   });
 }
 
-/// The same with its residual, if there is one.
+/// `store_column`, after adding the residual if there is one.
 template <class Element, class Unit, class Value, int Count>
 __device__ __forceinline__ void add_residual_and_store(const Destination& y, const LaneColumn& column,
                                                        Value (&values)[Count]) {
   const ConstMatrix& residual = y.finish.residual;
   if (residual.data != nullptr) {
-    Value terms[Count] = {};  // All are asked for before any is used.
+    Value terms[Count] = {};  // All loads are issued before any is used.
     column.for_each<Count>(static_cast<const Unit*>(residual.data), residual.row_stride,
                            [&](int index, bool exists, const Unit* from) {
                              if (exists) terms[index] = load<Value>(from);

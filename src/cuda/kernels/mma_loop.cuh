@@ -10,7 +10,7 @@
 
 namespace garfish::detail::gpu {
 
-/// That a block takes.
+/// How many patches a block computes.
 enum class Patches { one, many };
 
 /// The main loop that multiplies with `mma.sync`, which every GPU has. On Hopper it is the fastest for few
@@ -23,8 +23,8 @@ class MmaLoop {
   using Element = ElementType;
   static constexpr int octets = Tokens / octet_tokens;
   static constexpr bool decodes = Tokens <= most_decode_tokens;
-  /// With more than one dense tile a warp, too few stages would fit. With fewer than two of another format,
-  /// reading activations from shared memory would take longer than multiplying them.
+  /// Dense weights get one tile for each warp, since more would leave room for too few stages. Other formats
+  /// get at least two, or reading the activations from shared memory would take longer than multiplying them.
   static constexpr int warp_tiles = Format::bits == 16 ? 1 : std::max(4 / octets, 2);
   static constexpr int consumer_warps = 8;
   static constexpr LoopTraits traits{.instruction = Instruction::mma,
@@ -46,7 +46,7 @@ class MmaLoop {
 
   __device__ __forceinline__ MmaLoop(const ProductParams& params, const Patch& patch, int warp)
       : params_(params), patch_(patch), share_(share_of(params, patch, warp)) {
-    // Tokens past the last repeat it, or are stale bytes. Their sums are never stored.
+    // Rows past the last token repeat that token or hold stale bytes. Their sums are never stored.
 #pragma unroll
     for (int octet = 0; octet < addressed_octets; ++octet) {
       const int token =
@@ -57,8 +57,8 @@ class MmaLoop {
 
   [[nodiscard]] __device__ __forceinline__ const WarpShare& share() const { return share_; }
 
-  /// The count of tiles becomes a constant, so that their instructions interleave with no branch between
-  /// them.
+  /// The recursion makes the warp's number of tiles a compile-time constant, so that their instructions
+  /// interleave with no branch between them.
   template <int Tiles = warp_tiles>
   __device__ __forceinline__ void multiply(Accumulators& accumulators, Ring& ring) const {
     if constexpr (Tiles > 1) {
@@ -74,7 +74,7 @@ class MmaLoop {
       ring.wait_for_weights();
       ring.wait_for_activations();
       if (share_.depth < left && share_.tiles.count > 0) multiply_stage(accumulators, readers, ring);
-      // Releasing takes a fence. With one patch, no loader waits for the stages of its last lap.
+      // Releasing a stage costs a fence. Skip it for the last pass over the ring if no patch follows.
       if (Count == Patches::many || left > params_.shared.stages * stage_depth) ring.release();
     }
 #pragma unroll
@@ -88,8 +88,8 @@ class MmaLoop {
  private:
   using Reader = TileReader<Format, Element, Records>;
 
-  /// Warps w and w + 4 share a scheduler. So the channel tiles change slowest, and the warps that have one
-  /// more than the others are neighbours.
+  /// Warps w and w + 4 share a warp scheduler. To balance the schedulers, neighbouring warps differ in depth
+  /// first, and the warps that get an extra channel tile are neighbours.
   static __device__ __forceinline__ WarpShare share_of(const ProductParams& params, const Patch& patch,
                                                        int warp) {
     const int stage_depth = params.schedule.stage_depth;
@@ -102,14 +102,15 @@ class MmaLoop {
   }
 
   static constexpr int held_steps = decodes ? box_steps : 2;
-  /// Boxes for many tokens have room for all of them, so the first octet's address gives the others.
+  /// With many tokens a box has a row for every token, so the other octets lie at fixed offsets from the
+  /// first.
   static constexpr int addressed_octets = decodes ? octets : 1;
 
   /// Some steps of activations in registers, where they serve all of a warp's tiles.
   struct HeldSteps {
     ActivationFragment steps[held_steps][octets];
 
-    /// From `first_step` of a box on.
+    /// Loads them from a box, starting at `first_step`.
     __device__ __forceinline__ HeldSteps(const std::byte* box, int first_step,
                                          const int (&token_offsets)[addressed_octets]) {
 #pragma unroll
@@ -123,7 +124,8 @@ class MmaLoop {
       }
     }
 
-    /// Read as if it were every token's row, the pre-scale comes in the order of the activations.
+    /// Multiplies by the pre-scale. `ldmatrix` reads its one row for every token, which puts the factors in
+    /// the same order as the activations.
     __device__ __forceinline__ void pre_scale(const std::byte* row) {
       ActivationFragment factors[held_steps];
 #pragma unroll
@@ -148,9 +150,9 @@ class MmaLoop {
     }
   };
 
-  /// An `mma` has to wait for the one before on the same accumulator, so few tiles alternate between spare
-  /// ones. Not with many patches, where the routing may decide how many tiles there are, and must not change
-  /// a row's bits.
+  /// An `mma` waits for the previous one on the same accumulator, so a warp with few tiles alternates between
+  /// several sets of accumulators, and adds them at the end. Loops of many patches do not: there the routing
+  /// may decide the number of tiles, and that must not change a row's bits.
   template <int Tiles>
   static constexpr int chains = Count == Patches::one ? warp_tiles / Tiles : 1;
 

@@ -12,23 +12,25 @@
 #include "weights/finish.hpp"
 #include "weights/layout.hpp"
 
-// What the host and the kernels agree on.
+// The constants and parameters that the host shares with `product_kernel` and `expand_kernel`.
 
 namespace garfish::detail::gpu {
 
+/// An octet is the 8 tokens of one `mma.sync`, which is also the step between the widths of `wgmma`.
 inline constexpr int octet_tokens = 8;
 inline constexpr int max_stages = 24;
-/// The sizes that a cluster may have.
+/// The factors of split-K across blocks, and so the sizes that a cluster may have.
 inline constexpr std::array splits{1, 2, 3, 4, 8};
 /// Bytes of a warp's f32 accumulators for 16 channels by 8 tokens.
 inline constexpr int accumulator_bytes = tile_channels * octet_tokens * 4;
 inline constexpr int tile_epilogue_bytes = tile_channels * sizeof(ChannelEpilogue);
 
-/// What a kernel assumes of a tile's records. The more it assumes, the fewer instructions a weight takes.
+/// What a kernel assumes of a tile's records, which hold each group's scales and zeros. The more it assumes,
+/// the fewer instructions a weight takes.
 struct RecordKind {
   int steps;     ///< No group is shorter than this many steps.
-  bool points;   ///< They may have zero points.
-  bool offsets;  ///< They may have offsets.
+  bool points;   ///< Whether there may be zero points.
+  bool offsets;  ///< Whether there may be offsets.
 
   friend constexpr bool operator==(RecordKind, RecordKind) = default;
 };
@@ -38,7 +40,7 @@ inline constexpr RecordKind point_records{.steps = 4, .points = true, .offsets =
 inline constexpr RecordKind coarse_records{.steps = 4, .points = true, .offsets = true};
 inline constexpr RecordKind fine_records{.steps = 1, .points = true, .offsets = true};
 
-/// Partial sums travel between blocks in pieces of up to 4 octets, to share the cost of addressing them.
+/// Partial sums are sent between blocks in pieces of up to 4 octets, to share the cost of addressing them.
 constexpr int octets_per_piece(int octets) {
   if (octets % 4 == 0 && octets >= 16) return 4;
   return octets % 2 == 0 && octets >= 4 ? 2 : 1;
@@ -68,19 +70,20 @@ struct PackedWeights {
   std::int64_t parity_stride;
   int channel_tiles;
   int tile_bytes;
-  int scale_bytes;                             ///< Of `tile_scales`, for a tile.
-  std::array<int, tile_steps> record_offsets;  ///< From the start of a tile, for each step.
+  int scale_bytes;                             ///< Bytes of `tile_scales` for each tile.
+  std::array<int, tile_steps> record_offsets;  ///< Each step's record, from the start of a tile.
   ZeroKind zero_kind;
   bool settled;
 };
 
-/// Up to so many tokens, the `mma` loop waits for its weights. With more it waits for the tensor cores.
+/// Up to this many tokens, the `mma` loop is bound by loading weights. Above it, by the tensor cores.
 inline constexpr int most_decode_tokens = 16;
 
-/// Up to so many tokens, asking TMA for each box takes longer than multiplying it, so a stage is one copy.
+/// Up to this many tokens, issuing a TMA copy for each box takes longer than multiplying the box, so one copy
+/// loads a whole stage.
 inline constexpr int most_whole_stage_tokens = 64;
 
-/// Rows are aligned to 16 bytes.
+/// A product's x. Its rows are aligned to 16 bytes.
 struct Activations {
   const std::byte* data;
   std::int64_t stride_bytes;
@@ -89,10 +92,10 @@ struct Activations {
   /// For FP8 with a scale for each input tile: [input tile][token], in rows aligned to 16 bytes. Or null.
   const float* group_scales;
   std::int64_t group_stride;
-  bool copies_whole_stages = false;  ///< One copy through the tensor map is a stage, not a box.
+  bool copies_whole_stages = false;  ///< One TMA copy loads a whole stage, and not just one box.
 };
 
-/// What multiplies each token's sums, besides an alpha that came by value. Either may be null.
+/// The factors for each token's sums, apart from an alpha that is passed by value. Either may be null.
 struct TokenFactors {
   const float* token_scales;
   const float* device_alpha;
@@ -104,7 +107,7 @@ struct TokenFactors {
   }
 };
 
-/// Above so many tokens, storing to every rank would keep all accumulators live across the loop over ranks.
+/// Above this many tokens, storing to every rank would keep all accumulators live across the loop over ranks.
 inline constexpr int most_broadcast_tokens = 64;
 
 /// How the epilogue stores. The first two are unrolled for speed, and the last serves every other case.
@@ -125,39 +128,40 @@ struct Destination {
   bool is_f32;
   StorePath path;
   Finish finish;
-  Exchange exchange;  ///< If it has ranks, their inboxes take the place of `data`.
+  Exchange exchange;  ///< If it has ranks, the outputs go to their inboxes and not to `data`.
 };
 
 /// With fewer tokens, a block reads too few activations to gain from sharing them with another.
 inline constexpr int least_paired_tokens = 128;
 static_assert(most_whole_stage_tokens < least_paired_tokens, "a pair shares single boxes, not whole stages");
 
-/// With fewer tokens, a kernel mostly waits for DRAM, so its patches are all even and no warpgroup sits one
-/// out.
+/// With fewer tokens, a kernel is bound by DRAM, so tapering gains nothing: its patches are even, and no
+/// warpgroup skips one.
 inline constexpr int least_tapered_tokens = 48;
 
-/// Patches run through a band of tokens before they move along the channels, so that those in progress at one
-/// time share both weights and activations in L2.
+/// Patches are ordered through a band of this many tokens first, and then along the channels. Those that run
+/// at the same time then share both weights and activations in L2.
 inline constexpr int band_tokens = 1024;
 
-/// The output is cut into patches, a run of channel tiles by a block of tokens. The blocks of a cluster share
-/// a patch and divide the inputs, unless they are a pair.
+/// The output is cut into patches, each a run of channel tiles by a block of tokens. The blocks of a cluster
+/// either share one patch and divide its inputs (split-K), or are a block pair.
 struct Schedule {
   TaperedSplit channel_tiles;
   EvenSplit input_tiles;
-  int channel_blocks;  ///< A pair's two count as one.
+  int channel_blocks;  ///< Patches along the channels. A block pair's two count as one.
   int token_blocks;
-  int block_tokens;  ///< What a block loads. The rest of a kernel's tokens are stale bytes, and never stored.
-  int split;         ///< Split-K: the blocks of a cluster, which divide the inputs.
+  /// The tokens that a block loads. The rest of the kernel's tile holds stale bytes, and is never stored.
+  int block_tokens;
+  int split;             ///< Split-K: the blocks of a cluster, which divide the inputs.
   int split_reciprocal;  ///< 2^16 / split, rounded up.
   /// Input tiles in a stage, a power of two. Each goes to other consumer warps: split-K within the block.
   int stage_depth;
   int clusters;
-  int stages_in_flight;  ///< The most stages of weights that a block asks for at a time.
-  /// The next kernel may start at once. Usually that is because a block loads all it needs without reusing a
-  /// stage.
+  int stages_in_flight;  ///< The most stages of weights that a block has requested at one time.
+  /// Whether the next kernel may start at once. Usually that is because all of a block's loads fit in the
+  /// ring.
   bool releases_early;
-  bool paired;  ///< Two blocks take neighbouring patches, and each loads half of the activations for both.
+  bool paired;  ///< Whether clusters are block pairs; see `BlockPair`.
 };
 
 struct Barriers {
@@ -173,7 +177,7 @@ struct Barriers {
 inline constexpr int ring_offset = 1024;
 static_assert(sizeof(Barriers) <= ring_offset);
 
-/// One operand's part of every stage.
+/// Where one operand lies in shared memory, for all stages of the ring.
 struct RingRegion {
   int offset;
   int stage_bytes;
@@ -205,9 +209,10 @@ struct ActivationMap {
   CUtensorMap activations;
 };
 
-/// A kernel takes as much of this as its loader reads.
+/// A kernel for tiled weights takes only the `ActivationMap`, and a portable one takes no maps.
 struct TensorMaps : ActivationMap {
-  /// A copy is all of a patch's row-major tiles at one depth: first for the larger patches, then the smaller.
+  /// For row-major weights: one copy loads all of a patch's tiles at one input tile. Patches have two sizes,
+  /// and the map for the larger comes first.
   std::array<CUtensorMap, 2> weights;
 };
 
@@ -218,7 +223,7 @@ struct ExpandParams {
   std::uint16_t* dense;
   int first_channel_tile;
   int input_tiles;
-  bool applies_factors;  ///< The channels', which must then be powers of two.
+  bool applies_factors;  ///< Whether to apply the channels' factors, which must then be powers of two.
 };
 
 }  // namespace garfish::detail::gpu

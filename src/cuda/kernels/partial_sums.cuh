@@ -8,17 +8,18 @@
 
 namespace garfish::detail::gpu {
 
-/// Adds up a patch whose inputs were divided among the blocks of a cluster, among warps of a block, or both.
+/// The reduction of split-K: adds up a patch whose inputs were divided among the blocks of a cluster, among
+/// the warps of a block, or both.
 ///
-/// The unit is a piece, one channel tile by a few octets, and pieces are dealt out to the blocks in
-/// turn. Each part of a piece is pushed to its owner, which adds them in a fixed order, so the result has the
-/// same bits on every run. Every consumer warp makes one of these, sends what it has, and calls
-/// `add_and_store`.
+/// The patch is cut into pieces of one channel tile by a few octets, which the blocks own in turn. Each
+/// partial sum of a piece is written to its owner's shared memory. The owner adds them in a fixed order, so
+/// the result has the same bits on every run. Every consumer warp constructs one of these, sends its
+/// accumulators, and calls `add_and_store`.
 template <int ConsumerWarps, int Octets>
 class PartialSums {
  public:
-  /// Waits until the whole cluster has left its main loop, since the parts overwrite the ring, or the last
-  /// patch's parts.
+  /// Waits until the whole cluster has left its main loop, since the partial sums overwrite the ring, or
+  /// those of the previous patch.
   __device__ __forceinline__ PartialSums(const ProductParams& params, const SharedMemory& shared,
                                          const Patch& patch)
       : params_(params),
@@ -61,7 +62,7 @@ class PartialSums {
   /// No block can exit while parts are on their way to it, because it waits for them here.
   template <class Store>
   __device__ __forceinline__ void add_and_store(int warp, const Store& store) const {
-    wait_for_copies();  // The epilogues, which any warp may need after the barrier.
+    wait_for_copies();  // For the `ChannelEpilogue`s, which any warp may read after the barrier.
     if (split_ == 1) {
       sync_first_threads<ConsumerWarps * warp_lanes>();
     } else if constexpr (since_hopper) {
@@ -110,8 +111,8 @@ class PartialSums {
   int owned_pieces_;
 };
 
-/// Every consumer warp calls this with its share. `store(tile, first_octet, sums)` gets each piece, in some
-/// warp.
+/// Every consumer warp calls this with its share. For each piece, one of the warps calls
+/// `store(tile, first_octet, sums)`.
 template <int ConsumerWarps, int Tiles, int Octets, class Store>
 __device__ __forceinline__ void add_partial_sums(const ProductParams& params, const SharedMemory& shared,
                                                  const Patch& patch, int warp, const WarpShare& share,

@@ -29,7 +29,7 @@ __device__ __forceinline__ IndexRange token_block_at(const ProductParams& params
   return {first, std::min(params.schedule.block_tokens, params.x.tokens - first)};
 }
 
-/// What one block computes at a time: the sums over some input tiles, for some channel tiles and tokens.
+/// A block's output tile, which is some channel tiles by some tokens, and the input tiles that it sums over.
 struct Patch {
   IndexRange channel_tiles;
   IndexRange input_tiles;

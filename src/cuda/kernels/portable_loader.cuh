@@ -9,7 +9,8 @@
 
 namespace garfish::detail::gpu {
 
-/// A copy holds its address registers for many clocks, so several share them.
+/// A warp starts copying contiguous bytes. A `cp.async` holds its address registers for many clocks, so a
+/// burst of copies shares one pair of them, at constant offsets.
 __device__ __forceinline__ void copy_run(void* destination, const void* source, int bytes) {
   std::uint32_t to = shared_address(destination) + lane_index() * 16;
   const std::byte* from = static_cast<const std::byte*>(source) + lane_index() * 16;
@@ -77,8 +78,9 @@ __device__ __forceinline__ void copy_weights(const ProductParams& params, const 
 
 /// Fills the ring by `cp.async`, as `TmaLoader` does from Hopper on.
 ///
-/// One warp's copies move only about 13 bytes a clock, so several share both operands. They divide a stage's
-/// input tiles among them, and if there are too few of those, the channels and tokens of each.
+/// One warp's copies move only about 13 bytes a clock, so several warps load both operands. They divide a
+/// stage's input tiles among them. If the stage has fewer input tiles than there are warps, they also divide
+/// each one's channels and tokens.
 template <class Format, int BlockTokens, InputForm /*Input*/>
 struct PortableLoader {
   struct Maps {};
@@ -94,7 +96,7 @@ struct PortableLoader {
     return traits;
   }
 
-  // It runs in no cluster, and in no dependent launch that a prefetch could overlap.
+  // The portable path has neither clusters nor dependent launch, so these two do nothing.
   static __device__ __forceinline__ void prefetch_weights(const ProductParams& /*params*/,
                                                           const Maps& /*maps*/) {}
   static __device__ __forceinline__ void join_cluster(const ProductParams& /*params*/,

@@ -11,16 +11,18 @@
 // The kernel for every linear layer's product. It computes transpose(y) = W * transpose(x), so that converted
 // weights are the operand that comes from registers, and tokens pad to 8 rather than 64.
 //
-// A block computes a patch of y at a time. The last warps run the `Loader`, which fills a ring of stages in
-// shared memory with weights and with activations. The others are consumers: each runs the `Loop` over its
-// share of every stage, and then hands its accumulators to the epilogue.
+// A block computes one patch (an output tile of y) at a time. Its warps are specialized: the last ones run
+// the `Loader`, which fills a ring of stages in shared memory with weights and activations, and the others
+// are consumers. `product_kernel` starts both, and `consume` has a consumer's steps: wait for the previous
+// kernel, run the main loop, apply the tokens' scales, add the partial sums of split-K, and store.
 //
-// A `Loop` has its `traits` and its `Element` type. It is made for each patch, tells the warp's `share()` of
-// that, and can `multiply(accumulators, ring)`.
+// A `Loop` is the main loop. It has `traits` and an `Element` type, and is constructed for each patch.
+// `share()` is the warp's part of that patch, and `multiply(accumulators, ring)` computes it.
 
 namespace garfish::detail::gpu {
 
-/// With split-K, several warps or blocks each have a part of every sum, and those are added first.
+/// Runs the epilogue. With split-K, several warps or blocks each hold a part of every sum, so it adds those
+/// first.
 template <class Loop, int Tiles, int Octets>
 __device__ __forceinline__ void store_patch(const ProductParams& params, const SharedMemory& shared,
                                             const Patch& patch, int warp, const WarpShare& share,
@@ -37,7 +39,8 @@ __device__ __forceinline__ void store_patch(const ProductParams& params, const S
     for (int tile = 0; tile < Tiles; ++tile) {
       if (tile < share.tiles.count) store(share.tiles.begin + tile, 0, accumulators[tile]);
     }
-    // The next patch's epilogues overwrite these. Unless the tile is fixed, other warps may copy them.
+    // The next patch's `ChannelEpilogue`s overwrite these. Unless the tile is fixed, another warp may be the
+    // one that copies them, so all consumers must have finished reading.
     if constexpr (Loop::traits.has_fixed_tile) {
       __syncwarp();
     } else {
@@ -51,7 +54,7 @@ __device__ __forceinline__ void consume(const ProductParams& params, const Share
   constexpr int tokens = Loop::traits.tokens;
   Ring ring(shared);
   const auto compute = [&](const Patch& patch) {
-    // All that can be done before the wait for the previous kernel is, since the rest adds to a chained call.
+    // Do as much as possible before the wait: in a chained call, only the work after it adds to the time.
     Loop loop(params, patch, warp);
     const WarpShare& share = loop.share();
     if (share.depth == 0) prefetch_epilogues(params.weights, shared, patch, share.tiles);
@@ -73,6 +76,7 @@ __device__ __forceinline__ void consume(const ProductParams& params, const Share
   }
 }
 
+/// The loop's traits, with the loader's own needs applied.
 template <class Loader, class Loop>
 inline constexpr LoopTraits kernel_traits = Loader::adapt(Loop::traits);
 
@@ -98,6 +102,7 @@ __global__ void __launch_bounds__(kernel_traits<Loader, Loop>.threads(),
   }
 }
 
+/// Appends an instance of `product_kernel` for each of the `Loops`.
 template <template <class, int, InputForm> class Loader, class Format, class... Loops>
 void add_kernels_of(std::vector<Kernel>& kernels) {
   const auto add = [&]<class Loop, class Loads = Loader<Format, Loop::traits.tokens, Loop::traits.input>> {

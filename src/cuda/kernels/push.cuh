@@ -12,8 +12,8 @@ namespace garfish::detail::gpu {
 
 inline constexpr int no_inbox_half = -1;
 
-/// Every consumer warp calls this once the kernel before has finished. It has to wait for the first
-/// activations then in any case, which hides these loads.
+/// Every consumer warp calls this once the kernel before has finished. It is then waiting for the first
+/// activations anyway, which hides the latency of these loads.
 __device__ __forceinline__ void begin_push(const Exchange& exchange, const SharedMemory& shared) {
   if (exchange.ranks == 0) return;
   const std::uint32_t epoch = load_fresh(exchange.own().epochs[0]);
@@ -23,7 +23,8 @@ __device__ __forceinline__ void begin_push(const Exchange& exchange, const Share
   if (blockIdx.x == 0 && !failed) send_signature(exchange, epoch, static_cast<int>(threadIdx.x));
 }
 
-/// Goes through the inboxes that get a tile: that of the rank that sums it, or those of all ranks.
+/// Iterates over the inboxes that a tile is stored to. With two shots that is only the inbox of the rank that
+/// sums the tile, and with one shot it is those of all ranks.
 class Receivers {
  public:
   __device__ __forceinline__ Receivers(const Destination& y, const SharedMemory& shared, int channel)

@@ -47,14 +47,15 @@ class Ring {
             reinterpret_cast<const float*>(tile_scales(depth) + index * tile_scale_bytes)};
   }
 
-  /// On the first lap this asks for the phase before the barrier's first, which counts as over.
+  /// On the first pass over the ring, this waits for the phase before the barrier's first, which returns at
+  /// once.
   __device__ __forceinline__ void wait_until_empty() const { wait_for_phase(empty_barrier(), parity_ ^ 1); }
   __device__ __forceinline__ void wait_for_weights() const { wait_for_phase(weights_barrier(), parity_); }
   __device__ __forceinline__ void wait_for_activations() const {
     wait_for_phase(activations_barrier(), parity_);
   }
 
-  /// A consumer warp has issued its last load from the stage.
+  /// A consumer warp calls this after its last load from the stage.
   __device__ __forceinline__ void release() const { release(empty_barrier()); }
   __device__ __forceinline__ void release_previous() const { release(previous_empty_barrier()); }
 
@@ -79,14 +80,14 @@ class Ring {
   std::uint32_t parity_ = 0;
 };
 
-/// Requests beyond what keeps DRAM busy only queue up, and all else waits behind them: the activations, other
-/// blocks' weights, and the end of the kernel before. So a deep ring is filled a few stages at a time.
+/// Limits the stages of weights in flight. Requests beyond what keeps DRAM busy only queue up, and delay
+/// everything behind them: the activations, other blocks' weights, and the end of the previous kernel.
 class Throttle {
  public:
   __device__ __forceinline__ Throttle(const Ring& ring, int stages_in_flight)
       : oldest_(ring), most_(stages_in_flight) {}
 
-  /// Returns once another stage of weights may be asked for.
+  /// Returns once another stage of weights may be requested.
   __device__ __forceinline__ void admit_stage() {
     if (in_flight_ < most_) {
       ++in_flight_;

@@ -13,10 +13,10 @@ namespace garfish::detail::gpu {
 template <class Element>
 class RoundingReader {
  public:
-  /// This takes a channel's largest scale to between 4 and 16. No level then overflows e4m3, and groups with
-  /// scales 256 times smaller still have all of its bits.
+  /// Brings a channel's largest scale to between 4 and 16. No weight then overflows e4m3, and groups whose
+  /// scales are 256 times smaller still get its full precision.
   static constexpr float magnifier = is_half<Element> ? 0x1p-12F : 0x1p3F;
-  /// What makes its sums those of the other readers.
+  /// Multiplying the accumulators by this gives them the same unit as with any other reader.
   static constexpr float sum_factor = Int4::code_unit(Element::dtype) / magnifier;
 
   __device__ __forceinline__ void fetch(const PackedWeights& weights, const LaneOffsets& lane,
@@ -43,7 +43,7 @@ class RoundingReader {
   }
 
  private:
-  /// Whatever the activations were, weights pass through f16, since no instruction rounds bf16 to e4m3.
+  /// Whatever the activation type is, weights pass through f16, since no instruction rounds bf16 to e4m3.
   using Convert = Conversion<Int4, Half>;
   static constexpr int chunk_steps = Int4::chunk_steps / 2;
 

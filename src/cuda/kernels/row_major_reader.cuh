@@ -11,8 +11,8 @@
 
 namespace garfish::detail::gpu {
 
-/// Gives `ldmatrix` a tile 32 bytes of each row at a time, which is a step of any type that tensor cores
-/// read.
+/// Reads a tile with `ldmatrix`, 32 bytes of each row at a time. That is one step of the tensor cores,
+/// whatever the type.
 class SwizzledTile {
  public:
   SwizzledTile() = default;
@@ -31,7 +31,7 @@ class SwizzledTile {
   std::uint32_t first_step_ = 0;
 };
 
-/// Of a lane's even and odd channel.
+/// The scales of a lane's even and odd channel, or 1 if the layer has no tile scales.
 __device__ __forceinline__ float2 fp8_scales(const PackedWeights& weights, TileAddress tile) {
   return weights.scale_bytes > 0 ? load<float2>(tile.scales, lane_index() / 4) : float2{1, 1};
 }
@@ -39,8 +39,8 @@ __device__ __forceinline__ float2 fp8_scales(const PackedWeights& weights, TileA
 template <class Element, RecordKind Records>
 class TileReader<Dense, Element, Records> {
  public:
-  /// Loads nothing. A step is fetched while `wgmma` may still be reading the registers that its fragment will
-  /// have, and the compiler does not guard those.
+  /// This must not load the fragment. A step is fetched while `wgmma` may still be reading the registers that
+  /// the fragment will get, and the compiler does not protect those.
   __device__ __forceinline__ void fetch(const PackedWeights& /*weights*/, const LaneOffsets& /*lane*/,
                                         TileAddress tile, int step) {
     if (step == 0) tile_ = SwizzledTile(tile.data);
@@ -54,8 +54,8 @@ class TileReader<Dense, Element, Records> {
   SwizzledTile tile_;
 };
 
-/// An e4m3 whose exponent bits become the lowest of a 16-bit float keeps its value, but for a power of two
-/// that the scale makes up for.
+/// Converts e4m3 by moving its bits so that its exponent becomes the low bits of a 16-bit float's exponent.
+/// That keeps the value up to a power of two, for which the scale compensates.
 template <class Element, RecordKind Records>
 class TileReader<Fp8, Element, Records> {
  public:

@@ -42,22 +42,22 @@ class SharedMemory {
     return reinterpret_cast<float4*>(base_ + ring_offset);
   }
 
-  /// Each is those of two neighbouring channels.
+  /// The patch's `ChannelEpilogue`s. Each `float4` holds those of one channel pair.
   [[nodiscard]] __device__ __forceinline__ float4* epilogue_pairs() const {
     return reinterpret_cast<float4*>(base_ + layout_.epilogue_offset);
   }
 
-  /// Whether this lane of a consumer warp arrives at barriers for it.
+  /// Whether this lane arrives at barriers on behalf of its consumer warp.
   [[nodiscard]] __device__ __forceinline__ bool arrives() const {
     return lane_index() < layout_.arriving_lanes;
   }
 
-  /// Every thread of the block calls this. An operand has landed after its loader's arrivals, and a stage is
-  /// empty once each consumer warp has arrived.
+  /// Every thread of the block calls this. The counts are the arrivals that complete each barrier: a loader's
+  /// for the weights and for the activations, and every consumer warp's for an empty stage.
   __device__ __forceinline__ void initialize_barriers(int warp, int weight_arrivals, int activation_arrivals,
                                                       int consumer_warps) const {
     const int consumer_arrivals = consumer_warps * layout_.arriving_lanes;
-    // A warp initializes one barrier at a time, however many of its lanes ask.
+    // A warp initializes only one barrier at a time, even from many lanes, so the warps divide the stages.
     if (lane_index() == 0) {
 #pragma unroll 1
       for (int stage = warp; stage < layout_.stages; stage += static_cast<int>(blockDim.x) / warp_lanes) {

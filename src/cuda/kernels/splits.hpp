@@ -25,7 +25,7 @@ class EvenSplit {
   int larger_parts_ = 0;
 };
 
-/// Cuts a count into some full parts, and then into even ones that are no larger.
+/// Cuts a count into `full_parts` parts of `full_size`, and the rest into even parts that are no larger.
 class TaperedSplit {
  public:
   TaperedSplit() = default;

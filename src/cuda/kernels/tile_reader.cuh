@@ -9,7 +9,7 @@
 
 namespace garfish::detail::gpu {
 
-/// Where a lane's own values are within a chunk and a record.
+/// The byte offsets of a lane's own values within a chunk of codes, and within a record.
 struct LaneOffsets {
   int codes = keep_in_register(lane_index() * chunk_words * 4);
   int scale_pair = keep_in_register(lane_index() / 4 * 4);
@@ -18,14 +18,15 @@ struct LaneOffsets {
 
 struct TileAddress {
   const std::byte* data;
-  const float* scales;  ///< Of FP8 weights, where the layer has tile scales.
+  const float* scales;  ///< Only for FP8 weights that have tile scales.
 };
 
-/// A lane's view of a format's tiles, as 16-bit fragments. Pairs of scales are of its even and its odd
-/// channel.
+/// Converts a lane's part of a tile into 16-bit fragments. Each format specializes it. Two scales in one
+/// register belong to the lane's even and its odd channel.
 ///
-/// `fetch(weights, lane, tile, step)` comes before `rounded_weights(step)`, in order from 0. Once their loop
-/// is unrolled, a step within its box is a compile-time constant, but its box need not be.
+/// For each step in order from 0, call `fetch(weights, lane, tile, step)` and then `rounded_weights(step)`.
+/// Once the caller's loop is unrolled, the step's place within its box is a compile-time constant, but the
+/// box need not be.
 template <class Format, class Element, RecordKind Records>
 class TileReader;
 

@@ -12,8 +12,8 @@
 
 namespace garfish::detail::gpu {
 
-/// Fills the ring through TMA. One thread loads weights, which need not wait for the
-/// kernel before this one, and another loads activations. What a box has past the end arrives as zeros.
+/// Fills the ring through TMA. One thread loads weights, which need not wait for the kernel before this one,
+/// and another loads activations. The part of a box that lies outside the matrix arrives as zeros.
 template <class Format, int BlockTokens, InputForm Input>
 struct TmaLoader {
   using Maps = std::conditional_t<is_row_major<Format>, TensorMaps, ActivationMap>;
@@ -22,7 +22,8 @@ struct TmaLoader {
 
   static constexpr LoopTraits adapt(LoopTraits traits) { return traits; }
 
-  /// Needs no barrier, so DRAM can start while the block sets them up. Nor can what L2 holds go stale.
+  /// Prefetches the block's first weights into L2. That needs no barrier, so DRAM can start while the block
+  /// sets those up. It is safe before the wait for the previous kernel, since L2 is coherent.
   static __device__ __forceinline__ void prefetch_weights(const ProductParams& params, const Maps& maps) {
     constexpr int wanted_bytes = 16 << 10;  // More makes a chained call slower after an ordinary kernel.
     if (lane_index() != 0) return;
@@ -99,13 +100,15 @@ struct TmaLoader {
 
   /// This also lets the next kernel start, once the rest of the work fits in the ring. That kernel's first
   /// loads then keep DRAM busy while this one adds up and stores; any sooner, they would only take bandwidth
-  /// from this one. It has to follow the wait, which a reduction over ranks relies on.
+  /// from this one. The release must come after the wait for the previous kernel, because a reduction over
+  /// ranks relies on that order.
   static __device__ __forceinline__ void copy_activations(const ProductParams& params, const Maps& maps,
                                                           Ring ring) {
     prefetch_tensor_map(&maps.activations);
     BlockPair pair(ring.shared());
     for_each_patch<BlockTokens>(params, [&](const Patch& patch) {
-      wait_for_previous_kernel();  // Only now, since all that follows it adds to a chained call's time.
+      // As late as possible: in a chained call, only the work after this wait adds to the time.
+      wait_for_previous_kernel();
       if (params.schedule.releases_early) release_next_kernel();
       if (BlockTokens <= most_whole_stage_tokens && params.x.copies_whole_stages) {
         copy_whole_stages(params, &maps.activations, patch, ring);
@@ -116,7 +119,7 @@ struct TmaLoader {
     release_next_kernel();
   }
 
-  /// The last stage is whole too. No warp reads what it has past the patch's inputs.
+  /// The last stage is copied whole too. No warp reads the part of it that lies past the patch's inputs.
   static __device__ __forceinline__ void copy_whole_stages(const ProductParams& params,
                                                            const CUtensorMap* map, const Patch& patch,
                                                            Ring& ring) {

@@ -7,10 +7,10 @@
 
 namespace garfish::detail::gpu {
 
-/// The main loop for FP8 activations. Tensor cores keep only about 14 bits of such sums, so
-/// each tile's product is added to the accumulators apart, and that addition applies the scales. While one
-/// warpgroup adds, the tensor cores work for another. Each half of a tile is converted while the half before
-/// is multiplied.
+/// The main loop for FP8 activations. Tensor cores keep only about 14 bits of such sums, so each input tile's
+/// product goes to separate registers. FMAs then add it to the f32 accumulators, and apply the scales. While
+/// one warpgroup adds, the tensor cores work for another. Each half of a tile is converted while the half
+/// before is multiplied.
 template <class Format, class ElementType, WgmmaTile Tile>
 class WgmmaFp8Loop : public WgmmaShare<Tile> {
   using Share = WgmmaShare<Tile>;
@@ -36,14 +36,14 @@ class WgmmaFp8Loop : public WgmmaShare<Tile> {
       Ring next_stage = ring;
       next_stage.advance();
       ring.wait_for_activations();
-      // This needs no fence. Every load from that stage has fed a sum.
+      // Releasing the previous stage needs no fence, since every load from it has already fed a sum.
       if (releases) ptx::mbarrier_arrive(ring.previous_empty_barrier());
       releases = ring.shared().arrives();
 #pragma unroll
       for (int tile = 0; tile + 1 < Tile.warp_tiles; ++tile)
         multiply_tile(accumulators[tile], ring, reader, first_half, [&] { return read(ring, tile + 1); });
-      // Not while a product runs: the compiler would not guard its registers across this loop. After the last
-      // stage, what is read ahead is never used.
+      // This wait must not come while a `wgmma` is running: the compiler would not protect its registers
+      // across the polling loop. After the last stage, what is read ahead is never used.
       if (left > 0) next_stage.wait_for_weights();
       multiply_tile(accumulators[Tile.warp_tiles - 1], ring, reader, first_half,
                     [&] { return read(next_stage, 0); });
@@ -111,7 +111,8 @@ class WgmmaFp8Loop : public WgmmaShare<Tile> {
     wgmma_commit();
   }
 
-  /// Each branch waits for itself, which keeps the compiler from moving the wait above the conversion.
+  /// Waits for the product, and applies any group scales of the activations. Each branch has a wait of its
+  /// own, which keeps the compiler from moving the wait above the conversion.
   __device__ __forceinline__ void finish(TileProduct& product, const Ring& ring, int first_octet) const {
     if (params().x.group_scales == nullptr) {
       wgmma_wait<0>();

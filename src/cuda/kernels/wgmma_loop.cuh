@@ -11,8 +11,8 @@
 namespace garfish::detail::gpu {
 
 /// Hopper's main loop for many tokens. Weights are scaled as they are converted, so tensor cores add straight
-/// to the accumulators, and one burst is converted while the one before is multiplied. `Operand` is the type
-/// that they multiply, which only `WeightType::int4_fast` allows to be `E4m3`.
+/// to the accumulators, and one burst of steps is converted while the burst before is multiplied. `Operand`
+/// is the type that they multiply, which only `WeightType::int4_fast` allows to be `E4m3`.
 template <class Format, class ElementType, RecordKind Records, WgmmaTile Tile, class Operand = ElementType>
 class WgmmaLoop : public WgmmaShare<Tile> {
   using Share = WgmmaShare<Tile>;
@@ -56,8 +56,8 @@ class WgmmaLoop : public WgmmaShare<Tile> {
   using Readers =
       std::conditional_t<in_fp8, RoundingReader<Element>, TileReader<Format, Element, Kind>>[warp_tiles];
 
-  /// Steps converted at a time. Two such bursts are in registers. Where converting takes longer than
-  /// multiplying, shorter ones overlap the two better.
+  /// The steps in a burst, which are converted together. Two bursts are in registers at once. Where
+  /// converting takes longer than multiplying, shorter bursts overlap the two better.
   static constexpr int burst_steps_of(RecordKind kind) {
     const bool is_slow_to_convert =
         std::is_same_v<Format, Int4> && kind != fine_records && (kind.points || is_half<Element>);
@@ -80,7 +80,8 @@ class WgmmaLoop : public WgmmaShare<Tile> {
 #pragma unroll
       for (int step = 0; step < steps; step += burst_steps) {
         start_burst<Kind>(accumulators, readers, ring, step);
-        // The burst before is over: its registers are free, and so is its stage if it was that stage's last.
+        // After this wait the previous burst has finished. Its registers are free, and so is its stage if it
+        // was that stage's last burst.
         if (!Tile.ends_each_stage || (step > 0 && step + burst_steps < steps)) wgmma_wait<1>();
         if (step == 0 && releases) ptx::mbarrier_arrive(previous_stage);
       }

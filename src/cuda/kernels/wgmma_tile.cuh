@@ -12,17 +12,19 @@
 
 namespace garfish::detail::gpu {
 
+/// The shape of a `wgmma` kernel's block.
 struct WgmmaTile {
   int tokens;
-  int warpgroups;      ///< Of consumers.
-  int warp_tiles = 1;  ///< Channel tiles of a warp.
-  int blocks = 1;      ///< On a multiprocessor.
-  /// No product runs on from one stage into the next, and other warpgroups fill the gap. Otherwise the
-  /// compiler keeps a burst's registers from all other loops of the kernel.
+  int warpgroups;      ///< Consumer warpgroups.
+  int warp_tiles = 1;  ///< Channel tiles for each warp.
+  int blocks = 1;      ///< Blocks on each multiprocessor.
+  /// Whether the loop waits for all its `wgmma`s at the end of each stage, while other warpgroups keep the
+  /// tensor cores busy. A kernel with several loops needs this: otherwise the compiler reserves one loop's
+  /// burst registers in all the others too.
   bool ends_each_stage = false;
-  int box_tokens = tokens;  ///< That a stage has room for.
+  int box_tokens = tokens;  ///< The tokens that a box has room for.
 
-  /// The same over only the first tokens of each box.
+  /// The same tile, multiplying only the first `width` tokens of each box.
   [[nodiscard]] constexpr WgmmaTile narrowed(int width) const {
     return {width, warpgroups, warp_tiles, blocks, ends_each_stage, box_tokens};
   }
@@ -47,7 +49,8 @@ struct WgmmaTile {
   }
 };
 
-/// Releases the stages of a patch unread. Waiting for each keeps the warp from releasing it a lap early.
+/// Releases the stages of a patch unread. The warp still waits for each to be filled, or it could release a
+/// stage a whole pass over the ring too early.
 __device__ __forceinline__ void skip_stages(Ring& ring, int input_tiles, int depth, int stage_depth) {
 #pragma unroll 1
   for (int left = input_tiles; left > depth; left -= stage_depth, ring.advance()) {
@@ -57,8 +60,9 @@ __device__ __forceinline__ void skip_stages(Ring& ring, int input_tiles, int dep
   }
 }
 
-/// A warp whose tiles lie past the patch multiplies stale bytes, unless its whole warpgroup sits the patch
-/// out. They reach only accumulators that it never stores.
+/// The base of the `wgmma` loops, which works out a warp's share of the patch. A warp whose tiles lie past
+/// the patch multiplies stale bytes, unless its whole warpgroup skips the patch. It never stores those
+/// accumulators.
 template <WgmmaTile Tile>
 class WgmmaShare {
  public:
@@ -68,7 +72,8 @@ class WgmmaShare {
   [[nodiscard]] __device__ __forceinline__ const WarpShare& share() const { return share_; }
 
  protected:
-  /// The input tiles that are left for the loop: all of the patch's, or none once the warp has sat them out.
+  /// Returns how many input tiles the main loop must multiply. If the warpgroup has no channel tiles, this
+  /// skips the patch's stages and returns 0.
   [[nodiscard]] __device__ __forceinline__ int take_part(Ring& ring) const {
     const int tiles_before_warpgroup = share_.tiles.begin - warp_ % warpgroup_warps * Tile.warp_tiles;
     const bool sits_out =
@@ -80,7 +85,7 @@ class WgmmaShare {
   [[nodiscard]] __device__ __forceinline__ const ProductParams& params() const { return params_; }
   [[nodiscard]] __device__ __forceinline__ int depth() const { return share_.depth; }
   [[nodiscard]] __device__ __forceinline__ int stage_depth() const { return params_.schedule.stage_depth; }
-  /// One of the warp's own.
+  /// `tile` counts from the warp's first channel tile.
   [[nodiscard]] __device__ __forceinline__ TileAddress tile_in(const Ring& ring, int tile) const {
     return ring.tile(params_.weights, share_.depth, share_.tiles.begin + tile);
   }
@@ -101,7 +106,8 @@ class WgmmaShare {
   WarpShare share_;
 };
 
-/// By index: over the first part of a longer array, the compiler does not unroll a range-based loop.
+/// The loop uses an index, because the compiler does not unroll a range-based loop over the first part of a
+/// longer array.
 template <int Octets>
 __device__ __forceinline__ void pin(Accumulator (&accumulators)[Octets]) {
 #pragma unroll

@@ -19,7 +19,7 @@
 
 namespace garfish::detail::gpu {
 
-/// The loads of so many turns are in flight together. A warp's turn moves as many bytes as a span has.
+/// The loads of this many turns are in flight together. A warp's turn moves as many bytes as a span has.
 inline constexpr int warp_turns = 4;
 inline constexpr int lane_words = 8;
 using LaneWords = std::uint32_t[lane_words];
@@ -27,7 +27,7 @@ using LaneWords = std::uint32_t[lane_words];
 template <class Format>
 inline constexpr int piece_inputs = piece_bytes * 8 / Format::bits;
 
-/// The weight in a byte of the two words that a fragment's lane has of a piece.
+/// Which weight a packed byte holds. A fragment's lane has two words of each piece.
 template <class Format>
 constexpr TilePosition position_in_piece(int lane, int word, int byte) {
   if (Format::bits == 4)
@@ -48,7 +48,7 @@ class RowReader {
     return warp / 2 * warp_turns * turn_spans + lane_index() / 4 % 2;
   }
 
-  /// Whose chunks this lane stores.
+  /// The lane of the fragment whose chunks this lane stores.
   static __device__ __forceinline__ int fragment_lane(int warp) {
     return warp % 2 * 16 + lane_index() / 8 * 4 + lane_index() % 4;
   }
@@ -108,8 +108,8 @@ class RowReader {
 };
 
 /// A lane loads half of the tile's channels, at those inputs of a piece that one fragment's lane holds. The
-/// lanes of a quad then stand for the four pairs of those channels. A strip uses only a part of each sector
-/// that it loads, so this is slower.
+/// lanes of a quad then stand for the four pairs of those channels. A strip uses only a part of each 32-byte
+/// sector that it loads, so this is slower than `RowReader`.
 template <class Format>
 class ColumnReader {
  public:
@@ -206,7 +206,7 @@ __device__ __forceinline__ void pack_codes(const PackingParams& params, const St
   const int end_span = strip.end_tile * tile_spans;
   if (uniform(first_span) >= end_span) return;
   const Reader reader(params, strip.channel_tile, warp, first_span);
-  // For the stores too, which makes packing and the product after it faster together.
+  // The stores use this policy too, which makes packing and the product after it faster in total.
   const std::uint64_t policy = l2_policy(/*read_once=*/true);
   wait_for_previous_kernel();
 

@@ -78,7 +78,7 @@ class GroupPacker {
     function(E8m0{}, Mxfp4{});
   }
 
-  /// It is read last, and would otherwise add the latency of DRAM once more.
+  /// The bias is read last, and would otherwise add the latency of DRAM once more.
   __device__ __forceinline__ void prefetch_bias() const {
     const ConstMatrix& bias = weights_.bias;
     prefetch(static_cast<const std::byte*>(bias.data) +
@@ -154,7 +154,8 @@ class GroupPacker {
     }
   }
 
-  /// The copies lie along the groups, so here a thread's neighbours have its channel's next groups.
+  /// Stores the scales and offsets as they were given. Those copies are row-major, so here neighbouring
+  /// threads take consecutive groups of one channel.
   template <class Scale, class Format>
   __device__ __forceinline__ void keep_given_scales() const {
     const int start = (strip_.first_tile * tile_inputs >> params_.group_shift) + thread_ % channel_threads;

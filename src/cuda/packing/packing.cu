@@ -21,10 +21,10 @@ using Arrangement = CodeSource::Arrangement;
 constexpr int group_warps = 4;
 constexpr int code_warps = 8;
 constexpr int block_threads = (group_warps + code_warps) * warp_lanes;
-/// On a multiprocessor. Three leave a thread 56 registers, which are not enough in the code for every GPU.
+/// Blocks on each multiprocessor. Three leave a thread 56 registers, which are too few for the portable code.
 constexpr int resident_blocks = since_hopper ? 3 : 2;
-/// Of a tile of channels. Each strip reads all of the tile's scales, so longer rows are left to the plain
-/// jobs.
+/// The most strips for one channel tile. Each strip reads all of that tile's scales, so layers with longer
+/// rows are left to the packing jobs.
 constexpr int most_strips = 32;
 
 static_assert(std::is_same_v<TiledFormats, FormatList<Int4, Int8, Nvfp4, Mxfp4>>,
@@ -57,7 +57,7 @@ __device__ __forceinline__ void pack_any_codes(const PackingParams& params, cons
   }
 }
 
-/// The narrow copy is padded with zeros to whole tiles.
+/// Stores the pre-scale in f32, and again in the activation type, padded with zeros to whole tiles.
 __device__ __forceinline__ void pack_pre_scale(const PackingTask& task, int input) {
   const PackedLayout& layout = task.layout;
   wait_for_previous_kernel();
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(block_threads, resident_blocks)
   }
 }
 
-/// Nothing if the kernel cannot load these codes.
+/// Empty if the kernel cannot load these codes.
 std::optional<CodeSource> source_of(const PackingTask& task) {
   const WeightsView& weights = task.weights;
   const SlotOrder order = task.raw_order.value_or(strided_order(weights.codes));

@@ -17,18 +17,18 @@ inline constexpr int span_bytes = tile_channels * span_pieces * piece_bytes;
 struct CodeSource {
   enum class Arrangement : std::int32_t {
     rows,     ///< A channel's inputs follow each other.
-    dealt_2,  ///< So do its pieces, but each deals its inputs to its words two at a time,
-    dealt_4,  ///< or four at a time.
+    dealt_2,  ///< Like `rows`, but each piece's inputs go to its words in turn, two at a time.
+    dealt_4,  ///< The same, four at a time.
     columns,  ///< An input's channels follow each other.
   };
 
   Arrangement arrangement;
   const std::byte* bytes;
   std::int64_t stride;      ///< Bytes from one row or column to the next.
-  int band_rows;            ///< Rows that alternate, which is 1 unless the layout is tiled,
-  int run_bytes;            ///< so many bytes at a time. Both are powers of two.
+  int band_rows;            ///< Rows that are interleaved in memory: 1, unless a raw layout has tiles.
+  int run_bytes;            ///< Bytes of one row before the next row's. Both are powers of two.
   std::uint32_t padding;    ///< A word of given codes that stand for zero.
-  std::uint32_t sign_flip;  ///< Makes a word of given codes unsigned.
+  std::uint32_t sign_flip;  ///< XOR with this makes a word of given codes unsigned.
 };
 
 struct PackingParams {
@@ -36,7 +36,7 @@ struct PackingParams {
   CodeSource source;
   int strip_tiles;  ///< The input tiles of one block.
   int middle_code;
-  // The exponents of powers of two, since division is slow.
+  // Base-2 logarithms, since division is slow.
   int scale_shift;   ///< Of the inputs that a packed scale covers.
   int record_shift;  ///< Of those that a record covers.
   int group_shift;   ///< Of those in a group.

@@ -1,6 +1,6 @@
 #pragma once
 
-// Instructions that order grids and warps, and that CCCL does not wrap.
+// Instructions for dependent launch (PDL), barriers and registers that CCCL does not wrap.
 
 namespace garfish::detail::gpu {
 
@@ -17,12 +17,13 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
   if constexpr (since_hopper) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-/// Lets the next kernel start once every block of this one has said so. It still waits before reading.
+/// Lets the next kernel start once every block of this one has called it or exited. That kernel must still
+/// wait before it reads this one's results.
 __device__ __forceinline__ void release_next_kernel() {
   if constexpr (since_hopper) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
-/// Into L2, where it cannot go stale.
+/// Prefetches into L2. That is coherent, so this is safe before `wait_for_previous_kernel`.
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-// Asynchronous copies into shared memory, in the forms that CCCL does not wrap.
+// Asynchronous copies, predicated stores and writes across a cluster, in the forms that CCCL does not wrap.
 
 namespace garfish::detail::gpu {
 
@@ -75,7 +75,7 @@ __device__ __forceinline__ std::uint64_t l2_policy(bool read_once) {
   return policy;
 }
 
-/// Has the barrier also wait for so many bytes, without arriving at it.
+/// Has the barrier also wait for this many more bytes, without arriving at it.
 __device__ __forceinline__ void expect_more_bytes(std::uint64_t* barrier, int bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
                : "memory");
@@ -102,7 +102,7 @@ __device__ __forceinline__ void copy_box(void* to, const CUtensorMap* map, int f
       : "memory");
 }
 
-/// Asks L2 for what `copy_bulk` is going to read.
+/// Prefetches into L2 what `copy_bulk` is going to read.
 __device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }

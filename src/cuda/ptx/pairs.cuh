@@ -12,7 +12,7 @@ namespace garfish::detail::gpu {
 template <class Element>
 inline constexpr bool is_half = std::is_same_v<Element, Half>;
 
-/// Two normal powers of two.
+/// 2^low_exponent and 2^high_exponent, which must both be normal.
 template <class Element>
 constexpr std::uint32_t pair_of_powers(int low_exponent, int high_exponent) {
   constexpr int bias = is_half<Element> ? 15 : 127;
@@ -31,13 +31,13 @@ __device__ __forceinline__ std::uint32_t pair_fma(std::uint32_t a, std::uint32_t
   return result;
 }
 
-/// Ampere has no multiplication for bf16. Adding -0 changes nothing, and costs nothing.
+/// An FMA, since Ampere has no multiply for bf16. Adding -0 changes nothing, and costs nothing.
 template <class Element>
 __device__ __forceinline__ std::uint32_t pair_multiply(std::uint32_t a, std::uint32_t b) {
   return pair_fma<Element>(a, b, 0x80008000);
 }
 
-/// Nor has it an addition. The sum is rounded once.
+/// An FMA, since Ampere has no add for bf16 either. The sum is rounded once.
 template <class Element>
 __device__ __forceinline__ std::uint32_t pair_add(std::uint32_t a, std::uint32_t b) {
   return pair_fma<Element>(a, pair_of_powers<Element>(0, 0), b);

@@ -19,7 +19,7 @@ __device__ __forceinline__ int warp_index() {
   return uniform(static_cast<int>(threadIdx.x / 32));
 }
 
-/// Of the values of this lane and those before it.
+/// An inclusive prefix sum over the warp.
 __device__ __forceinline__ int running_sum_in_warp(int value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -36,7 +36,7 @@ __device__ __forceinline__ float sum_in_warp(float value) {
   return value;
 }
 
-/// Over each `Lanes` neighbouring lanes.
+/// The maximum within each group of `Lanes` neighbouring lanes.
 template <int Lanes>
 __device__ __forceinline__ float largest_in_lanes(float value) {
 #pragma unroll
@@ -45,7 +45,8 @@ __device__ __forceinline__ float largest_in_lanes(float value) {
   return value;
 }
 
-/// Hides where a value came from, so that the compiler cannot work it out again in every turn of a loop.
+/// Hides a value's origin from the compiler, which would otherwise recompute it in every iteration of a loop.
+/// All lanes must call it.
 __device__ __forceinline__ int keep_in_register(int value) {
   return __shfl_sync(all_lanes, value, lane_index());
 }

@@ -9,8 +9,8 @@ namespace garfish::detail::gpu {
 
 /// Divides 16-bit weights by the divisor of a grid that has no offset, in a third of the instructions.
 ///
-/// Correcting the product with the rounded reciprocal once, by its remainder, gives IEEE's quotient as long
-/// as nothing underflows.
+/// It multiplies by the rounded reciprocal, and corrects the result once with its remainder. That gives
+/// IEEE's quotient as long as nothing underflows.
 class GridEncoder {
  public:
   GARFISH_HOST_DEVICE explicit GridEncoder(const Grid& grid)
@@ -24,8 +24,8 @@ class GridEncoder {
     return std::fma(std::fma(-estimate, divisor_, dividend), reciprocal_, estimate);
   }
 
-  /// `Grid::level` for `absmax`. No quotient needs clamping, since even the least bf16 leaves its divisor
-  /// nine bits.
+  /// `Grid::level` for `absmax`. No quotient needs clamping, since even the smallest bf16 gives a divisor
+  /// with nine significant bits.
   [[nodiscard]] GARFISH_HOST_DEVICE int absmax_level(float weight) const {
     return round_away(quotient(weight));
   }

@@ -85,7 +85,7 @@ __device__ constexpr GridRule rule_of(ZeroKind zero_kind) {
           Element::dtype};
 }
 
-/// The group's first lane does it.
+/// Stores a group's scale and zero. Only the group's first lane writes.
 template <class Element, class Zero>
 __device__ __forceinline__ void store_grid(const Quantization& job, unsigned channel, unsigned input,
                                            float scale, Zero zero) {

@@ -3,8 +3,7 @@
 #include "cuda/quantize/run.cuh"
 
 // `search` for 16-bit weights in whole runs that can be read in aligned vectors, on grids without offsets. It
-// is the CPU's search, a thread for each group, with every choice that the CPU's leaves open made at compile
-// time.
+// is the CPU's search, a thread for each group, with the types and the kind of zero fixed at compile time.
 
 namespace garfish::detail::gpu {
 

@@ -8,8 +8,9 @@
 
 namespace garfish::detail::gpu {
 
-/// The source of `row_kernel` that can take every step, for rows of f32, f16 or bf16 with any strides. With a
-/// norm, a block has the whole row. An order only comes with a norm, and gathers from shared memory.
+/// The source of `row_kernel` that supports every step of a `RowPass`, for rows of f32, f16 or bf16 with any
+/// strides. With a norm, a block has the whole row. An order only comes with a norm, and gathers from shared
+/// memory.
 class GeneralSource : public SourceDefaults {
  public:
   static constexpr bool writes_anywhere = true;
@@ -41,7 +42,7 @@ class GeneralSource : public SourceDefaults {
     for (int index = 0; index < Run::length; ++index) run.values[index] += more.values[index];
   }
 
-  /// Of x's columns from `first + column` on, with their bias.
+  /// The run of x that starts at column `first + column`, plus its bias.
   [[nodiscard]] __device__ __forceinline__ Run outputs(int first, int column) const {
     Run run = read_run(pass_.x, blockIdx.x, first + column, columns_ - column);
     if (pass_.bias.data != nullptr) add(run, read_run(pass_.bias, 0, first + column, columns_ - column));
@@ -63,7 +64,7 @@ class GeneralSource : public SourceDefaults {
     return run;
   }
 
-  /// Also writes the row with its residual, for `unordered` to read back.
+  /// Returns the norm's scale. It also stores the row plus its residual, for `unordered` to read back.
   [[nodiscard]] __device__ __forceinline__ float measure_row() const {
     __shared__ float squares[max_norm_columns / segment_inputs];
 #pragma unroll 1
@@ -126,7 +127,7 @@ class GeneralSource : public SourceDefaults {
   }
 
   const RowPass& pass_;
-  int columns_;  ///< Of the result, without padding.
+  int columns_;  ///< Columns of the result, without padding.
   float norm_scale_ = 0;
 };
 

@@ -38,7 +38,7 @@ __device__ __forceinline__ Run read_run(const ConstMatrix& matrix, std::int64_t 
   return run;
 }
 
-/// To this block's row, which is contiguous. Values past its end are dropped.
+/// Writes a run to this block's row, which is contiguous. Values past the row's end are dropped.
 __device__ __forceinline__ void write_run(const Matrix& matrix, int column, Run run) {
   const DType dtype = matrix.dtype;
   const int count = static_cast<int>(matrix.columns) - column;

@@ -1,8 +1,8 @@
 // The lean instance of `row_kernel` for a norm of aligned 16-bit rows, with or without a residual.
 //
-// Each thread holds one or two runs in registers, so the row is read once and may be overwritten. Few tokens
-// are each shared among a cluster of blocks that are small enough to fit beside those of products. They can
-// then start early, and keep no block of the next product from loading its weights.
+// Each thread holds one or two runs in registers, so the row is read once and may be overwritten. When there
+// are few tokens, a cluster of small blocks shares each one. Such blocks fit on a multiprocessor beside a
+// product's, so they start early, and do not keep the next product from loading its weights.
 
 #include <algorithm>
 #include <cuda/ptx>
@@ -18,14 +18,14 @@ namespace {
 namespace ptx = ::cuda::ptx;
 
 constexpr int most_thread_runs = 2;
-/// Of all blocks that share a token.
+/// The most warps that work on one token, over all of its blocks.
 constexpr int most_token_warps = most_row_threads / warp_lanes;
 
 __device__ __forceinline__ int token_warps() {
   return static_cast<int>(gridDim.y * blockDim.x) / warp_lanes;
 }
 
-/// Gives every block of a token `Count` values from each of the token's warps. It is in shared memory.
+/// An all-gather in shared memory: every block of a token gets `Count` values from each of the token's warps.
 template <int Count>
 struct WarpValues {
   std::uint64_t barrier;
@@ -56,7 +56,8 @@ struct WarpValues {
   }
 };
 
-/// The compiler would rather hold a run's floats until their next use, for which there are no registers.
+/// Keeps a run packed as 16-bit values. The compiler would otherwise hold it as floats until its next use,
+/// and there are no registers for that.
 __device__ __forceinline__ void keep_packed(uint4& pairs) {
   for (unsigned* pair : {&pairs.x, &pairs.y, &pairs.z, &pairs.w})
     *pair = static_cast<unsigned>(keep_in_register(static_cast<int>(*pair)));
@@ -193,7 +194,8 @@ struct Division {
         blocks(ceil_div(warps * warp_lanes, least_row_threads)) {}
 };
 
-/// The finest in which each block has a multiprocessor to itself, or else a block for each token.
+/// The finest division that leaves each block a multiprocessor to itself. If there is none, each token gets
+/// one block.
 Division divide(const RowPass& pass, int multiprocessors) {
   for (int runs = 1; runs <= most_thread_runs; ++runs) {
     const Division division(pass, runs);
@@ -205,8 +207,8 @@ Division divide(const RowPass& pass, int multiprocessors) {
   return whole;
 }
 
-/// Blocks start wherever a block of the product before has ended, and would crowd on the first few such
-/// multiprocessors. Shared memory that they never touch keeps each to its even share.
+/// Dynamic shared memory that only limits occupancy. Blocks start wherever a block of the previous product
+/// has ended, so without it they would crowd onto the first few free multiprocessors.
 int spreading_bytes(const RowPass& pass, const RowLaunch& launch) {
   constexpr int other_bytes = 3 << 10;  // A block's own variables, and what CUDA keeps for it.
   const auto share = static_cast<int>(ceil_div(pass.x.rows, launch.multiprocessors));

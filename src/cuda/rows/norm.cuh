@@ -9,7 +9,7 @@
 
 namespace garfish::detail::gpu {
 
-/// The runs that a warp holds at a time.
+/// A segment is the runs that a warp holds at a time.
 inline constexpr int segment_inputs = warp_lanes * Run::length;
 
 __device__ __forceinline__ float squares_of_segment(const Run& run) {
@@ -28,7 +28,7 @@ __device__ __forceinline__ float norm_scale(const RowPass& pass, const float* sq
   return rsqrtf(fmaf(sum_in_warp(total), per_column, pass.norm.epsilon));
 }
 
-/// Not yet rounded.
+/// The result is not rounded yet.
 __device__ __forceinline__ Run normalized(Run run, float scale, const Run& weights, const RmsNorm& norm) {
 #pragma unroll
   for (int index = 0; index < Run::length; ++index)

@@ -27,7 +27,8 @@ class Picks {
     }
   }
 
-  /// Keeps the compiler from putting the work above off until the picks are used. All lanes must call it.
+  /// Keeps the compiler from delaying the constructor's work until the picks are used. All lanes must call
+  /// it.
   __device__ __forceinline__ void pin() {
     for (int& offset : offsets_) offset = keep_in_register(offset);
     for (int& mask : masks_) mask = keep_in_register(mask);
@@ -96,8 +97,8 @@ void launch_reordering(RowPass pass, const RowLaunch& launch) {
   const int multiprocessors = launch.multiprocessors;
   const std::int64_t tokens = pass.x.rows;
   const int runs = static_cast<int>(pass.to.columns) / run_length;
-  // Only one small block without shared memory fits beside a product's. When that is too few, the cost of
-  // scattered reads is greater than that of not fitting.
+  // Only one small block without shared memory fits beside a product's block. If the pass needs more blocks
+  // than that, it is better to give up the overlap and gather from shared memory.
   const int small_slices = ceil_div(runs, least_row_threads);
   bool in_shared = tokens * small_slices > multiprocessors;
   const auto slices = static_cast<int>(std::clamp<std::int64_t>(multiprocessors / tokens, 1, small_slices));

@@ -48,7 +48,7 @@ void launch_any_pass(RowPass pass, const RowLaunch& launch) {
   // overwrite its row, so one block takes all of that.
   const bool are_few = has_few_tokens(x, launch.multiprocessors) && !pass.has_norm();
   const auto runs = static_cast<int>(ceil_div(pass.to.columns, Run::length));
-  // A thread's runs follow each other, so it has just one as long as all blocks can start at once.
+  // A thread handles its runs one after another, so give it just one if all blocks can then start at once.
   const int thread_runs = x.rows * runs <= std::int64_t{launch.multiprocessors} * 2 * most_threads ? 1 : 2;
   const int threads =
       are_few ? least_row_threads

@@ -14,7 +14,8 @@
 
 namespace garfish::detail::gpu {
 
-/// A static scale can be small enough for a quotient to overflow.
+/// Divides a run by a scale. A static scale can be so small that a quotient overflows, and correcting an
+/// infinite estimate would give NaN.
 __device__ __forceinline__ void divide(Run& run, float scale) {
   const Divisor divisor(scale);
 #pragma unroll
@@ -25,7 +26,8 @@ __device__ __forceinline__ void divide(Run& run, float scale) {
   }
 }
 
-/// Floats from 2^22 times a power of two on are spaced as e2m1 is from that power on, so an addition rounds.
+/// Rounds to e2m1. From 2^22 * p on, where p is a power of two, floats have the spacing that e2m1 has from p
+/// on. So adding that number and subtracting it again does the rounding.
 __device__ __forceinline__ float fp4_level(float value) {
   const float magnitude = std::fabs(value) > E2m1::largest ? E2m1::largest : std::fabs(value);
   const float spacer = std::fmax(float_from_bits(bits_of(magnitude) & 0x7F800000), 1.0F) * 0x1p22F;
@@ -105,7 +107,7 @@ constexpr bool needs_whole_row(const RowPass& pass) {
          (has_fp8_groups(pass.rounding) && pass.encoding == Encoding::floats);
 }
 
-/// Makes this block's row, or its slice of it.
+/// Computes and stores this block's row, or its slice of the row.
 template <class Source>
 __device__ __forceinline__ void round_and_store(const RowPass& pass, Source& source, float input_scale) {
   float largest = 0;
@@ -116,7 +118,7 @@ __device__ __forceinline__ void round_and_store(const RowPass& pass, Source& sou
         Source::is_rounded ? std::fmax(largest, 0x1p-126F) : InputGrid::of(pass.rounding, largest, 1).scale;
   }
 
-  // Whole warps take each turn, since lanes exchange values.
+  // A warp's lanes all run the same iterations, since they exchange values.
 #pragma unroll 1
   for (int position = static_cast<int>(blockIdx.y) * position_step() + first_position();
        position - lane_index() * Run::length < positions_of(pass);

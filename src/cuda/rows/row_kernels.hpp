@@ -11,15 +11,16 @@
 
 namespace garfish::detail::gpu {
 
-/// So many threads with 32 registers each are what two blocks of a product leave room for.
+/// A block of this many threads, with 32 registers each, fits beside two blocks of a product.
 inline constexpr int least_row_threads = 128;
 inline constexpr int most_row_threads = 1024;
 inline constexpr int most_shared_row_bytes = 64 << 10;
 static_assert(2 * max_norm_columns <= most_shared_row_bytes, "a norm's row is gathered from shared memory");
-/// The 16-bit activations of one load.
+/// A run is the 16-bit activations of one 16-byte load.
 inline constexpr int run_length = 8;
 
-/// With so few, a product is short enough that the blocks of a row pass must fit beside its own.
+/// With few tokens a product is short, so the blocks of a row pass must fit beside the product's and overlap
+/// it.
 inline bool has_few_tokens(const ConstMatrix& x, int multiprocessors) {
   return x.rows * 4 <= multiprocessors;
 }
@@ -37,7 +38,7 @@ inline bool only_changes_form(const RowPass& pass) {
 
 struct RowLaunch {
   int multiprocessors;
-  int shared_bytes;  ///< Of each.
+  int shared_bytes;  ///< Of each multiprocessor.
   bool dependent;
   Stream stream;
 };

@@ -5,8 +5,9 @@
 
 namespace garfish::detail::gpu {
 
-/// What a product's blocks leave of a multiprocessor's shared memory, so that a block of a row pass fits
-/// beside them. Otherwise it would keep one out, which would later join another on some other multiprocessor.
+/// The shared memory that a product leaves free on each multiprocessor, so that a block of a row pass fits
+/// beside it. Otherwise that block would keep one of the product's blocks out, which would then have to share
+/// another multiprocessor.
 inline constexpr int row_pass_shared_bytes = 2048;
 
 /// Loads the kernels for rows of this type onto the current GPU, unless it has them.

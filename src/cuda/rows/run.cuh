@@ -48,7 +48,7 @@ __device__ __forceinline__ int position_step() {
   return static_cast<int>(blockDim.x) * Run::length;
 }
 
-/// Of a row of the result, with its padding.
+/// The length of a row of the result, with its padding.
 __device__ __forceinline__ int positions_of(const RowPass& pass) {
   return static_cast<int>(pass.to.columns);
 }

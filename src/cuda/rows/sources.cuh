@@ -11,18 +11,18 @@
 #include "cuda/rows/run.cuh"
 
 // The sources of `row_kernel` that only read x. Each has `run_at(position)`, and the `largest()` magnitude of
-// the row. Both wait for the kernel before, once they have asked for what does not depend on it.
+// the row. Both first issue the loads that do not depend on the previous kernel, and then wait for it.
 
 namespace garfish::detail::gpu {
 
-/// What `row_kernel` asks of a source besides its rows, as most sources answer it.
+/// The traits of a source of `row_kernel`, with the values that most sources have.
 struct SourceDefaults {
   static constexpr bool is_rounded = false;
   static constexpr bool may_round = true;
   /// Whether the pass may write rows that are ragged, unaligned or of f32.
   static constexpr bool writes_anywhere = false;
   static constexpr int most_threads = most_row_threads;
-  /// Two blocks limit a thread to 32 registers. Not every GPU beside Hopper has room for them.
+  /// Two blocks limit a thread to 32 registers. Some GPUs other than Hopper cannot hold that many threads.
   static constexpr int blocks_per_multiprocessor = since_hopper ? 2 : 1;
 };
 
@@ -113,7 +113,7 @@ class GatherSource : public SourceDefaults {
   __device__ __forceinline__ GatherSource(const RowPass& pass, bool in_shared)
       : pass_(pass), row_(row_of<const Element>(pass.x)) {
     if (!in_shared) return;
-    // Otherwise each turn would wait for DRAM, after the row has come.
+    // Prefetch the order, or each iteration would wait for DRAM after the row has arrived.
 #pragma unroll 1
     for (int position = first_position(); has_order(position); position += position_step())
       prefetch(pass.order + position);
@@ -202,7 +202,7 @@ class RoundedSource : public SourceDefaults {
   }
 
  private:
-  /// Side by side, as they would be in a contiguous row.
+  /// A run's codes, packed as they would be in a contiguous row.
   [[nodiscard]] __device__ __forceinline__ std::uint64_t codes_at(int position) const {
     const ConstMatrix& x = pass_.x;
     const int bits = x.dtype == DType::e4m3 ? 8 : 4;

@@ -11,14 +11,14 @@
 namespace garfish::detail::gpu {
 namespace {
 
-/// The activations that `Encoding::interleaved_fp8` mixes.
+/// The 16 activations that `Encoding::interleaved_fp8` permutes among themselves.
 struct Piece {
   static constexpr int length = 2 * run_length;
   uint4 first;
   uint4 second;
 };
 
-/// As many as 32 registers have room for.
+/// As many pieces as fit in a thread's 32 registers.
 constexpr int thread_pieces = 2;
 
 template <class Element>

@@ -20,9 +20,9 @@ class CublasExecutor final : public ProductExecutor {
   /// Whether cuBLASLt computes just what the layer's scheme says.
   [[nodiscard]] static bool can_run(const GpuProperties& gpu, const PackedLayout& layout);
 
-  /// Enters the algorithms that can run this many tokens, until the contest closes.
+  /// Enters into the contest the algorithms that can run this many tokens, until it closes.
   void search(std::int64_t tokens, Contest& contest) const;
-  /// One of those, from its name. Null if there is none.
+  /// The executor that `search` entered under this name, or null if the name is not one of those.
   [[nodiscard]] std::unique_ptr<const Executor> restore(std::int64_t tokens, const std::string& name) const;
 
   [[nodiscard]] std::string name() const override { return name_; }
@@ -34,7 +34,7 @@ class CublasExecutor final : public ProductExecutor {
   void run(const Product& product) const override;
 
  private:
-  /// For operands as the workspace holds them.
+  /// The product's shape with the strides that operands have in the workspace.
   [[nodiscard]] DenseShape shape(std::int64_t tokens, DType output_dtype) const;
   [[nodiscard]] DenseShape shape(std::int64_t tokens) const {
     return shape(tokens, layout_.spec.activation_dtype);
@@ -50,7 +50,8 @@ class CublasExecutor final : public ProductExecutor {
   const CublasChoices& choices_;
   const CublasChoices& f32_choices_;  ///< For a y of f32.
   std::string name_{heuristic_tactic};
-  /// Checked against each call's shape; `choices_` serves those that it cannot run.
+  /// A tuned algorithm. It is checked against each call's shape, and `choices_` serves the calls that it
+  /// cannot run.
   std::optional<cublasLtMatmulAlgo_t> algorithm_;
 };
 

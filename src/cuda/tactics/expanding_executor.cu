@@ -22,7 +22,7 @@ constexpr int finish_thread_tokens = 4;
 /// The f32 sums of some tokens and channels, as cuBLASLt leaves them.
 struct Chunk {
   const float2* sums;
-  int pairs;  ///< Of channels, in each row.
+  int pairs;  ///< Channel pairs in each row.
   int first_pair;
   std::int64_t first_token;
   std::int64_t tokens;
@@ -57,8 +57,8 @@ int count_chunk_tiles(const PackedLayout& layout) {
   return ceil_div(layout.channel_tiles, ceil_div(layout.channel_tiles, most));
 }
 
-/// Whether a channel's sums need only a power of two, which its weights take exactly. In f16 they could
-/// underflow.
+/// Whether the epilogue only multiplies each channel by a power of two, which the dequantized weights can
+/// then absorb exactly. In f16 they could underflow.
 bool has_plain_channels(const LayerSpec& spec) {
   return spec.activation_dtype == DType::bf16 && is_tiled(spec.scheme) &&
          spec.scheme.input_rounding == InputRounding::none && !spec.has_channel_scale && !spec.has_bias &&

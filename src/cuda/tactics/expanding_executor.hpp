@@ -9,9 +9,9 @@
 
 namespace garfish::detail::gpu {
 
-/// The portable way for many tokens. A chunk of channels at a time is dequantized into its scratch,
-/// and cuBLASLt multiplies it. That stores y itself where it can. Otherwise it leaves f32 sums, and a last
-/// kernel finishes those as every other tactic does.
+/// Dequantize + cuBLASLt, for many tokens on GPUs without `wgmma`. It dequantizes a chunk of channels at a
+/// time into its scratch, and cuBLASLt multiplies that chunk. cuBLASLt stores y itself where it can.
+/// Otherwise it leaves f32 sums, and a last kernel applies the usual epilogue to them.
 class ExpandingExecutor final : public ProductExecutor {
  public:
   static constexpr std::string_view tactic = "dequantize + cuBLASLt";
@@ -31,7 +31,7 @@ class ExpandingExecutor final : public ProductExecutor {
   [[nodiscard]] const CublasChoices& choices_for(DType output_dtype) const;
   [[nodiscard]] DenseShape shape(const Matrix& outputs, std::int64_t x_stride) const;
   [[nodiscard]] std::size_t dense_bytes() const;
-  /// By the chunk of weights in the product's scratch.
+  /// Multiplies x by the chunk of weights in the product's scratch.
   void multiply(const Product& product, const ConstMatrix& x, const Matrix& outputs, float alpha) const;
   void multiply_and_finish(const Product& product, IndexRange tiles) const;
 

@@ -11,7 +11,7 @@
 namespace garfish::detail::gpu {
 namespace {
 
-/// The `mma` loop's boxes for few tokens have only those that there are, which leaves more of the ring to the
+/// The rows of a box. A decode kernel's boxes hold only the call's tokens, which leaves more of the ring for
 /// weights.
 int count_box_tokens(const Kernel& kernel, std::int64_t tokens) {
   return kernel.has_fixed_tile || kernel.tokens > most_decode_tokens
@@ -19,9 +19,9 @@ int count_box_tokens(const Kernel& kernel, std::int64_t tokens) {
              : static_cast<int>(std::min<std::int64_t>(tokens, kernel.tokens));
 }
 
-/// TMA is far slower at making zeros for tokens past the end than at loading real ones, so blocks
-/// share the tokens about evenly, and only the last of several can ask for too many. A block's group scales
-/// must start on 16 bytes.
+/// TMA fills rows past the end with zeros far more slowly than it loads real ones. So blocks get about equal
+/// numbers of tokens, and only the last of several can reach past the end. The count is rounded up because a
+/// block's group scales must be aligned to 16 bytes.
 int count_block_tokens(std::int64_t tokens, std::int64_t token_blocks) {
   return static_cast<int>(token_blocks <= 1 ? tokens
                                             : round_up(ceil_div(tokens, token_blocks), group_token_multiple));
@@ -45,7 +45,7 @@ int count_arriving_lanes() {
   return lanes;
 }
 
-/// The partial sums may not fit at all.
+/// The result exceeds the budget if the partial sums do not fit; `fits` checks that.
 SharedLayout lay_out_shared(const KernelTactic& tactic, const PackedLayout& layout, int patch_tiles,
                             int box_tokens) {
   const StageShape stage{.input = tactic.kernel.input,
@@ -80,8 +80,9 @@ struct ChannelCut {
   TaperedSplit tiles;
 };
 
-/// A warpgroup takes as long for one tile as for all of its own, but no time for none. So all rounds but the
-/// last get full patches, if that leaves the last one little enough to spare a warpgroup.
+/// A warpgroup takes as long for one channel tile as for its full share, but no time if it has none. So this
+/// tapers: all rounds but the last get full patches, provided that the last round's patches are then small
+/// enough to leave a warpgroup idle.
 ChannelCut cut_channels(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t token_blocks) {
   const int patches = tactic.cluster_patches();
   const int blocks = count_channel_blocks(tactic, layout, token_blocks);
@@ -102,7 +103,8 @@ ChannelCut cut_channels(const KernelTactic& tactic, const PackedLayout& layout, 
 }
 
 /// About 32 KiB on each multiprocessor keep an H100's DRAM busy. A block that has one to itself can ask for
-/// more, since no other kernel waits behind it there. `patch_bytes` are those of one input tile.
+/// more, since no other kernel waits behind it there. `patch_bytes` is the size of a patch's weights for one
+/// input tile.
 int count_stages_in_flight(const KernelTactic& tactic, int patch_bytes, int stages) {
   const int bytes = tactic.blocks_per_multiprocessor == 1 ? 48 << 10 : 28 << 10;
   const int stage_bytes = tactic.stage_depth() * patch_bytes;

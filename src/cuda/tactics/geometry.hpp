@@ -19,7 +19,8 @@ struct StageShape {
   int box_tokens;
 };
 
-/// As many stages as fit between two offsets, which may be too few to run on. `epilogue_offset` is their end.
+/// Lays out as many stages as fit between two offsets, which may be too few to run. The result's
+/// `epilogue_offset` is the end of the ring.
 SharedLayout lay_out_ring(const PackedLayout& layout, const StageShape& stage, int begin, int end);
 
 /// How a tactic lays one call out over the GPU.
@@ -27,13 +28,13 @@ struct Geometry {
   Schedule schedule;
   SharedLayout shared;
   int shared_bytes;
-  std::int64_t patches;  ///< A pair's two count as one.
+  std::int64_t patches;  ///< A block pair's two count as one.
 };
 
 Geometry plan_geometry(const KernelTactic& tactic, const PackedLayout& layout, std::int64_t tokens);
 
-/// Makes a product whose blocks take several patches each leave room for the next kernel, and start it at
-/// once.
+/// If blocks compute several patches each, this shrinks the grid as far as it can without adding a round, and
+/// lets the next kernel start at once on the free multiprocessors.
 void leave_room(Geometry& geometry);
 
 /// Whether the tactic can run the layer, for every number of tokens.

@@ -11,8 +11,8 @@
 namespace garfish::detail::gpu {
 namespace {
 
-/// One copy leaves no gap between boxes, and cannot see a row end inside of one. Group scales come an input
-/// tile at a time.
+/// A single copy packs its boxes with no gaps, and cannot fill in zeros where a row ends inside a box. Group
+/// scales need a copy for each input tile in any case.
 bool can_copy_whole_stages(const Kernel& kernel, const ProductParams& params) {
   return kernel.tokens <= most_whole_stage_tokens &&
          params.schedule.block_tokens * box_row_bytes == params.shared.box_bytes &&

@@ -23,8 +23,8 @@ enum class Family { linear, routed };
 
 /// A kernel that is ready to launch on one GPU.
 struct LoadedKernel : Kernel {
-  /// By cluster size: how many fit the GPU with a multiprocessor for each block. 0 where there are no
-  /// clusters.
+  /// For each cluster size, how many clusters fit on the GPU with one block on each multiprocessor. It is 0
+  /// for sizes that the kernel cannot use.
   std::array<int, splits.back() + 1> clusters_at_once{};
 };
 
@@ -35,7 +35,7 @@ std::vector<Kernel> find_kernels(const PackedLayout& layout, Target target, Fami
 std::vector<LoadedKernel> load_kernels(const GpuProperties& gpu, const PackedLayout& layout, Target target,
                                        Family family);
 
-/// The same for the kernel that writes quantized weights as dense rows.
+/// Loads the layer's instance of `expand_kernel`.
 const void* load_expand_kernel(const LayerSpec& spec);
 
 }  // namespace garfish::detail::gpu

@@ -11,7 +11,7 @@ PackedWeights kernel_view(const PackedLayout& layout, const std::byte* packed, b
 
 Activations activations_of(const ProductInput& input);
 
-/// With no exchange.
+/// The result has no exchange.
 Destination destination_of(const Matrix& y, const Finish& finish, TokenFactors factors, float alpha);
 
 }  // namespace garfish::detail::gpu

@@ -12,14 +12,15 @@ namespace garfish::detail::gpu {
 /// A product kernel, and the choices that it leaves to run time.
 struct KernelTactic {
   LoadedKernel kernel;
+  /// The factor of split-K across the blocks of a cluster.
   int split = 1;
   /// Consumer warps that divide a patch's channels. They are whole teams.
   int warp_columns = 1;
   /// 2 leaves half of the shared memory to another block, which may be of the next kernel.
   int blocks_per_multiprocessor = 1;
-  int shared_budget = 0;  ///< Bytes that a block may therefore take.
-  /// Divides the channels as for one token, however many there are. Where the tile is not fixed, how many a
-  /// warp has decides the order of its sums.
+  int shared_budget = 0;  ///< Bytes of shared memory for a block.
+  /// For batch invariance: divides the channels as for one token, whatever the call has. Unless the tile is
+  /// fixed, the number of tiles that a warp gets decides the order of its sums.
   bool fixed_patches = false;
   bool paired = false;  ///< See `Schedule::paired`.
 

@@ -26,7 +26,7 @@ constexpr ConversionWork conversion_work{.dense = 2.14,
 struct TileClocks {
   double converting;
   double for_each_token;
-  double stage_latency = 0;  ///< What a stage takes besides, however few its tiles.
+  double stage_latency = 0;  ///< The fixed cost of a stage, however few tiles it has.
 };
 constexpr TileClocks mma_clocks{.converting = 40.1, .for_each_token = 0, .stage_latency = 130};
 constexpr TileClocks wgmma_clocks{.converting = 38.3, .for_each_token = 0.71};
@@ -41,7 +41,7 @@ constexpr double storing_clocks_per_tile_and_token = 1.44;
 constexpr double partial_sums_clocks = 912;
 /// The share of a stage's time that passes before a product is up to speed.
 constexpr double filling_stages = 0.68;
-/// Of an expert's weights, what each further token block no longer finds in L2.
+/// The share of an expert's weights that each further token block must read from DRAM again.
 constexpr double rereading_share = 0.5;
 
 constexpr double launches_us = 8.2;
@@ -50,11 +50,12 @@ constexpr double row_pass_us = 1.9;
 /// Blocks that are side by side start early, but have short rings.
 constexpr double side_by_side_gain_us = 1.2;
 constexpr double side_by_side_ratio = 1.03;
-/// How often the bytes of the routes' rows of H count: for storing and combining them, and for a copy of x.
+/// How many times the routes' rows of H count as DRAM traffic: for storing and combining them, and for a copy
+/// of x.
 constexpr double output_trips = 3.3;
 constexpr double copy_trips = 1.84;
 
-/// What the expected routing makes of a product.
+/// A product's work under the routing of `expected_load`.
 struct Load {
   double experts = 0;
   double token_blocks = 0;

@@ -36,7 +36,7 @@ class RoutedExecutor final : public ExpertsExecutor {
     return estimate_us(tactic_, layout_, gpu_, tokens);
   }
 
-  /// The routing decides a row's patch, but no patch adds in another order.
+  /// The routing decides which patch a row is in, but all patches add in the same order.
   [[nodiscard]] std::string summation_order() const override {
     return concat(family_name(), tactic_.up.stage_depth, " ", tactic_.down.stage_depth);
   }
@@ -89,8 +89,8 @@ class RoutedExecutor final : public ExpertsExecutor {
   }
 
   [[nodiscard]] Handover handover_of(const RoutedProduct& product) const {
-    constexpr int handover_bytes =
-        64 << 10;  // For each multiprocessor: what DRAM delivers in 2 or 3 microseconds.
+    // For each multiprocessor. DRAM delivers that much to all of them in 2 or 3 microseconds.
+    constexpr int handover_bytes = 64 << 10;
     const PackedLayout& down = layout_.down;
     const TileCut cut =
         plan_geometry(tactic_.down, down, layout_.spec.mixture, product.routes.given.ids.rows).tile_cut;
@@ -110,7 +110,7 @@ class RoutedExecutor final : public ExpertsExecutor {
     schedule.split_reciprocal = 1 << 16;
     schedule.stage_depth = tactic.stage_depth;
     schedule.stages_in_flight = geometry.stages_in_flight;
-    // The padding of its rows lets a lane store both of its channels even where only one exists.
+    // The rows of y are padded, so a lane may store both of its channels even where only one exists.
     Matrix y = product.y;
     if (product.finish.changes_nothing()) y.columns = round_up(y.columns, 2);
     return {.product = {.weights =
@@ -140,8 +140,8 @@ class RoutedExecutor final : public ExpertsExecutor {
   std::optional<TensorMapEncoder> encode_;  ///< On Hopper.
 };
 
-/// Both products read one table of token blocks. A projection that could take FP8 does so only if the other
-/// does too, or cannot.
+/// Whether two kernels can form one tactic. They read the same table of token blocks, so their widths must
+/// match. If both projections can take FP8, either both do or neither does.
 bool go_together(const Kernel& up, const Kernel& down, bool both_take_fp8) {
   return up.tokens == down.tokens && up.token_step == down.token_step &&
          up.consumer_warps == down.consumer_warps &&

@@ -8,7 +8,8 @@
 namespace garfish::detail::gpu {
 namespace {
 
-/// Shared memory for patches of up to so many tiles: the barriers, any partial sums, the ring, and the queue.
+/// Shared memory for patches of up to this many tiles: the barriers, any partial sums, the ring, and the
+/// queue.
 RoutedGeometry lay_out(const RoutedTactic& tactic, const PackedLayout& layout, int tiles, int box_tokens) {
   const Kernel& kernel = tactic.kernel;
   const int sum_bytes =
@@ -28,7 +29,8 @@ RoutedGeometry lay_out(const RoutedTactic& tactic, const PackedLayout& layout, i
       .stages_in_flight = 0};
 }
 
-/// Tiles that keep all of a team of warps busy, or all columns of them where each is a team.
+/// The step between sizes of patch, in channel tiles: a warpgroup's share for `wgmma`, and one tile for each
+/// column of warps for `mma`.
 int tile_unit(const RoutedTactic& tactic) {
   return tactic.kernel.has_fixed_tile ? tactic.kernel.team_warps * tactic.kernel.warp_tiles
                                       : tactic.warp_columns();
@@ -89,7 +91,7 @@ RoutedGeometry plan_geometry(const RoutedTactic& tactic, const PackedLayout& lay
 bool fits(const RoutedTactic& tactic, const PackedLayout& layout) {
   const Kernel& kernel = tactic.kernel;
   const int least_tiles = tactic.warp_columns() * (kernel.has_fixed_tile ? kernel.warp_tiles : 1);
-  // A `wgmma` loop does not pass over a last stage that has no tile for it.
+  // A `wgmma` loop does not skip a last stage that has no input tile for it.
   if (kernel.has_fixed_tile && layout.input_tiles % tactic.stage_depth != 0) return false;
   return tactic.stage_depth < 2 * layout.input_tiles &&
          lay_out(tactic, layout, least_tiles, kernel.tokens).shared.stages >= 2;

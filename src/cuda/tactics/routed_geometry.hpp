@@ -11,7 +11,7 @@ namespace garfish::detail::gpu {
 /// A routed kernel for one projection, and the choices that it leaves to run time.
 struct RoutedTactic {
   LoadedKernel kernel;
-  int stage_depth = 1;  ///< Teams of warps that take the input tiles in turn. See `divides_inputs`.
+  int stage_depth = 1;  ///< The factor of split-K among teams of warps; see `divides_inputs`.
   int blocks_per_multiprocessor = 1;
   int shared_budget = 0;  ///< Bytes that a block may take.
 
@@ -23,8 +23,8 @@ struct RoutedTactic {
 enum class Sharing {
   none,        ///< One block.
   two_blocks,  ///< Two of one product, which hide each other's latencies.
-  /// One of each product, so that the down product has its weights when the up product ends. Its block takes
-  /// over half of the shared memory, since otherwise two of them could meet.
+  /// One of each product, so that the down product has its weights when the up product ends. The down
+  /// product's block takes over half of the shared memory, so that two of them cannot share a multiprocessor.
   side_by_side,
 };
 
@@ -49,7 +49,7 @@ struct RoutedGeometry {
 RoutedGeometry plan_geometry(const RoutedTactic& tactic, const PackedLayout& layout, const Mixture& mixture,
                              std::int64_t tokens);
 
-/// That a call with so many tokens can have, whatever its routing.
+/// The most token blocks that a call with this many tokens can have, whatever its routing.
 std::int64_t most_token_blocks(const Mixture& mixture, BlockCut cut, std::int64_t tokens);
 
 /// Whether the tactic can run the layer, for every number of tokens.

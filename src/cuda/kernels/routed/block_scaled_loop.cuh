@@ -10,16 +10,16 @@ namespace garfish::detail::gpu {
 /// The main loop for many rows of FP8 activations, where FP8 weights share their scales in blocks of 128
 /// outputs.
 ///
-/// Such weights need no conversion, so tensor cores read both operands from shared memory, and tokens are the
-/// rows of the product. A lane then has two tokens and many channels, whose scales are the same, so adding a
-/// tile's product to the sums takes one instruction for each and not two. Those additions bound
-/// `WgmmaFp8Loop`.
+/// Such weights need no conversion, so tensor cores read both operands from shared memory, and tokens can be
+/// the rows of the `wgmma`. A lane then holds two tokens and many channels with the same scale. Adding a
+/// tile's product to the accumulators therefore takes one instruction for each value, where `WgmmaFp8Loop`
+/// needs two and is bound by them.
 template <class ElementType>
 class BlockScaledLoop {
-  static constexpr int wgmma_rows = 64;  ///< Of one `wgmma`.
+  static constexpr int wgmma_rows = 64;  ///< A token tile, which is the rows of one `wgmma`.
   static constexpr int token_tiles = 2;
   static constexpr WgmmaTile tile{.tokens = token_tiles * wgmma_rows, .warpgroups = 2, .warp_tiles = 2};
-  /// Every warp of a warpgroup has all of these, for 16 tokens of each token tile.
+  /// Every warp of a warpgroup holds all of these channel tiles, for 16 tokens of each token tile.
   static constexpr int tiles = warpgroup_warps * tile.warp_tiles;
 
  public:
@@ -96,7 +96,7 @@ class BlockScaledLoop {
         add_scaled(sums[token_tile], product, tokens, channels);
         pin(sums[token_tile]);
       }
-      // This needs no fence. Every load from the stage has fed a sum.
+      // Releasing the stage needs no fence, since every load from it has already fed a sum.
       if (ring.shared().arrives()) ptx::mbarrier_arrive(ring.empty_barrier());
     }
   }
@@ -154,7 +154,7 @@ class BlockScaledLoop {
   const ProductParams& params_;
   const Patch& patch_;
   int first_tile_;
-  int first_token_;  ///< Of each token tile.
+  int first_token_;  ///< The lane's first token within each token tile.
 };
 
 }  // namespace garfish::detail::gpu

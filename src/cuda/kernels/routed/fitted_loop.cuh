@@ -6,9 +6,9 @@
 
 namespace garfish::detail::gpu {
 
-/// A `wgmma` loop that leaves each patch to the first of some narrower loops that holds its rows. Experts
-/// differ in their rows, and the host cannot know by how much. The width does not change the order of any
-/// sum.
+/// A `wgmma` loop of several widths, which multiplies each patch with the narrowest that holds its rows.
+/// Experts get different numbers of rows, and the host cannot know them. The width does not change the order
+/// of any sum.
 template <class Widest, class... Narrower>
 class FittedLoop {
  public:

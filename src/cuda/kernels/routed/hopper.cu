@@ -10,7 +10,7 @@
 namespace garfish::detail::gpu {
 namespace {
 
-/// It also has loops of these narrower widths.
+/// `Widths` are the narrower widths of its `FittedLoop`.
 template <class Format, class Element, RecordKind Records, WgmmaTile Tile, int... Widths>
 Kernel batch_kernel() {
   constexpr WgmmaTile tile{Tile.tokens, Tile.warpgroups, 1, Tile.blocks, /*ends_each_stage=*/true};

@@ -11,18 +11,18 @@
 
 namespace garfish::detail::gpu {
 
-/// Up to so many routes, each block sorts them for itself, which is quicker than a kernel that does it for
+/// Up to this many routes, each block sorts them for itself, which is quicker than a kernel that does it for
 /// all.
 inline constexpr int most_warp_sorted_routes = warp_lanes;
 /// Rows in one copy through the tensor map of activations.
 inline constexpr int routed_box_tokens = 32;
-/// Up to so many tokens, most of a box would be other experts' rows, so those of a block are copied one by
-/// one.
+/// In kernels of up to this many tokens, most of a TMA box would be other experts' rows, so a token block's
+/// rows are copied one by one.
 inline constexpr int most_unboxed_tokens = 64;
 
-/// Whether teams of warps can take the input tiles in turn. With few rows a layer may have too few channels
-/// to give every team its own, and a team that works alone spends most of its time waiting for its last
-/// product.
+/// Whether the loop supports split-K among its teams of warps. With few rows, a layer may have too few
+/// channels to give every team its own, and a team that works alone spends most of its time waiting for its
+/// previous product.
 constexpr bool divides_inputs(const LoopTraits& loop) {
   return loop.instruction == Instruction::mma || (loop.input.is_fp8() && loop.tokens <= 32);
 }
@@ -30,12 +30,13 @@ constexpr bool divides_inputs(const LoopTraits& loop) {
 /// How the channel tiles are cut into patches, once the GPU knows how many token blocks there are.
 struct TileCut {
   int tiles;
-  int unit;  ///< A patch has a multiple of so many tiles, unless it is the last.
+  int unit;  ///< A patch has a multiple of this many tiles, unless it is the last.
   int units;
   int least_parts;
   int grid_blocks;
 
-  /// As many as need no more rounds of the grid than the fewest would.
+  /// The patches for each token block: as many as fit in the rounds of the grid that `least_parts` would need
+  /// anyway.
   [[nodiscard]] constexpr int parts(int token_blocks) const {
     const unsigned rounds = ceil_div(static_cast<unsigned>(token_blocks * least_parts), grid_blocks);
     return std::min(static_cast<int>(rounds * grid_blocks / token_blocks), units);
@@ -47,8 +48,8 @@ struct TileCut {
   }
 };
 
-/// A patch, as the scheduler tells it to the block's other warps. One with no rows is the end, and has this
-/// block's slice of the `Handover` in place of channel tiles, in bytes.
+/// A patch, as the scheduler passes it to the block's other warps. An entry with no rows ends the queue. Its
+/// `channel_tiles` instead holds the range of bytes that this block prefetches for the `Handover`.
 struct alignas(16) RoutedPatch {
   IndexRange channel_tiles;
   IndexRange rows;
@@ -64,7 +65,7 @@ inline constexpr int queue_slots = 4;
 struct QueueHead {
   std::uint64_t filled[queue_slots];
   std::uint64_t empty[queue_slots];
-  // The table of a call with few routes.
+  // The route table of a call with so few routes that each block sorts them for itself.
   TokenBlock blocks[most_warp_sorted_routes];
   int route_of_row[most_warp_sorted_routes];
 };
@@ -76,13 +77,14 @@ struct QueueLayout {
 };
 
 /// DRAM would idle from the up product's last load until the down product has started and found its patches.
-/// So each block of the up product ends by asking L2 for a slice of the weights that the down product begins
-/// with.
+/// So each block of the up product ends by prefetching into L2 a slice of the weights that the down product
+/// reads first.
 struct Handover {
   const std::byte* weights;  ///< The first expert's.
   int expert_bytes;
-  int token_blocks;  ///< That the down product's first patches reach. 0 hands nothing over.
-  int slice_bytes;   ///< The most.
+  /// The token blocks that the down product's first round of patches covers. With 0, nothing is prefetched.
+  int token_blocks;
+  int slice_bytes;  ///< The most that one block prefetches.
 };
 
 struct RoutedParams {
@@ -98,11 +100,11 @@ struct RoutedParams {
   QueueLayout queue;
   Handover handover;
   bool is_sorted;
-  /// This is the up product. It lets the next kernel start only after its own wait, so that the down product
-  /// can read the routing, and load weights, before it waits.
+  /// Whether this is the up product. That releases the next kernel only after its own wait, so the down
+  /// product can read the routing, and load weights, before it waits.
   bool is_up;
   bool gathers;       ///< x has a row for each token, and not for each route.
-  bool copies_boxes;  ///< Activations come through the tensor map.
+  bool copies_boxes;  ///< Activations are loaded by TMA, and not by `cp.async`.
 };
 
 struct RoutedMaps {

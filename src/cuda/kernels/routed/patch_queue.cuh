@@ -15,8 +15,8 @@ class PatchQueue {
   __device__ __forceinline__ PatchQueue(const SharedMemory& shared, const QueueLayout& layout)
       : shared_(shared), layout_(layout) {}
 
-  /// By one thread, before the block's first barrier. Loaders need not arrive: consumers cannot finish a
-  /// patch before those have.
+  /// One thread calls this, before the block's first barrier. Only consumers arrive at `empty`, since they
+  /// cannot finish a patch before the loaders have.
   __device__ __forceinline__ void initialize(int consumer_warps) const {
 #pragma unroll
     for (int slot = 0; slot < queue_slots; ++slot) {
@@ -31,7 +31,8 @@ class PatchQueue {
   [[nodiscard]] __device__ __forceinline__ RoutedPatch& patch() const {
     return *reinterpret_cast<RoutedPatch*>(slot());
   }
-  /// Each is those of two neighbouring channels. They land with the patch's first stage of weights.
+  /// The patch's `ChannelEpilogue`s, a channel pair in each `float4`. They arrive with the patch's first
+  /// stage of weights.
   [[nodiscard]] __device__ __forceinline__ float4* epilogue_pairs() const {
     return reinterpret_cast<float4*>(slot() + sizeof(RoutedPatch));
   }
@@ -49,7 +50,7 @@ class PatchQueue {
     ++count_;
   }
 
-  /// Returns the entry that ends them.
+  /// Calls `function` for each patch, and returns the entry that ends the queue.
   template <class Function>
   __device__ __forceinline__ RoutedPatch for_each(const Function& function) {
 #pragma unroll 1
@@ -61,7 +62,7 @@ class PatchQueue {
     }
   }
 
-  /// A consumer warp has stored its part of the patch.
+  /// A consumer warp calls this once it has stored its part of the patch.
   __device__ __forceinline__ void release() const {
     __syncwarp();
     if (shared_.arrives()) ptx::mbarrier_arrive(&head().empty[count_ % queue_slots]);

@@ -10,12 +10,12 @@
 #include "cuda/kernels/routed/weight_loaders.cuh"
 
 // One projection of all experts. It has the ring, the main loops and the finish of `product_kernel`, but its
-// patches depend on the routing, which only the GPU knows. So its blocks stay for as many patches as there
-// are, and one warp of each tells the others what those are.
+// patches depend on the routing, which only the GPU knows. So it is a persistent kernel, and a scheduler warp
+// in each block works out the patches for the other warps.
 
 namespace garfish::detail::gpu {
 
-/// The scheduler, the loader of weights and those of rows.
+/// One scheduler, one warp that loads weights, and two that load rows.
 inline constexpr int routed_loader_warps = 4;
 
 template <class Weights, class Loop>
@@ -27,8 +27,8 @@ inline constexpr LoopTraits routed_traits = [] {
   return traits;
 }();
 
-/// Stores consecutive octets of a tile, as far as the patch has rows. Those of y are aligned, and get no
-/// residual.
+/// Stores consecutive octets of a tile, as far as the patch has rows. The rows of y are aligned, and there is
+/// no residual.
 template <class Element, int Octets>
 __device__ __forceinline__ void store_rows(const Destination& y, const LaneOutputs& lane, int token, int rows,
                                            const Accumulator (&accumulators)[Octets]) {

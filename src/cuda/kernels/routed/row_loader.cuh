@@ -11,11 +11,12 @@
 namespace garfish::detail::gpu {
 
 /// The warps that load each patch's activations. TMA cannot gather, so they copy rows by `cp.async`, unless
-/// those are many and lie side by side. A patch's other tokens are stale bytes, whose sums are never stored.
+/// the rows are many and already consecutive. A patch's other tokens are stale bytes, whose sums are never
+/// stored.
 ///
-/// No proxy fence stands between those copies and `wgmma`, as is usual in Hopper kernels that gather: the
-/// barrier only completes once their bytes are in shared memory. The tests' replays under load would show
-/// otherwise.
+/// There is no proxy fence between those copies and `wgmma`, as in other Hopper kernels that gather: the
+/// barrier completes only once the bytes are in shared memory. The tests that replay calls under load check
+/// this.
 template <LoopTraits Traits>
 class RowLoader {
  public:
@@ -60,7 +61,7 @@ class RowLoader {
   static constexpr bool has_boxes = Traits.tokens > most_unboxed_tokens;
   static constexpr int boxes = tile_boxes(Traits.input);
   static constexpr int tile_row_bytes = boxes * box_row_bytes;
-  /// So many threads copy a row of a box together. They are a team, which has one input tile of each stage.
+  /// This many threads, a team, copy one row of a box together. A team serves one input tile of each stage.
   static constexpr int box_pieces = box_row_bytes / 16;
   static constexpr int teams = threads / box_pieces;
 
@@ -70,7 +71,8 @@ class RowLoader {
   [[nodiscard]] __device__ __forceinline__ int depth_bits() const { return __ffs(stage_depth()) - 1; }
 
   /// These warps share their schedulers with consumers, and must keep up with the tensor cores, so each
-  /// instruction counts. Only a stage that `Ends` the rows turns what lies past them into zeros.
+  /// instruction counts. So only the stage that reaches past the end of the rows (`Ends`) checks for that
+  /// end, and fills in zeros.
   template <bool Ends>
   __device__ __forceinline__ void copy_rows(const Ring& ring, const int* sources, int rows,
                                             int input_tile) const {

@@ -11,7 +11,7 @@ namespace garfish::detail::gpu {
 template <int Tokens>
 class Scheduler {
  public:
-  /// Whatever wrote the routing has finished.
+  /// The kernel that wrote the routing must have finished.
   __device__ __forceinline__ Scheduler(const RoutedParams& params, const PatchQueue& queue)
       : params_(params), queue_(queue) {
     if (params.is_sorted) {
@@ -27,7 +27,8 @@ class Scheduler {
     const int parts = block_count_ > 0 ? params_.tile_cut.parts(block_count_) : 0;
     const int patches = block_count_ * parts;
     const auto grid = static_cast<int>(gridDim.x);
-    // Each lane looks up one of the next patches, so that all share one trip to the table.
+    // Each lane looks up one of the next patches, so that the warp waits for the table only once for all of
+    // them.
 #pragma unroll 1
     for (auto first = static_cast<int>(blockIdx.x); first < patches; first += warp_lanes * grid) {
       const int index = first + lane_index() * grid;
@@ -48,7 +49,8 @@ class Scheduler {
   }
 
  private:
-  /// Each lane has one route. Experts come in the order of their first routes, so both products agree.
+  /// Sorts the routes within the warp, one for each lane. Experts are ordered by their first routes, so the
+  /// up and the down product get the same order.
   __device__ __forceinline__ void sort_routes() {
     const int route = lane_index();
     const int expert = params_.routes.expert_of(route);
@@ -97,7 +99,8 @@ class Scheduler {
     return {params_.tile_cut.part(parts, part), rows, block.expert, is_alone};
   }
 
-  /// Tiles lie by input tile, so the start of an expert's weights is what all of its patches read first.
+  /// This block's slice of the `Handover`. Tiles are stored by input tile, so the start of an expert's
+  /// weights is what all of its patches read first.
   [[nodiscard]] __device__ __forceinline__ RoutedPatch handover_slice() const {
     const Handover& handover = params_.handover;
     const auto grid = static_cast<int>(gridDim.x);
@@ -114,7 +117,7 @@ class Scheduler {
 
   __device__ __forceinline__ void list_sources(IndexRange rows) const {
     constexpr int turns = ceil_div(Tokens, warp_lanes);
-    int routes[turns] = {};  // All are asked for before any is used.
+    int routes[turns] = {};  // All loads are issued before any is used.
 #pragma unroll
     for (int turn = 0; turn < turns; ++turn) {
       const int row = turn * warp_lanes + lane_index();

@@ -16,7 +16,7 @@ __device__ __forceinline__ Patch patch_of(const RoutedParams& params, const Rout
   return {routed.channel_tiles, {0, params.input_tiles}, routed.rows};
 }
 
-/// On Hopper, by one thread. It keeps only a few stages in flight, as `TmaLoader` does.
+/// Loads by TMA from one thread, on Hopper. It keeps only a few stages in flight, as `TmaLoader` does.
 template <class Format>
 struct TmaWeights {
   static constexpr bool is_hopper = true;
@@ -46,7 +46,8 @@ struct TmaWeights {
 #pragma unroll 1
         for (int depth = 0; depth < input_tiles; ++depth, ++input_tile, from += weights.input_tile_stride) {
           if constexpr (is_row_major<Format>) {
-            // The map has no dimension left for the expert, but its boxes run on through all of them.
+            // The tensor map has no dimension left for the expert, so its dimension of boxes spans all
+            // experts.
             const int box = static_cast<int>(offset / box_row_bytes) + input_tile * Format::bits / 8;
             copy_units(params, maps, ring.weights(depth), box, patch.channel_tiles, barrier, policy);
           } else {
@@ -81,7 +82,7 @@ struct TmaWeights {
   }
 };
 
-/// On any GPU, by `cp.async`.
+/// Loads by `cp.async`, on any GPU.
 template <class Format>
 struct PortableWeights {
   static constexpr bool is_hopper = false;
