@@ -25,7 +25,8 @@ std::optional<bool> shows_conv1d(const StoredTensor& tensor, const TensorMap& te
   return bias->shape == Shape{tensor.shape[1]};
 }
 
-/// For files in which only square layers are left dense.
+/// Whether this type of model has Conv1D layers. That decides for files whose dense layers are all square,
+/// where shapes cannot tell.
 bool is_type_with_conv1d(std::string_view model_type) {
   return is_among(model_type, {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"});
 }

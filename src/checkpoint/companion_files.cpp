@@ -9,7 +9,8 @@
 namespace garfish::detail {
 namespace {
 
-/// No part of a model has so many, and each is held open until the output is complete.
+/// No subfolder of a real model has this many entries. The limit matters because each file is held open until
+/// the output is complete.
 constexpr int most_entries_in_a_subfolder = 100;
 
 bool matches_any(const std::string& name, std::initializer_list<const char*> globs) {
@@ -62,7 +63,7 @@ std::optional<std::vector<std::string>> files_under(const Path& folder, const st
   return files;
 }
 
-/// It could be a picture that was never fetched from Git LFS, which is no reason to stop.
+/// An unreadable file is no reason to stop. It could be a picture that was never fetched from Git LFS.
 bool is_readable(const Path& file) {
   try {
     File::open(file);

@@ -87,7 +87,8 @@ std::vector<std::string> with_experts_disguised(std::vector<std::string> targets
   return targets;
 }
 
-/// Its target matches no layer, and tells whoever reads the config what the group is for.
+/// A group that transformers needs in order to convert dense tensors and experts. Its target matches no
+/// layer, and is worded to tell a person who reads the config why the group is there.
 nlohmann::json empty_fp8_group() {
   nlohmann::json group = describe_group(Scheme::parse("fp8a16"));
   group["targets"] = {
@@ -95,8 +96,9 @@ nlohmann::json empty_fp8_group() {
   return group;
 }
 
-/// Makes a reader that would give wrong outputs stop, by a key that it does not know and so shows in an
-/// error. transformers checks the keys of a group, and vLLM only those of its `weights`.
+/// Makes a reader that would give wrong outputs stop instead. It adds a key that the reader does not know,
+/// and so names in an error. transformers checks the keys of a group, and vLLM only those of the group's
+/// `weights`.
 void add_refusals(nlohmann::json& group, const TransformersRoute& route, const StoredModel& model,
                   const std::vector<LayerReport>& layers) {
   if (!route.refusal.empty()) group[route.refusal] = true;

@@ -10,7 +10,8 @@
 namespace garfish::detail {
 namespace {
 
-/// The others keep their tensors as they are, since readers expect dense experts in the family's own layout.
+/// The modules of experts that have a quantized layer. The others keep their tensors as they are, since
+/// readers expect dense experts in the family's own layout.
 std::vector<std::string> quantized_modules(const StoredModel& model, const std::vector<LayerReport>& layers) {
   std::set<std::string_view> lists;
   for (const LayerReport& layer : layers) {

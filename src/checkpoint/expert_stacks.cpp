@@ -93,7 +93,8 @@ void check_stack(const Stack& stack, const ExpertFamily& family) {
   }
 }
 
-/// A single scale serves all experts.
+/// One expert's slice of a stack. A stack that is a single scale is returned whole, since it serves all
+/// experts.
 StoredTensor share_of(const Stack& stack, std::int32_t expert, bool is_transposed) {
   if (is_one_scale(stack, *stack.tensor)) return *stack.tensor;
   StoredTensor share = slice_of(*stack.tensor, expert);
@@ -102,7 +103,8 @@ StoredTensor share_of(const Stack& stack, std::int32_t expert, bool is_transpose
   return is_transposed && stack.is_parameter && share.shape.size() == 2 ? transposed(share) : share;
 }
 
-/// Half 0 is the gate's. A single scale serves both.
+/// The gate's half (0) or the up projection's half (1) of an expert's slice. A single scale is returned
+/// whole, since it serves both.
 StoredTensor half_of(const Stack& stack, const StoredTensor& share, int half, bool alternates) {
   if (is_one_scale(stack, share)) return share;
   if (share.shape.empty() || share.shape[0] % 2 != 0) {

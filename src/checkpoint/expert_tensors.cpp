@@ -15,7 +15,7 @@ bool is_leftover(const StoredTensor& tensor) {
   return tensor.byte_count() == 0;
 }
 
-/// The family's formula is that of its language model.
+/// Refuses experts in a vision or audio tower, since a family's formula is known only for its language model.
 void check_in_language_model(const StoredTensor& tensor) {
   for (const std::string_view part : parts_of(tensor.name)) {
     if (part.starts_with("vis") || part.starts_with("audio"))

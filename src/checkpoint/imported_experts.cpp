@@ -19,7 +19,8 @@ struct Member {
 /// One projection of every expert. Those of gate and up count as one, since they will be fused.
 using Members = std::vector<Member>;
 
-/// The importers make a symmetric layer of one whose zero points all happen to be the middle code.
+/// If any expert has zero points, all get them. An importer reports a layer as symmetric if its zero points
+/// all happen to be the middle code.
 void share_zero_points(const Members& members) {
   if (std::ranges::none_of(members, [](const Member& member) { return member.layer->zeros != nullptr; }))
     return;
@@ -28,7 +29,8 @@ void share_zero_points(const Members& members) {
   }
 }
 
-/// Under act-order, a solver leaves an expert that it hardly saw in the plain order.
+/// Gives all experts an input order of the same length. Under act-order, a solver leaves an expert that
+/// calibration hardly reached in the plain order.
 void share_order_length(const Members& members) {
   std::int64_t longest = 0;
   for (const Member& member : members) longest = std::max(longest, member.layer->order_length);
@@ -62,7 +64,7 @@ bool hold_the_same(const StoredTensor* one, const StoredTensor* other) {
   return one == nullptr || other == nullptr ? one == other : one->read() == other->read();
 }
 
-/// One product serves both, so they must take their input in one form.
+/// A gate and its up projection run as one product, so they must take their input in the same form.
 void check_same_input(const Member& gate, const Member& up) {
   const auto refuse_if = [&](bool differs, std::string_view what, std::string_view remedy = "") {
     if (!differs) return;

@@ -30,7 +30,8 @@ constexpr auto families = std::to_array<Family>({
     {{"in_proj_b", "in_proj_a"}, {"in_proj_ba"}},
 });
 
-/// These take what their siblings have computed, so nothing joins them.
+/// An output projection takes what the other layers of its block have computed, so no server joins it with
+/// them.
 bool is_output_projection(std::string_view layer) {
   constexpr auto names = std::to_array<std::string_view>(
       {"o", "o_proj", "out_proj", "dense", "down_proj", "fc2", "w2", "wo", "output_linear"});

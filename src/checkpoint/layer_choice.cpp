@@ -64,7 +64,7 @@ std::vector<Candidate> candidates_in(const Json& config, const TensorMap& tensor
   return candidates;
 }
 
-/// One that matches nothing is a mistake, unless it names the head.
+/// A pattern that matches nothing is refused as a mistake, unless it names the head.
 PatternList checked_patterns(const std::vector<std::string>& texts, const TensorMap& tensors,
                              const std::vector<Candidate>& candidates) {
   std::vector<Pattern> patterns(texts.size());

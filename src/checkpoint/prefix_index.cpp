@@ -10,7 +10,7 @@ PrefixIndex::PrefixIndex(std::vector<Entry> entries) : entries_(std::move(entrie
 }
 
 void PrefixIndex::find(std::string_view text, std::vector<std::size_t>& found) const {
-  // Each is a run of keys that share so many characters, which fit the text.
+  // Each is a run of keys with a common prefix that matches the text, and the length of that prefix.
   std::vector<std::pair<std::span<const Entry>, std::size_t>> runs{{entries_, 0}};
   while (!runs.empty()) {
     std::span<const Entry> run = runs.back().first;

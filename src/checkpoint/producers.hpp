@@ -58,7 +58,7 @@ QuantizationConfig find_quantization(const Path& folder, const Json& config);
 /// The files beside config.json that may hold a producer's settings.
 std::vector<Path> side_files_in(const Path& folder);
 
-/// Refuses a producer that has none.
+/// Throws if the producer has no importer.
 std::unique_ptr<Importer> importer_for(const Path& folder, const QuantizationConfig& quantization);
 
 }  // namespace garfish::detail

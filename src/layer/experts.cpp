@@ -85,7 +85,7 @@ Experts::Experts(const ExpertWeights& weights, DType activation_dtype, Device de
       if (layer.device().is_cuda()) detail::check_device_group_values(layer);
     });
     pack(each, spec(), index, buffer.bytes(), device);
-    synchronize(device);  // Before its weights go.
+    synchronize(device);  // Packing must finish before the expert's weights are freed.
   }
   owner_ = buffer.owner();
   packed_ = buffer.data();

@@ -19,7 +19,7 @@ class ExpertsPipeline::Launcher {
         is_sorted_(routes_.count() > traits().most_unsorted_routes || needs_routed_pass(Projection::up) ||
                    needs_routed_pass(Projection::down)) {}
 
-  /// Returns what is left to do.
+  /// Enqueues the sort and both products, and returns the step that combines their rows.
   [[nodiscard]] Combining multiply() {
     if (is_sorted_) {
       dispatcher().sort({routes_, pipeline_.executor_.block_cut(call_.x.rows), workspace_.table},
@@ -45,12 +45,14 @@ class ExpertsPipeline::Launcher {
     return projection == Projection::up ? traits().up_input : traits().down_input;
   }
 
-  /// Even in a plain call, our own kernels are safe to overlap.
+  /// Whether the next launch may be a dependent one (PDL). Without `dependent_launch`, only the first must
+  /// not be, since the others follow our own kernels.
   bool next_is_dependent() {
     return (std::exchange(has_launched_, true) || call_.dependent_launch) && traits().overlaps;
   }
 
-  /// Whether a product's rows must be made for each route, knowing its expert.
+  /// Whether the product's input needs a row pass that writes a row for each route, and knows the route's
+  /// expert.
   [[nodiscard]] bool needs_routed_pass(Projection projection) const {
     if (projection == Projection::up && (mixture().weights_on_input || !traits().gathers)) return true;
     const LayerSpec& spec = layout().of(projection).spec;
@@ -114,7 +116,8 @@ class ExpertsPipeline::Launcher {
   bool has_launched_ = false;
 };
 
-/// The products have run, so a part is only combined.
+/// This rank's part of a sum over ranks. The products have already run, so writing it only combines their
+/// rows.
 class ExpertsPipeline::RankPart final : public Part {
  public:
   RankPart(const ExpertsPipeline& pipeline, const Combining& combining, Stream stream)

@@ -25,8 +25,8 @@ struct ExpertsCall {
 /// What a call keeps in its workspace.
 struct ExpertsWorkspace {
   RouteTable table;
-  Matrix intermediates;  ///< What the up product gives each route.
-  /// What the down product gives each route. Until then, any copy of x lies here.
+  Matrix intermediates;  ///< The up product's output, with a row for each route.
+  /// The down product's output, with a row for each route. Before that product, any copy of x lies here.
   Matrix outputs;
   std::byte* copy_of_intermediates;
   std::byte* scratch;
@@ -50,7 +50,7 @@ class ExpertsPipeline {
         executor_(static_cast<const ExpertsExecutor&>(executor)),
         traits_(executor_.traits()) {}
 
-  /// Enough for any call with so many tokens or fewer.
+  /// Enough for any call with up to this many tokens.
   [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const {
     return lay_out(nullptr, tokens, {}).size;
   }

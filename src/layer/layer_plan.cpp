@@ -17,7 +17,8 @@ std::string describe_groups(const Scheme& scheme) {
                 roundings[static_cast<int>(scheme.input_rounding)]);
 }
 
-/// A cached tactic of cuBLASLt's may need all of it.
+/// Whether the layer's tuning depends on `cublas_workspace_size`, since a cached cuBLASLt tactic may need all
+/// of that.
 bool depends_on_workspace(const Scheme& scheme) {
   return scheme.is_dense() ||
          (scheme.weight_type == WeightType::fp8 && scheme.input_rounding != InputRounding::none);

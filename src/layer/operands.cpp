@@ -67,7 +67,7 @@ struct Operand {
   std::string_view role;
   ConstMatrix matrix;
   bool is_written = false;
-  /// Operands that have a bit of this in common may be the same view.
+  /// Two operands may be the same view if these masks have a bit in common.
   unsigned in_place = 0;
 };
 
@@ -108,7 +108,7 @@ std::array<Operand, 7> operands_of(const ConstMatrix& x, const Routing& routing,
            {"normed", options.normed, true}}};
 }
 
-/// The part of a workspace that a call with so many rows uses.
+/// The part of a workspace that a call with this many rows uses.
 std::span<std::byte> used_part(std::span<std::byte> workspace, std::size_t needed, std::int64_t tokens,
                                std::span<const Operand> operands) {
   void* aligned = workspace.data();

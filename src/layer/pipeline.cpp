@@ -76,7 +76,8 @@ void Pipeline::multiply(const Call& call, const gpu::Exchange* exchange) const {
 
 void Pipeline::multiply_and_finish(const Call& call, std::byte* room) const {
   const std::int64_t tokens = call.x.rows;
-  // Outputs in f32 take two turns in the room for 16-bit ones, or every workspace would need twice as much.
+  // The workspace has room for 16-bit outputs. Those in f32 are made in two halves, so that it need not be
+  // twice as large.
   const LayerSpec& spec = layout_.spec;
   const bool is_widened = call.y.dtype != spec.activation_dtype;
   call.for_each_part(is_widened ? half_of(tokens) : tokens, [&](const Call& turn) {
@@ -112,7 +113,7 @@ void Pipeline::run_product(const Call& call, const Matrix& outputs, std::byte* r
                  .y = outputs,
                  .exchange = exchange,
                  .scratch = call.workspace,
-                 // Even in a plain call, our own row pass is safe to overlap.
+                 // A product may always overlap our own row pass.
                  .dependent = traits_.overlaps && (call.dependent_launch || follows_pass),
                  .stream = call.stream});
 }

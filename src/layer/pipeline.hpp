@@ -30,9 +30,9 @@ class Pipeline {
         executor_(static_cast<const ProductExecutor&>(executor)),
         traits_(executor_.traits()) {}
 
-  /// Enough for any call with so many tokens or fewer.
+  /// Enough for any call with up to this many tokens.
   [[nodiscard]] std::size_t workspace_size(std::int64_t tokens) const;
-  /// What `run` uses of that for this very call.
+  /// The bytes of workspace that `run` uses for this particular call.
   [[nodiscard]] std::size_t workspace_used(const Call& call) const;
 
   void run(const Call& call) const;

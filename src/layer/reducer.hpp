@@ -8,7 +8,7 @@
 
 namespace garfish::detail {
 
-/// A product that is one rank's part of a sum. A reducer has it made wherever suits the transport.
+/// One rank's term of a sum over ranks. The reducer decides where it is written, to suit the transport.
 class Part : public Interface {
  public:
   /// Enqueues its rows from `first_row` on, as many as `to` has. That row is a multiple of 128.
@@ -24,7 +24,8 @@ class Reducer : public Interface {
   /// Gives y the sum of all ranks' parts. If `dependent`, summing may start while the product is running.
   virtual void sum(const Part& part, const Matrix& y, bool dependent, Stream stream) = 0;
   virtual void all_reduce(const ConstMatrix& x, const Matrix& y, Stream stream) = 0;
-  /// Checks that the other ranks have nothing either. Their sum would otherwise meet this rank's next call.
+  /// Checks that the other ranks' calls are empty too. Otherwise their sum would be matched with this rank's
+  /// next call.
   virtual void sum_nothing(const Matrix& y, Stream stream) = 0;
   /// Waits for the work on `stream`. An interrupt makes the reducer fail, and so ends its waits on the GPU.
   virtual void wait(Stream stream) = 0;

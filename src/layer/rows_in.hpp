@@ -20,7 +20,8 @@ class RowsIn {
 
   /// Bytes that a pass writes: the rows, and then their scales.
   [[nodiscard]] std::size_t size(std::int64_t tokens) const;
-  /// It writes so many rows, which are x's unless the pass is routed. `room` has their `size`.
+  /// The pass that writes `rows` rows to `room`, which has `size(rows)` bytes. That is x's number of rows, or
+  /// for a routed pass the number of routes.
   [[nodiscard]] RowPass pass(const Call& call, std::byte* room, std::int64_t rows) const;
 
  private:
