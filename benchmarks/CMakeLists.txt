@@ -1,11 +1,3 @@
-add_executable(quantizer_bandwidth quantizer_bandwidth.cpp)
-garfish_compile_options(quantizer_bandwidth)
-target_link_libraries(quantizer_bandwidth PRIVATE garfish_internal)
-
-add_executable(checkpoint_loading checkpoint_loading.cpp)
-garfish_compile_options(checkpoint_loading)
-target_link_libraries(checkpoint_loading PRIVATE garfish_internal garfish_nlohmann_json)
-
 # The prefix into which ggml or llama.cpp was installed.
 if(ggml_ROOT)
   find_package(ggml REQUIRED)
@@ -15,11 +7,9 @@ if(ggml_ROOT)
 endif()
 
 if(GARFISH_CUDA)
-  foreach(program IN ITEMS host_time llama_block)
-    add_executable(${program} ${program}.cu)
-    garfish_compile_options(${program})
-    target_link_libraries(${program} PRIVATE garfish_internal)
-  endforeach()
+  add_executable(llama_block llama_block.cu)
+  garfish_compile_options(llama_block)
+  target_link_libraries(llama_block PRIVATE garfish_internal)
 
   add_executable(record_times cost_model/record.cpp)
   add_executable(fit_costs cost_model/fit.cpp cost_model/recording.cpp)

@@ -76,7 +76,7 @@ def unit_scales(x: torch.Tensor, input_rounding: str) -> torch.Tensor:
     tokens, inputs = x.shape
     if input_rounding == "fp8_per_group":
         return torch.ones(inputs // GROUP_SIZE, tokens + -tokens % 4, device=x.device)[:, :tokens].T
-    return torch.ones(1 if input_rounding == "fp8_static" else tokens, 1, device=x.device)
+    return torch.ones(tokens, 1, device=x.device)
 
 
 def _tune(layer: garfish.Linear, problem: Problem) -> list[garfish.TunedRange]:
@@ -126,7 +126,7 @@ class _GarfishLayers:
         y = x.new_empty(len(x), layer.outputs, dtype=torch.bfloat16)
         operands = {"out": y, "workspace": x.new_empty(layer.workspace_size(len(x)) or 1, dtype=torch.uint8)}
         operands["x"] = x.view(torch.uint8) if x.dtype == FP8 else x
-        if x.dtype == FP8 and layer.scheme.input_rounding != "fp8_static":
+        if x.dtype == FP8:
             operands["input_scales"] = unit_scales(x, layer.scheme.input_rounding)
 
         def multiply(parts: Parts) -> torch.Tensor:
@@ -142,12 +142,8 @@ class _GarfishLayers:
 
 def _garfish(problem: Problem, dense: torch.Tensor, *, is_portable: bool) -> Contender:
     scheme = problem.scheme
-    weights = garfish.quantize(
-        dense,
-        scheme,
-        method="absmax" if scheme.zero_kind == "symmetric" else "minmax",
-        input_scale=1.0 if scheme.input_rounding == "fp8_static" else None,
-    )
+    method = "absmax" if scheme.zero_kind == "symmetric" else "minmax"
+    weights = garfish.quantize(dense, scheme, method=method)
     spec = garfish.LayerSpec.of(weights, "bf16")
     packed = dense.new_empty(spec.packed_size, dtype=torch.uint8)
     garfish.pack(weights, "bf16", packed)

@@ -41,7 +41,6 @@ class Case:
     format: str
     peer: str
     token_counts: Sequence[int]
-    routings: Sequence[str]
 
 
 class Point:
@@ -49,10 +48,10 @@ class Point:
 
     expected: torch.Tensor
 
-    def __init__(self, layer: Layer, tokens: int, routing: str) -> None:
-        self.tokens, self.routing = tokens, routing
+    def __init__(self, layer: Layer, tokens: int) -> None:
+        self.tokens = tokens
         shape, generator = layer.shape, torch.Generator().manual_seed(tokens)
-        draw = partial(random_routing, shape, tokens, routing == "skewed", generator)
+        draw = partial(random_routing, shape, tokens, generator)
         expert_weights = 3 * shape.hidden * shape.width
         touched = [
             len(draw().ids.unique()) * expert_weights * layer.format.bytes_per_weight for _ in range(8)
@@ -73,7 +72,7 @@ class Point:
 
     def error_of(self, y: torch.Tensor) -> float:
         """That of the last call's result."""
-        difference = y[self.rows, : self.expected.shape[1]].float() - self.expected
+        difference = y[self.rows].float() - self.expected
         return float(difference.norm() / self.expected.norm()) if y.isfinite().all() else math.inf
 
 
@@ -101,15 +100,14 @@ def time_point(point: Point, forward: Forward, copies: Sequence[Parts], most_err
 def prepare(case: Case) -> Measure:
     torch.set_num_threads(1)
     layer = Layer(MODELS[case.model], case.format, DEVICE)
-    points = [Point(layer, tokens, routing) for routing in case.routings for tokens in case.token_counts]
+    points = [Point(layer, tokens) for tokens in case.token_counts]
     add_expectations(layer, points)
     peer = PEERS[case.peer][0](layer, case.token_counts)
     del layer.up, layer.down  # All cases share the GPU's memory.
     rows, ready = [], []
     for point in points:
-        point.x = torch.nn.functional.pad(point.x, (0, peer.padding))
         for variant, forward in peer.variants(point.tokens).items():
-            rows.append({"routing": point.routing, "m": point.tokens, "variant": variant})
+            rows.append({"m": point.tokens, "variant": variant})
             try:
                 forward(peer.parts, point.x, point.routings[0])  # Compiles and loads, which a capture cannot.
                 ready.append((rows[-1], point, forward))
@@ -141,18 +139,13 @@ def print_line(label: str, values: Sequence[float], digits: int = 1) -> None:
 
 def print_times(case: Case, rows: Sequence[Row]) -> None:
     """Those of the best variant, in microseconds."""
-    for routing in case.routings:
-        own = [row for row in rows if row["routing"] == routing]
-        times = [best_us(own, tokens) for tokens in case.token_counts]
-        print_line(f"{case.model} {case.format} {routing} {case.peer}", times)
-    for row in rows:
-        if "failure" in row:
-            print(f"  {row['variant'] or case.peer} failed at {row['m']}: {row['failure']}", flush=True)
+    times = [best_us(rows, tokens) for tokens in case.token_counts]
+    print_line(f"{case.model} {case.format} {case.peer}", times)
 
 
 def print_leads(rows: Sequence[Row], token_counts: Sequence[int]) -> None:
     def label(row: Row) -> str:
-        return f"{row['model']} {row['format']} {row['routing']}"
+        return f"{row['model']} {row['format']}"
 
     print_line("The best peer's time over Garfish's", token_counts, 0)
     for name in dict.fromkeys(map(label, rows)):
@@ -163,7 +156,7 @@ def print_leads(rows: Sequence[Row], token_counts: Sequence[int]) -> None:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:4])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument(
         "--formats",
         nargs="+",
@@ -172,7 +165,6 @@ def parse_arguments() -> argparse.Namespace:
         help="4-bit is the model's own",
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 4, 16, 64, 256, 1024, 4096])
-    parser.add_argument("--routings", nargs="+", choices=["uniform", "skewed"], default=["uniform"])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--limit", type=float, default=600, help="seconds in which the peers must compile")
     parser.add_argument("--deadline", type=float, default=math.inf, help="seconds after which the run ends")
@@ -183,7 +175,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     cases = [
-        Case(model, name, peer, arguments.tokens, arguments.routings)
+        Case(model, name, peer, arguments.tokens)
         for choice in arguments.formats
         for model in arguments.models
         for name in [MODELS[model].four_bits if choice == "4-bit" else choice]
@@ -191,21 +183,24 @@ def main() -> None:
         if name in PEERS[peer][1] and FORMATS[name].divides(MODELS[model])
     ]
     rows: list[Row] = []
-    report = describe_machine() | {"rows": rows}
+    failures: list[Row] = []
+    report = describe_machine() | {"failures": failures, "rows": rows}
     print_line(str(report["device"]), arguments.tokens, 0)
     for case, result in in_turns(prepare, cases, arguments.limit, arguments.deadline):
-        if "error" in result:
-            print(f"{case.model} {case.format} {case.peer} is left out: {result['error']}", flush=True)
-            continue
-        print_times(case, result["rows"])
-        rows += [
-            {"model": case.model, "format": case.format, "peer": case.peer} | row for row in result["rows"]
-        ]
+        label, own = {"model": case.model, "format": case.format, "peer": case.peer}, result.get("rows", [])
+        rows += [label | row for row in own if "us" in row]
+        causes = [f"{row['variant']} at M = {row['m']}: {row['failure']}" for row in own if "failure" in row]
+        print_times(case, own)
+        for cause in [result["error"]] if "error" in result else causes:
+            failures.append(label | {"cause": cause.strip()})
+            print(f"  failed: {cause.strip()}", flush=True)
         if arguments.output:
             arguments.output.write_text(json.dumps(report).replace('{"model"', '\n{"model"') + "\n")
     print_leads(rows, arguments.tokens)
     if not rows:
         sys.exit("nothing was timed")
+    if failures:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

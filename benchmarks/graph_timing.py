@@ -2,10 +2,13 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 import itertools
 import math
+import re
 import statistics
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -64,5 +67,10 @@ def describe_machine() -> dict[str, Any]:
     """The start of a file of results."""
     # Of two packages with one name, the first is the one that gets imported.
     found = {each.name: each.version for each in reversed(list(importlib.metadata.distributions()))}
-    versions = {name: found[name] for name in ("torch", "humming-kernels", "vllm") if name in found}
+    packages: list[str] = ["torch", "humming-kernels", "vllm"]
+    versions = {name: found[name] for name in packages if name in found}
+    # vLLM's copy of DeepGEMM has no metadata, and importing it is slow.
+    if (package := importlib.util.find_spec("deep_gemm")) and package.origin:
+        for version in re.findall(r"__version__ = ['\"](.+)['\"]", Path(package.origin).read_text()):
+            versions["deep_gemm"] = version
     return {"device": torch.cuda.get_device_name(), "versions": versions}

@@ -25,8 +25,6 @@ class Peer:
     parts: Parts
     variants: Callable[[int], dict[str, Forward]]
     """Its ways to run so many tokens, by name."""
-    padding: int = 0
-    """Columns of zeros that x must have. Adding them is not timed."""
 
 
 def garfish_experts(layer: Layer, _: Sequence[int], has_zero_points: bool = False) -> Peer:
@@ -62,47 +60,6 @@ def garfish_experts(layer: Layer, _: Sequence[int], has_zero_points: bool = Fals
         return y
 
     return Peer([packed], lambda _: {"": forward})
-
-
-def marlin(layer: Layer, _: Sequence[int]) -> Peer:
-    from vllm import _custom_ops as ops
-    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
-    from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_fp4
-    from vllm.scalar_type import scalar_types
-
-    is_fp4, group = layer.format_name == "mxfp4", layer.format.scheme.group_size
-    hidden, width = layer.shape.hidden, layer.shape.width
-    if is_fp4:  # As vLLM pads them.
-        hidden, width = hidden + -hidden % 256, width + -width % 128
-
-    def repack(stack: Stack, halves: int, outputs: int, inputs: int) -> list[torch.Tensor]:
-        def padded(part: torch.Tensor, columns: int, value: int) -> torch.Tensor:
-            part = part.unflatten(1, (halves, -1))
-            sizes = (0, columns - part.shape[3], 0, outputs - part.shape[2])
-            return torch.nn.functional.pad(part, sizes, value=value).flatten(1, 2)
-
-        words = padded(stack.codes, inputs // 2, 0).view(torch.int32).mT.contiguous()
-        scales = padded(stack.scales.bfloat16(), inputs // group, 1).mT.contiguous()
-        scales = marlin_utils.marlin_moe_permute_scales(scales, inputs, halves * outputs, group)
-        if is_fp4:
-            scales = marlin_utils_fp4.mxfp4_marlin_process_scales(scales).view(scales.shape)
-        return [ops.gptq_marlin_moe_repack(words, inputs, halves * outputs, 4), scales]
-
-    code_type = scalar_types.float4_e2m1f if is_fp4 else scalar_types.uint4b8
-    locks = marlin_utils.get_marlin_workspace(torch.device(layer.device))
-
-    def forward(parts: Parts, x: torch.Tensor, routing: Routing) -> torch.Tensor:
-        (up, up_scales, down, down_scales), y = parts, torch.empty_like(x)
-        fused_marlin_moe(
-            *(x, up, down, None, None, up_scales, down_scales, routing.weights, routing.ids, code_type.id),
-            moe_sum=lambda rows, *_: ops.moe_sum(rows, y),
-            workspace=locks,
-            output=y,
-        )
-        return y
-
-    parts = repack(layer.up, 2, width, hidden) + repack(layer.down, 1, hidden, width)
-    return Peer(parts, lambda _: {"": forward}, hidden - layer.shape.hidden)
 
 
 def triton(layer: Layer, _: Sequence[int]) -> Peer:
@@ -286,6 +243,5 @@ PEERS: dict[str, tuple[MakePeer, set[str]]] = {
     "garfish": (garfish_experts, {"int4", "mxfp4", "fp8"}),
     "garfish-zero-points": (partial(garfish_experts, has_zero_points=True), {"int4"}),
     "humming": (humming, {"int4", "mxfp4", "fp8"}),
-    "marlin": (marlin, {"int4", "mxfp4"}),
     "triton": (triton, {"fp8"}),
 }

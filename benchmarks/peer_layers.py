@@ -26,14 +26,12 @@ from contenders import (
 from sweep_report import launched
 
 HUMMING_INT4 = {"dtype": "int4", "group_size": GROUP_SIZE}
-HUMMING_FP4 = {"dtype": "float4e2m1"}
 HUMMING_WEIGHTS: dict[str, dict[str, object]] = {
     "w4a16": HUMMING_INT4,
     "w4a8": HUMMING_INT4,
     "w4a8-fast": HUMMING_INT4,
     "fp8": {"dtype": "float8e4m3"},
-    "nvfp4a16": HUMMING_FP4 | {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
-    "mxfp4a16": HUMMING_FP4 | {"group_size": 32, "scale_dtype": "float8e8m0"},
+    "mxfp4a16": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
 }
 
 
@@ -123,15 +121,12 @@ def _quantize_to_fp8(dense: torch.Tensor, rows: int, columns: int) -> tuple[torc
 
 
 def _cublas_fp8(problem: Problem, dense: torch.Tensor) -> Contender:
-    """On input that is FP8 already. In a case of other weights, it has one scale and fast accumulation."""
-    is_fp8 = problem.scheme.name == "fp8"
-    rounding = problem.scheme.input_rounding if is_fp8 else "fp8_static"
-    blocks = {
-        "fp8_static": dense.shape,
-        "fp8_per_token": (1, problem.inputs),
-        "fp8_per_group": [GROUP_SIZE] * 2,
-    }
-    product = partial(torch._scaled_mm, out_dtype=dense.dtype, use_fast_accum=not is_fp8)
+    """On input that is FP8 already, with f32 sums."""
+    rounding = problem.scheme.input_rounding
+    blocks = {"fp8_per_token": (1, problem.inputs), "fp8_per_group": (GROUP_SIZE, GROUP_SIZE)}
+    if problem.scheme.name != "fp8":
+        raise ValueError("it is timed only on FP8 weights")
+    product = partial(torch._scaled_mm, out_dtype=dense.dtype, use_fast_accum=False)
 
     def variants(x: torch.Tensor) -> dict[str, Variant]:
         if rounding == "fp8_per_group" and len(x) % 4 != 0:
@@ -185,26 +180,10 @@ def _dequantize(levels: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return (levels * scales.float()[..., None]).flatten(1)
 
 
-def _pack_nibbles(low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
-    return ((low & 15) | (high << 4)).flatten(1).view(torch.uint8)
-
-
 def _pack_words(codes: torch.Tensor) -> torch.Tensor:
     """[K/8,N] of int32, column-major, with the first code in the lowest bits."""
-    return _pack_nibbles(codes[..., ::2], codes[..., 1::2]).view(torch.int32).T
-
-
-def _pytorch_int4(_: Problem, dense: torch.Tensor) -> Contender:
-    """`_weight_int4pack_mm`. Its time grows with every eight tokens, so it is timed on few."""
-    levels, scales = _quantize_to_int4(dense)
-    packed = torch._convert_weight_to_int4pack(_pack_nibbles(levels[..., 1::2] + 8, levels[..., ::2] + 8), 8)
-    scales_and_offsets = torch.stack([scales.T, torch.zeros_like(scales.T)], 2).contiguous()
-
-    def variants(x: torch.Tensor) -> dict[str, Variant]:
-        variant = Variant(lambda parts: torch._weight_int4pack_mm(x, parts[0], GROUP_SIZE, parts[1]))
-        return {"PyTorch int4": variant} if len(x) <= 128 else {}
-
-    return Contender(_dequantize(levels, scales), [packed, scales_and_offsets], variants)
+    low, high = codes[..., ::2], codes[..., 1::2]
+    return ((low & 15) | (high << 4)).flatten(1).view(torch.uint8).view(torch.int32).T
 
 
 @functools.cache
@@ -269,7 +248,6 @@ PEERS = {
     "cublas": Library(_cublas),
     "cublas-fp8": Library(_cublas_fp8),
     "deep-gemm": Library(_deep_gemm, _compile_deep_gemm),
-    "pytorch-int4": Library(_pytorch_int4),
     "marlin": Library(_marlin),
     "cutlass-w4a8": Library(_cutlass_w4a8),
 }

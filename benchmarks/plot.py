@@ -1,49 +1,29 @@
-"""Draws each 4-bit kernel's speed-up over cuBLASLt against M, from sweep.py's file for one case and model."""
+"""Draws the speed-up of each 4-bit kernel over dense weights, against the number of tokens."""
 
-import argparse
-import json
 from pathlib import Path
 
-import matplotlib.pyplot as plt
+import matplotlib
+from figure_parts import BLOCK_TOKENS
+from figure_tables import DENSE
+from matplotlib.figure import Figure
 
-# A chained series has its plain one's colour.
-COLOURS = {"Garfish": "#0b6e4f", "Humming": "#c8553d", "PyTorch int4": "#6c757d"}
-
-
-def sums(rows: list[dict[str, float]], name: str) -> dict[float, float]:
-    """By M, over the layers, where every layer has a time."""
-    by_tokens = {row["m"]: [other for other in rows if other["m"] == row["m"]] for row in rows}
-    return {
-        tokens: sum(row[name] for row in layers)
-        for tokens, layers in by_tokens.items()
-        if all(name in row for row in layers)
-    }
+COLOURS = {"Garfish": "#0b6e4f", "Humming": "#c8553d", "Marlin": "#6c757d"}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("-o", "--output", type=Path, required=True, help="the SVG file to write")
-    arguments = parser.parse_args()
-    rows = json.loads(arguments.results.read_text())["rows"]
-    baseline = sums(rows, "cuBLASLt bf16")
-
+def draw(speed_ups: dict[str, dict[int, float]], file: Path) -> None:
     # With these, the same results give the same file.
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "garfish"})
-    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
-    for kernel, colour in COLOURS.items():
-        for name, style in ((kernel, "o-"), (f"{kernel}, chained", "--")):
-            if times := sums(rows, name):
-                speed_ups = [baseline[tokens] / us for tokens, us in times.items()]
-                axes.plot(list(times), speed_ups, style, color=colour, markersize=4, label=name)
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "garfish"})
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for label, line in speed_ups.items():
+        kernel, launch = label.split(", ")
+        style = "o-" if launch == "plain" else "o--"
+        axes.plot(list(line), list(line.values()), style, color=COLOURS[kernel], markersize=4, label=label)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
-    axes.set_xticks(list(baseline), [str(tokens) for tokens in baseline])
-    axes.set(xlabel="Tokens (M)", ylabel="Speed-up over cuBLASLt bf16", ylim=(0, None))
+    axes.set_xticks(BLOCK_TOKENS, [str(tokens) for tokens in BLOCK_TOKENS])
+    axes.set(xlabel="Tokens (M)", ylabel=f"Speed-up over {DENSE}", ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    figure.savefig(arguments.output, metadata={"Date": None, "Creator": None})
-
-
-if __name__ == "__main__":
-    main()
+    # The description lets a test see that the plot is of the saved figures.
+    figure.savefig(file, metadata={"Date": None, "Creator": None, "Description": str(speed_ups)})

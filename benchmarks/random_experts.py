@@ -22,10 +22,6 @@ MODELS = {
     "gpt-oss-120b": Shape(128, 4, 2880, 2880, "mxfp4"),
     "mixtral-8x7b": Shape(8, 2, 4096, 14336),
     "deepseek-v3-tp8": Shape(256, 8, 7168, 256),
-    "qwen3-next-80b-a3b": Shape(512, 10, 2048, 512),
-    "glm-4.5-air": Shape(128, 8, 4096, 1408),
-    "deepseek-v2-lite": Shape(64, 6, 2048, 1408),
-    "granite-3.1-3b-a800m": Shape(40, 8, 1536, 512),
 }
 
 
@@ -117,17 +113,7 @@ class Layer:
         return y
 
 
-def random_routing(shape: Shape, tokens: int, is_skewed: bool, generator: torch.Generator) -> Routing:
-    """On the CPU. Skewed routing puts half of each token's routes on a tenth of the experts."""
-
-    def choose(experts: torch.Tensor, count: int) -> torch.Tensor:
-        return experts[torch.rand(tokens, len(experts), generator=generator).topk(count).indices]
-
-    experts = torch.randperm(shape.experts, generator=generator, dtype=torch.int32)
-    if is_skewed:
-        half = shape.top_k // 2
-        favoured = max(round(shape.experts / 10), half)
-        ids = torch.cat((choose(experts[:favoured], half), choose(experts[favoured:], shape.top_k - half)), 1)
-    else:
-        ids = choose(experts, shape.top_k)
+def random_routing(shape: Shape, tokens: int, generator: torch.Generator) -> Routing:
+    """On the CPU. All experts are equally likely."""
+    ids = torch.rand(tokens, shape.experts, generator=generator).topk(shape.top_k).indices.int()
     return Routing(ids, torch.randn(ids.shape, generator=generator).softmax(1))

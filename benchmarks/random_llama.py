@@ -14,17 +14,16 @@ GROUP_SIZE = 128
 DEVIATION = 0.02  # As transformers initializes dense weights.
 
 
-def llama_config(shrink: int) -> dict[str, Any]:
-    """`shrink` divides every size."""
+def llama_config() -> dict[str, Any]:
     return {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
-        "hidden_size": 4096 // shrink,
-        "intermediate_size": 14336 // shrink,
-        "num_hidden_layers": 32 // shrink,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
         "num_attention_heads": 32,
         "num_key_value_heads": 8,
-        "vocab_size": 128256 // shrink,
+        "vocab_size": 128256,
         "max_position_embeddings": 8192,
         "eos_token_id": None,
         "dtype": "bfloat16",
@@ -56,7 +55,7 @@ def uniform_layers(shapes: dict[str, tuple[int, int]]) -> dict[str, torch.Tensor
 
 def gaussian_block(dtype: torch.dtype, scheme: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """One block as `garfish quantize` writes it, and its quantization config. `scheme` may have options."""
-    config, prefix = llama_config(1), "model.layers.0."
+    config, prefix = llama_config(), "model.layers.0."
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dense = {
         f"{prefix}{name}.weight": (DEVIATION * torch.randn(shape, device=device)).to("cpu", dtype)
@@ -114,16 +113,8 @@ def uniform_quantization(*ignored: str) -> dict[str, Any]:
     }
 
 
-def write_checkpoint(shrink: int, folder: Path) -> None:
-    """Writes symmetric compressed-tensors with uniform codes."""
-    config = llama_config(shrink)
-    config["quantization_config"] = uniform_quantization()
-    shapes = layer_shapes(config["hidden_size"], config["intermediate_size"])
-    write_model(config, uniform_layers(shapes), folder)
-
-
 def write_gaussian(folder: Path, scheme: str, **settings: object) -> None:
     """Writes a model of Gaussian weights in any scheme. `settings` replace those of its config."""
-    config: dict[str, Any] = llama_config(1) | settings
+    config: dict[str, Any] = llama_config() | settings
     layers, quantization = gaussian_block(getattr(torch, config["dtype"]), scheme)
     write_model(config | {"quantization_config": quantization}, layers, folder)

@@ -46,8 +46,7 @@ class Case:
 
 
 FP8_BLOCKS = Scheme("fp8", group_size=128, group_outputs=128, input_rounding="fp8_per_group")
-FP8_TENSOR = Scheme("fp8", group_outputs=0, input_rounding="fp8_static")
-USUAL_CASES = {
+CASES = {
     "w4a16": Case(Scheme("w4a16"), ["humming"], FITTED + HELD_OUT, TOKEN_COUNTS),
     "zero-points": Case(Scheme("w4a16", zero_kind="point"), ["humming"], FITTED + HELD_OUT, TOKEN_COUNTS),
     "fp8-output": Case(Scheme("fp8"), ["cublas-fp8"], has_rounded_input=True),
@@ -55,10 +54,6 @@ USUAL_CASES = {
     "w4a8-fast": Case(Scheme("w4a8-fast"), ["cutlass-w4a8", "cublas"]),
     "w4a8": Case(Scheme("w4a8"), ["cutlass-w4a8", "cublas"]),
     "portable": Case(Scheme("w4a16"), ["marlin", "cublas"], is_portable=True),
-}
-CASES = USUAL_CASES | {
-    "fp8-tensor": Case(FP8_TENSOR, ["cublas-fp8"], has_rounded_input=True),
-    **{name: Case(Scheme(name), ["humming"]) for name in ("fp8", "nvfp4a16", "mxfp4a16")},
 }
 
 
@@ -186,7 +181,7 @@ class Sweep:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(USUAL_CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--models", nargs="+", choices=SHAPES, help="instead of each case's own")
     parser.add_argument("--tokens", nargs="+", type=int, metavar="M", help="instead of each case's own")
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="instead of each case's own")
