@@ -52,7 +52,12 @@ def test_readme(real_checkpoint):
     assert re.match(r"The garfish is( \S+){3}", run_python_examples("README.md", real_checkpoint.parent))
 
 
-def test_manual(with_sample_checkpoint, monkeypatch):
+def test_transformers_guide(with_sample_checkpoint):
+    run_python_examples("docs/transformers.md", with_sample_checkpoint)
+    assert "quantization_config" in (with_sample_checkpoint / "model-saved" / "config.json").read_text()
+
+
+def test_python_layers(with_sample_checkpoint, monkeypatch):
     """The variables are torchrun's, for one rank on a free port."""
     for name, value in {
         "RANK": "0",
@@ -93,22 +98,46 @@ def test_commands(command, page, with_sample_checkpoint, monkeypatch):
         command(*arguments)
 
 
-def test_every_option_is_described(command):
+def test_commands_name_only_options_that_exist(command):
+    """`--help` is the reference for options, so the docs need not name them all."""
     usage = command("--help")
     names = re.findall(r"^  ([a-z-]+)  ", usage.lower().split("subcommands:")[1], re.MULTILINE)
-    options = set(re.findall(r"--\w[\w-]*", usage + "".join(command(name, "--help") for name in names)))
-    assert set(re.findall(r"--\w[\w-]*", (CHECKOUT / "docs/command-line.md").read_text())) == options
+    option = r"--\w[\w-]*"
+    options = {name: set(re.findall(option, usage + command(name, "--help"))) for name in names}
+    text = "".join((CHECKOUT / page).read_text() for page in PAGES)
+    calls = re.findall(rf"\bgarfish ({'|'.join(names)})\b([^`\n]*)", text)
+    assert calls
+    for name, arguments in calls:
+        assert set(re.findall(option, arguments)) <= options[name], name + arguments
+
+    reference = (CHECKOUT / "docs/command-line.md").read_text()
+    assert set(re.findall(option, reference)) <= set().union(*options.values())
+    assert all(f"`{name}`" in reference for name in names)
+
+
+def prose_of(page):
+    """Without code blocks, whose comments look like headings."""
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
 
 
 def anchors_in(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, source):
+    name, _, anchor = link.partition("#")
+    target = source.parent / name if name else source
+    return target.exists() and (not anchor or anchor in anchors_in(target))
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links(page):
     source = CHECKOUT / page
-    for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", source.read_text()):
-        target = source.parent / name if name else source
-        assert target.exists(), name
-        assert not anchor or anchor in anchors_in(target), f"{name}#{anchor}"
+    links = re.findall(r"\]\((?!https?:)([^)]*)\)", prose_of(source))
+    assert [link for link in links if not leads_somewhere(link, source)] == []
+
+
+def test_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(([^)#]*)", prose_of(CHECKOUT / "README.md")))
+    assert set(PAGES) - linked == {"README.md"}
