@@ -10,7 +10,7 @@
 #include "garfish/scheme.hpp"
 #include "weights/grid.hpp"
 
-// The jobs that quantize to FP8 and FP4, as docs/quantization.md states it. Every product that feeds an
+// The jobs that quantize to FP8 and FP4, as docs/quantizer.md states it. Every product that feeds an
 // addition is exact, so devices agree bit for bit whether or not they fuse the two.
 
 namespace garfish::detail {

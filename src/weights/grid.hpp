@@ -9,7 +9,7 @@
 #include "core/host_device.hpp"
 #include "garfish/quantize.hpp"
 
-// The quantizer's arithmetic, as docs/quantization.md states it. Devices agree bit for bit because every
+// The quantizer's arithmetic, as docs/quantizer.md states it. Devices agree bit for bit because every
 // operation is IEEE's, so no file that includes this may let its compiler fuse a multiply with an add.
 
 // Marks a short loop over arrays. A GPU must unroll it to keep them in registers, while GCC only vectorizes a
