@@ -5,7 +5,7 @@
 #include "core/parallel.hpp"
 #include "core/sizes.hpp"
 #include "cpu/processor.hpp"
-#include "weights/quantizer.hpp"
+#include "quantizer/quantizer.hpp"
 
 namespace garfish::detail::cpu {
 namespace {

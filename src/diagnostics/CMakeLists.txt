@@ -1,2 +1,2 @@
 garfish_objects(diagnostics benchmark.cpp benchmark_experts.cpp benchmark_ranks.cpp experts_trial.cpp floor.cpp
-  output_check.cpp sample_weights.cpp tune.cpp tune_experts.cpp)
+  output_check.cpp sample_weights.cpp trial.cpp tune.cpp tune_experts.cpp)

@@ -5,7 +5,7 @@
 #include "devices/backends.hpp"
 #include "diagnostics/cold_copies.hpp"
 #include "diagnostics/floor.hpp"
-#include "diagnostics/output_check.hpp"
+#include "diagnostics/trial.hpp"
 #include "garfish/diagnostics.hpp"
 
 namespace garfish {

@@ -7,7 +7,7 @@
 #include "core/errors.hpp"
 #include "devices/backends.hpp"
 #include "diagnostics/cold_copies.hpp"
-#include "diagnostics/output_check.hpp"
+#include "diagnostics/trial.hpp"
 #include "garfish/communicator.hpp"
 #include "garfish/diagnostics.hpp"
 #include "garfish/shard.hpp"

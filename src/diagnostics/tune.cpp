@@ -9,7 +9,7 @@
 #include "core/matrix_checks.hpp"
 #include "devices/backends.hpp"
 #include "diagnostics/cold_copies.hpp"
-#include "diagnostics/output_check.hpp"
+#include "diagnostics/trial.hpp"
 #include "layer/layer_plan.hpp"
 #include "tuning/tuner.hpp"
 

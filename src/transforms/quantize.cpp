@@ -11,8 +11,8 @@
 #include "devices/matrix_maker.hpp"
 #include "formats/input_rounding.hpp"
 #include "garfish/quantizer.hpp"
+#include "quantizer/quantizer.hpp"
 #include "transforms/quantize_floats.hpp"
-#include "weights/quantizer.hpp"
 
 namespace garfish {
 namespace {

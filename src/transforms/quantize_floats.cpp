@@ -6,7 +6,7 @@
 #include "devices/backends.hpp"
 #include "devices/matrix_maker.hpp"
 #include "formats/input_rounding.hpp"
-#include "weights/float_quantizer.hpp"
+#include "quantizer/float_quantizer.hpp"
 
 namespace garfish::detail {
 namespace {

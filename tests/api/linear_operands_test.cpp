@@ -6,7 +6,7 @@
 #include <array>
 #include <thread>
 
-#include "diagnostics/output_check.hpp"
+#include "diagnostics/trial.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 

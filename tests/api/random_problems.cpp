@@ -4,7 +4,7 @@
 
 #include "core/sizes.hpp"
 #include "formats/formats.hpp"
-#include "weights/float_quantizer.hpp"
+#include "quantizer/float_quantizer.hpp"
 
 namespace garfish::testing {
 namespace {

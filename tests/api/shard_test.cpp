@@ -7,11 +7,11 @@
 
 #include "devices/backends.hpp"
 #include "diagnostics/output_check.hpp"
+#include "quantizer/float_quantizer.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 #include "support/scratch.hpp"
 #include "weights/fields.hpp"
-#include "weights/float_quantizer.hpp"
 
 namespace garfish::testing {
 namespace {
@@ -266,8 +266,9 @@ TEST(Fusing, RefusesLayersThatTakeAnotherInput) {
   expect_refusal("roundings", [](Weights& layer) { layer.scheme.input_rounding = InputRounding::none; });
   expect_refusal("numbers of inputs", [](Weights& layer) { layer = shard(layer, Axis::inputs, 0, 2); });
   expect_refusal("weight types", [](Weights& layer) { layer = sample_weights({block_fp8, 8, 256}, {}); });
-  expect_refusal("group sizes",
-                 [](Weights& layer) { layer = sample_weights({{.group_size = 64}, 8, 256}, {}); });
+  expect_refusal("group sizes", [](Weights& layer) {
+    layer = sample_weights({{.group_size = 64}, 8, 256}, {});
+  });
   EXPECT_THAT([] { fuse({}); }, refuses(ErrorCode::invalid_argument, "no layers"));
 }
 

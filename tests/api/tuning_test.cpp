@@ -7,7 +7,7 @@
 #include <set>
 
 #include "devices/backends.hpp"
-#include "diagnostics/output_check.hpp"
+#include "diagnostics/trial.hpp"
 #include "layer/layer_plan.hpp"
 #include "support/allocations.hpp"
 #include "support/environment.hpp"

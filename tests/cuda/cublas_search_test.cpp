@@ -6,7 +6,7 @@
 
 #include "cuda/cublas/settings.hpp"
 #include "devices/backends.hpp"
-#include "diagnostics/output_check.hpp"
+#include "diagnostics/trial.hpp"
 #include "layer/pipeline.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"

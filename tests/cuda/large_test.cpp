@@ -1,6 +1,6 @@
 // Problems that only a GPU has the time for.
 
-#include "diagnostics/output_check.hpp"
+#include "diagnostics/trial.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 

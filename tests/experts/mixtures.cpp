@@ -8,8 +8,8 @@
 
 #include "core/random.hpp"
 #include "diagnostics/experts_trial.hpp"
+#include "reference/reference.hpp"
 #include "support/layers.hpp"
-#include "weights/reference.hpp"
 
 namespace garfish::testing {
 namespace {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "diagnostics/output_check.hpp"
+#include "diagnostics/trial.hpp"
 #include "garfish/communicator.hpp"
 #include "parallel/meeting.hpp"
 #include "support/tensor.hpp"

@@ -11,7 +11,7 @@
 #include "core/random.hpp"
 #include "devices/backends.hpp"
 #include "diagnostics/output_check.hpp"
-#include "weights/float_quantizer.hpp"
+#include "quantizer/float_quantizer.hpp"
 
 namespace garfish::testing {
 namespace {
@@ -54,7 +54,7 @@ ValueAt random_scales(const Scheme& scheme, std::uint64_t seed) {
 
 }  // namespace
 
-void set_part(Weights& weights, ConstMatrix Weights::* part, const Tensor& tensor) {
+void set_part(Weights& weights, ConstMatrix Weights::*part, const Tensor& tensor) {
   weights.*part = tensor.view();
   weights.owners.push_back(tensor.buffer().owner());
 }

@@ -1,8 +1,8 @@
 #include <limits>
 
+#include "quantizer/float_quantizer.hpp"
 #include "support/environment.hpp"
 #include "weights/dense_sample.hpp"
-#include "weights/float_quantizer.hpp"
 #include "weights/view.hpp"
 
 namespace garfish::testing {

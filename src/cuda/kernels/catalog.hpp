@@ -37,7 +37,7 @@ struct LoopTraits {
   int token_step = tokens;
   bool has_token_rows = false;  ///< Whether it is a `BlockScaledLoop`.
   /// Whether it rounds the scaled weights to e4m3, as `WeightType::int4_fast` allows.
-  bool rounds_to_fp8 = false;
+  bool rounds_weights = false;
 
   /// The loader warps are rounded up to whole teams.
   [[nodiscard]] constexpr int threads() const {

@@ -22,8 +22,9 @@ class WgmmaLoop : public WgmmaShare<Tile> {
   using Element = ElementType;
   static constexpr LoopTraits traits =
       Tile.traits(Element::dtype, {in_fp8 ? Encoding::interleaved_fp8 : Encoding::floats}, Records,
-                  /*rounds_to_fp8=*/in_fp8);
-  using Accumulators = Accumulator[Tile.warp_tiles][Tile.octets()];
+                  /*rounds_weights=*/in_fp8);
+  static_assert(Tile.warp_tiles == 1);
+  using Accumulators = Accumulator[1][Tile.octets()];
 
   using Share::Share;
 
@@ -40,8 +41,7 @@ class WgmmaLoop : public WgmmaShare<Tile> {
     if constexpr (in_fp8) {
       constexpr float factor = RoundingReader<Element>::sum_factor;
 #pragma unroll
-      for (int index = 0; index < warp_tiles * Tile.octets(); ++index)
-        scale_tokens(accumulators[index / Tile.octets()][index % Tile.octets()], {factor, factor});
+      for (Accumulator& octet : accumulators[0]) scale_tokens(octet, {factor, factor});
     }
   }
 
@@ -50,11 +50,9 @@ class WgmmaLoop : public WgmmaShare<Tile> {
   using Share::params;
   using Share::stage_depth;
   using Share::tile_in;
-  static constexpr int warp_tiles = Tile.warp_tiles;
   static constexpr int steps = tile_boxes(traits.input) * box_steps;
   template <RecordKind Kind>
-  using Readers =
-      std::conditional_t<in_fp8, RoundingReader<Element>, TileReader<Format, Element, Kind>>[warp_tiles];
+  using Reader = std::conditional_t<in_fp8, RoundingReader<Element>, TileReader<Format, Element, Kind>>;
 
   /// The steps in a burst, which are converted together. Two bursts are in registers at once. Where
   /// converting takes longer than multiplying, shorter bursts overlap the two better.
@@ -67,19 +65,19 @@ class WgmmaLoop : public WgmmaShare<Tile> {
   template <RecordKind Kind>
   __device__ __forceinline__ void drain_ring(Accumulators& accumulators, Ring& ring, int input_tiles) const {
     constexpr int burst_steps = burst_steps_of(Kind);
-    Readers<Kind> readers;
+    Reader<Kind> reader;
     // Releasing a stage needs no fence here. Every load from it has fed a product that has finished.
     std::uint64_t* previous_stage = ring.empty_barrier();
     bool releases = false;
-    pin_all(accumulators);
+    pin(accumulators[0]);
 #pragma unroll 1
     for (int left = input_tiles; left > depth(); left -= stage_depth(), ring.advance()) {
       ring.wait_for_weights();
-      fetch<Kind>(readers, ring, 0);
+      reader.fetch(params().weights, lane_, tile_in(ring, 0), 0);
       ring.wait_for_activations();
 #pragma unroll
       for (int step = 0; step < steps; step += burst_steps) {
-        start_burst<Kind>(accumulators, readers, ring, step);
+        start_burst<Kind>(accumulators, reader, ring, step);
         // After this wait the previous burst has finished. Its registers are free, and so is its stage if it
         // was that stage's last burst.
         if (!Tile.ends_each_stage || (step > 0 && step + burst_steps < steps)) wgmma_wait<1>();
@@ -93,48 +91,29 @@ class WgmmaLoop : public WgmmaShare<Tile> {
       }
     }
     wgmma_wait<0>();
-    pin_all(accumulators);
+    pin(accumulators[0]);
     if (releases) ptx::mbarrier_arrive(previous_stage);
-  }
-
-  static __device__ __forceinline__ void pin_all(Accumulators& accumulators) {
-#pragma unroll
-    for (int tile = 0; tile < warp_tiles; ++tile) pin(accumulators[tile]);
-  }
-
-  template <RecordKind Kind>
-  __device__ __forceinline__ void fetch(Readers<Kind>& readers, const Ring& ring, int step) const {
-#pragma unroll
-    for (int tile = 0; tile < warp_tiles; ++tile) {
-      readers[tile].fetch(params().weights, lane_, tile_in(ring, tile), step);
-    }
   }
 
   /// Converts a burst of steps, the first of which is fetched already, and starts its products.
   template <RecordKind Kind>
-  __device__ __forceinline__ void start_burst(Accumulators& accumulators, Readers<Kind>& readers,
+  __device__ __forceinline__ void start_burst(Accumulators& accumulators, Reader<Kind>& reader,
                                               const Ring& ring, int first_step) const {
     constexpr int burst_steps = burst_steps_of(Kind);
-    WeightFragment fragments[burst_steps][warp_tiles];
+    WeightFragment fragments[burst_steps];
 #pragma unroll
     for (int step = 0; step < burst_steps; ++step) {
-#pragma unroll
-      for (int tile = 0; tile < warp_tiles; ++tile) {
-        fragments[step][tile] = readers[tile].rounded_weights(first_step + step);
-        pin(fragments[step][tile]);
-      }
-      if (first_step + step + 1 < steps) fetch<Kind>(readers, ring, first_step + step + 1);
+      fragments[step] = reader.rounded_weights(first_step + step);
+      pin(fragments[step]);
+      if (first_step + step + 1 < steps)
+        reader.fetch(params().weights, lane_, tile_in(ring, 0), first_step + step + 1);
     }
     const std::uint64_t activations = swizzled_tile_descriptor(ring.activations(depth()));
     wgmma_fence();
 #pragma unroll
     for (int step = first_step; step < first_step + burst_steps; ++step) {
       const int offset = step / box_steps * Tile.box_tokens * box_row_bytes + step % box_steps * step_bytes;
-#pragma unroll
-      for (int tile = 0; tile < warp_tiles; ++tile) {
-        wgmma<Operand>(accumulators[tile], fragments[step - first_step][tile],
-                       advance_descriptor(activations, offset));
-      }
+      wgmma<Operand>(accumulators[0], fragments[step - first_step], advance_descriptor(activations, offset));
     }
     wgmma_commit();
   }

@@ -32,7 +32,7 @@ struct WgmmaTile {
   [[nodiscard]] constexpr int octets() const { return tokens / octet_tokens; }
 
   [[nodiscard]] constexpr LoopTraits traits(DType activation_dtype, InputForm input, RecordKind records,
-                                            bool rounds_to_fp8 = false) const {
+                                            bool rounds_weights = false) const {
     return {.instruction = Instruction::wgmma,
             .activation_dtype = activation_dtype,
             .input = input,
@@ -45,7 +45,7 @@ struct WgmmaTile {
             .has_fixed_tile = true,
             .is_persistent = true,
             .moves_registers = true,
-            .rounds_to_fp8 = rounds_to_fp8};
+            .rounds_weights = rounds_weights};
   }
 };
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "core/host_device.hpp"
-#include "weights/grid.hpp"
+#include "quantizer/grid.hpp"
 
 namespace garfish::detail::gpu {
 

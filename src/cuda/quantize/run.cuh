@@ -5,7 +5,7 @@
 
 #include "cuda/quantize/grid_encoder.hpp"
 #include "formats/integer.hpp"
-#include "weights/quantizer.hpp"
+#include "quantizer/quantizer.hpp"
 
 // What the fast kernels do with runs of 16-bit weights. In those for `absmax` and `minmax`, a lane has one
 // run, and the runs of a group are in neighbouring lanes.

@@ -17,7 +17,7 @@ const LoopCosts& loop_costs(const Costs& costs, const Kernel& kernel) {
     return kernel.tokens <= most_decode_tokens ? costs.decode : costs.mma_batch;
   if (!kernel.input.is_fp8()) return costs.batch;
   if (kernel.input.encoding == Encoding::fp8) return costs.fp8_batch;
-  return kernel.rounds_to_fp8 ? costs.fast_w4a8_batch : costs.w4a8_batch;
+  return kernel.rounds_weights ? costs.fast_w4a8_batch : costs.w4a8_batch;
 }
 
 double weight_bytes(const PackedLayout& layout) {

@@ -59,7 +59,7 @@ RecordKind record_kind(const PackedLayout& layout) {
 bool can_run(const Kernel& kernel, const PackedLayout& layout) {
   const LayerSpec& spec = layout.spec;
   if (kernel.activation_dtype != spec.activation_dtype) return false;
-  if (kernel.rounds_to_fp8 &&
+  if (kernel.rounds_weights &&
       (spec.scheme.weight_type != WeightType::int4_fast || has_fp8_groups(spec.scheme.input_rounding)))
     return false;
   if (kernel.input.is_fp8()) {

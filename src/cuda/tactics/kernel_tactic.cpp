@@ -7,7 +7,7 @@ namespace garfish::detail::gpu {
 
 std::string KernelTactic::family() const {
   const char* mma_loop = kernel.tokens <= most_decode_tokens ? "decode " : "mma batch ";
-  return concat(kernel.has_tma ? "" : "portable ", kernel.rounds_to_fp8 ? "fast " : "",
+  return concat(kernel.has_tma ? "" : "portable ", kernel.rounds_weights ? "fast " : "",
                 kernel.input.is_fp8() ? "FP8 " : "", kernel.input.applies_pre_scale ? "pre-scaling " : "",
                 kernel.instruction == Instruction::mma ? mma_loop : "batch ");
 }

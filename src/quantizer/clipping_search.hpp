@@ -4,9 +4,9 @@
 #include <array>
 
 #include "core/host_device.hpp"
-#include "weights/dense_group.hpp"
-#include "weights/error_bounds.hpp"
-#include "weights/grid.hpp"
+#include "quantizer/dense_group.hpp"
+#include "quantizer/error_bounds.hpp"
+#include "quantizer/grid.hpp"
 
 namespace garfish::detail {
 

@@ -7,8 +7,8 @@
 
 #include "core/random.hpp"
 #include "core/sizes.hpp"
+#include "reference/reference.hpp"
 #include "weights/finish.hpp"
-#include "weights/reference.hpp"
 
 // The jobs that compare a layer's outputs, or a sample of them, with the reference.
 

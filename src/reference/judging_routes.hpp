@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "weights/judging.hpp"
+#include "reference/judging.hpp"
 #include "weights/routes.hpp"
 
 // The jobs that the check of a layer of experts needs besides those for its products.

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "core/host_device.hpp"
-#include "weights/dense_group.hpp"
-#include "weights/grid.hpp"
+#include "quantizer/dense_group.hpp"
+#include "quantizer/grid.hpp"
 
 // The squared error that a grid leaves in a group of weights. The exact sum is slow, so the search mostly
 // works from bounds. Devices may find other bounds, but all of them hold, so all lead to the same choice.

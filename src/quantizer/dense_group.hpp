@@ -10,7 +10,7 @@
 
 #include "core/elements.hpp"
 #include "core/host_device.hpp"
-#include "weights/grid.hpp"
+#include "quantizer/grid.hpp"
 
 namespace garfish::detail {
 

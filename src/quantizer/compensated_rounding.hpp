@@ -7,7 +7,7 @@
 #include "core/float8.hpp"
 #include "core/host_device.hpp"
 #include "garfish/quantizer.hpp"
-#include "weights/grid.hpp"
+#include "quantizer/grid.hpp"
 #include "weights/view.hpp"
 
 namespace garfish::detail {

@@ -8,7 +8,7 @@
 #include "core/host_device.hpp"
 #include "core/sizes.hpp"
 #include "garfish/scheme.hpp"
-#include "weights/grid.hpp"
+#include "quantizer/grid.hpp"
 
 // The jobs that quantize to FP8 and FP4, as docs/quantizer.md states it. Every product that feeds an
 // addition is exact, so devices agree bit for bit whether or not they fuse the two.

@@ -9,7 +9,7 @@
 #include "core/host_device.hpp"
 #include "core/sizes.hpp"
 #include "formats/input_rounding.hpp"
-#include "weights/fast_rounding.hpp"
+#include "reference/fast_rounding.hpp"
 #include "weights/view.hpp"
 
 // The definition of a layer's result, in float64, and the error bound of docs/numerics.md.

@@ -7,9 +7,9 @@
 
 #include "core/elements.hpp"
 #include "core/host_device.hpp"
-#include "weights/clipping_search.hpp"
-#include "weights/dense_group.hpp"
-#include "weights/grid.hpp"
+#include "quantizer/clipping_search.hpp"
+#include "quantizer/dense_group.hpp"
+#include "quantizer/grid.hpp"
 
 namespace garfish::detail {
 
