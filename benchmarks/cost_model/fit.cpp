@@ -33,17 +33,6 @@ Costs costs_at(Point point) {
   return std::bit_cast<Costs>(point);
 }
 
-/// A recording has chains of one layer, where two blocks seldom double up on a multiprocessor. In a model
-/// they often do, after a kernel that fills the multiprocessors and frees them one by one. The constants are
-/// for models, by a ratio that comes from timing whole blocks with benchmarks/llama_block.cu.
-Costs recorded_costs_at(const Point& point) {
-  constexpr double doubling_up_in_models = 1.2;
-  Costs costs = costs_at(point);
-  costs.doubling_up /= doubling_up_in_models;
-  costs.forced_doubling_up /= doubling_up_in_models;
-  return costs;
-}
-
 Point point_of(const Costs& costs) {
   auto point = std::bit_cast<Point>(costs);
   for (double& value : point) value = std::log(value);
@@ -83,7 +72,7 @@ class Errors {
   /// A time counts for more the nearer it is to winning, whether in fact or by the estimates at `start`.
   Errors(const Problems& problems, const Point& start) : problems_(problems) {
     constexpr double near = 0.1;
-    const Costs costs = recorded_costs_at(start);
+    const Costs costs = costs_at(start);
     for (const Problem& problem : problems) {
       const double least_estimate = problem.estimate_us(problem.choice(costs), costs);
       Vector& weights = weights_.emplace_back();
@@ -100,7 +89,7 @@ class Errors {
   Vector operator()(const Point& point) const {
     constexpr double choice_weight = 16;
     constexpr double anchor_weight = 0.3;
-    const Costs costs = recorded_costs_at(point);
+    const Costs costs = costs_at(point);
     Vector errors;
     auto weights = weights_.begin();
     for (const Problem& problem : problems_) {

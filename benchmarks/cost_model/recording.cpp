@@ -80,8 +80,10 @@ std::vector<Problem> read_recording(const std::filesystem::path& path) {
     Problem problem{layer, entry.at("m"), {}};
     for (const json& pair : entry.at("times")) {
       const std::string& name = names.at(pair.at(0));
-      if (tactics.contains(name)) problem.times.push_back({name, tactics.at(name), pair.at(1)});
-      if (uses_cublas(name)) problem.times.push_back({name, nullptr, pair.at(1)});
+      const double us = pair.at(1);
+      if (tactics.contains(name))
+        problem.times.push_back({name, tactics.at(name), us * tactics.at(name)->slowdown_in_models()});
+      if (uses_cublas(name)) problem.times.push_back({name, nullptr, us});
     }
     if (!problem.times.empty()) problems.push_back(std::move(problem));
   }

@@ -31,7 +31,7 @@ std::shared_ptr<const Layer> layer_on(const detail::gpu::GpuProperties& gpu, con
 struct Timed {
   std::string name;
   const detail::gpu::KernelTactic* tactic;  ///< Null for one with cuBLASLt.
-  double us;
+  double us;                                ///< As recorded, times its slowdown in models.
 };
 
 struct Problem {

@@ -27,7 +27,7 @@ struct TuneOptions {
   std::vector<std::int64_t> tokens = {};
 };
 
-/// A tactic that was tried.
+/// A tactic that was tried. Times here are those expected in a model; see docs/tuning.md.
 struct Candidate {
   std::string tactic;
   double us = 0;  ///< For a call, unless it failed.

@@ -70,6 +70,9 @@ class Executor : public Interface {
   /// assumes that it hardly ever falls with more tokens; if it does, the executor may be missed where it
   /// would have won.
   [[nodiscard]] virtual double estimated_us(std::int64_t tokens) const = 0;
+  /// A call's time between the unlike layers of a model, over its time in a chain of one layer, which is all
+  /// that the tuner can measure. `estimated_us` includes it.
+  [[nodiscard]] virtual double slowdown_in_models() const { return 1; }
   /// Bytes of scratch that its products need. Never less for more tokens.
   [[nodiscard]] virtual std::size_t scratch_size(std::int64_t /*tokens*/) const { return 0; }
   /// For batch invariance. Executors of a layer that return the same name give a row the same bits, in any

@@ -68,7 +68,7 @@ class LayerStopwatch {
     if (!verdict.passed) fail(ErrorCode::internal, "its output is wrong");
     if (errors_.try_emplace(executor.name(), verdict.relative_error).first->second != verdict.relative_error)
       fail(ErrorCode::internal, "its output differs from run to run");
-    return us;
+    return dependent_launch_ ? us * executor.slowdown_in_models() : us;
   }
 
  private:

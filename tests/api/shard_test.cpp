@@ -266,9 +266,8 @@ TEST(Fusing, RefusesLayersThatTakeAnotherInput) {
   expect_refusal("roundings", [](Weights& layer) { layer.scheme.input_rounding = InputRounding::none; });
   expect_refusal("numbers of inputs", [](Weights& layer) { layer = shard(layer, Axis::inputs, 0, 2); });
   expect_refusal("weight types", [](Weights& layer) { layer = sample_weights({block_fp8, 8, 256}, {}); });
-  expect_refusal("group sizes", [](Weights& layer) {
-    layer = sample_weights({{.group_size = 64}, 8, 256}, {});
-  });
+  expect_refusal("group sizes",
+                 [](Weights& layer) { layer = sample_weights({{.group_size = 64}, 8, 256}, {}); });
   EXPECT_THAT([] { fuse({}); }, refuses(ErrorCode::invalid_argument, "no layers"));
 }
 

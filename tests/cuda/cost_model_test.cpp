@@ -38,7 +38,7 @@ TEST_P(RecordedTimes, IncludeNearlyAllOfTheModelsChoices) {
   EXPECT_LT(untimed, std::ssize(problems) / 50);
 }
 
-INSTANTIATE_TEST_SUITE_P(Hopper, RecordedTimes, ::testing::Values("h200.json"));
+INSTANTIATE_TEST_SUITE_P(Hopper, RecordedTimes, ::testing::Values("h100.json", "h200.json"));
 
 /// These have less than half of Hopper's shared memory: an RTX 4090, and an RTX 5090.
 TEST(SmallMultiprocessors, GetTheLoopThatSuitsTheTokens) {

@@ -65,10 +65,10 @@ TEST_F(GpuOrdering, LongReplaysOfEveryTacticGiveTheSameBits) {
         LayerSpec{Scheme::parse("nvfp4"), 2304, 8192, DType::bf16, DType::e4m3},
         LayerSpec{Scheme::parse("mxfp4a16"), 2304, 8192, DType::f16, DType::e8m0},
         LayerSpec{.scheme = {},
-        .outputs = 2304,
-        .inputs = 8192,
-        .has_pre_scale = true,
-        .pre_scale_dtype = DType::bf16}}) {
+                  .outputs = 2304,
+                  .inputs = 8192,
+                  .has_pre_scale = true,
+                  .pre_scale_dtype = DType::bf16}}) {
     const Weights weights = random_weights(spec).to(gpu);
     // Tokens that fill a tile are copied by stages, and others by boxes.
     const std::int64_t tokens = spec.activation_dtype == DType::f16 ? 13 : 16;

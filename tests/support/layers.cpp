@@ -54,7 +54,7 @@ ValueAt random_scales(const Scheme& scheme, std::uint64_t seed) {
 
 }  // namespace
 
-void set_part(Weights& weights, ConstMatrix Weights::*part, const Tensor& tensor) {
+void set_part(Weights& weights, ConstMatrix Weights::* part, const Tensor& tensor) {
   weights.*part = tensor.view();
   weights.owners.push_back(tensor.buffer().owner());
 }

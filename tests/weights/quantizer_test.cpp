@@ -41,10 +41,8 @@ class Calibrated : public DeviceTest {
   static std::vector<float> round_all(Quantizer& quantizer, const ConstMatrix& values, float share) {
     std::vector<std::int32_t> order(inputs);
     std::iota(order.begin(), order.end(), 0);
-    const Tensor feedback(
-        DType::f32, inputs, inputs, [share](auto, auto) { return share; }, values.device);
-    const Tensor errors(
-        DType::f32, outputs, inputs, [](auto, auto) { return 0.0F; }, values.device);
+    const Tensor feedback(DType::f32, inputs, inputs, [share](auto, auto) { return share; }, values.device);
+    const Tensor errors(DType::f32, outputs, inputs, [](auto, auto) { return 0.0F; }, values.device);
     quantizer.round(row_of(order, values.device).view(), values, feedback.view(), errors.view());
     return testing::values_of(errors.view());
   }
@@ -120,8 +118,7 @@ TEST_P(Calibrated, ChangesOnlyTheInputsThatItIsGiven) {
   Quantizer quantizer(dense.on(device()), {});
   const std::vector<float> before = values_of(quantizer.weights());
   const auto zeros = [](std::int64_t rows) {
-    return Tensor(
-        DType::f32, rows, 4, [](auto, auto) { return 0.0F; }, device());
+    return Tensor(DType::f32, rows, 4, [](auto, auto) { return 0.0F; }, device());
   };
   const Tensor values = zeros(outputs);
   const Tensor feedback = zeros(4);

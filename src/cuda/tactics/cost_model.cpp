@@ -6,7 +6,7 @@
 #include "backend/row_pass.hpp"
 #include "core/sizes.hpp"
 
-// The constants are fitted to an H200. Other GPUs use them too, with their own multiprocessor
+// The constants are fitted to an H100 and an H200. Other GPUs use them too, with their own multiprocessor
 // count and bandwidth.
 
 namespace garfish::detail::gpu {
@@ -48,6 +48,8 @@ class KernelEstimate {
         static_cast<double>(ceil_div(geometry_.patches * tactic.cluster_size(), gpu_.multiprocessors));
     patches_ = blocks == 1 ? rounds_ : std::max(even_share, 2 * rounds_ - 1);
     concurrent_ = std::min<double>(patches_, blocks);
+    if (blocks == 2 && rounds_ > 1 && patches_ < 2 * rounds_ && !tactic.adds_partial_sums())
+      patches_ += costs_.ragged_patches;
   }
 
   [[nodiscard]] double us() const {
@@ -71,9 +73,10 @@ class KernelEstimate {
   [[nodiscard]] double crowding() const {
     if (tactic_.blocks_per_multiprocessor == 1) return 1;
     const double odd_clusters = tactic_.split == 3 ? costs_.odd_doubling_up : 1;
-    if (!leaves_room()) return costs_.sharing * odd_clusters;
+    if (!leaves_room()) return loop_.sharing * odd_clusters;
     const bool clusters_fit = geometry_.patches <= tactic_.clusters_at_once();
-    return (clusters_fit ? costs_.doubling_up : costs_.forced_doubling_up) * odd_clusters;
+    return (clusters_fit ? costs_.doubling_up : costs_.forced_doubling_up) *
+           (tactic_.split == 1 ? costs_.lone_doubling_up : odd_clusters);
   }
 
   /// With the padding that warps work through.
@@ -106,7 +109,7 @@ class KernelEstimate {
                 costs_.dram_latency_clocks / (schedule().stages_in_flight * at_once),
                 copied_bytes * costs_.copying_clocks, costs_.loader_clocks / concurrent_,
                 costs_.load_latency_clocks / ((geometry_.shared.stages - 1) * at_once)},
-               costs_.loop_overlap) /
+               loop_.overlap) /
            clocks_per_us;
   }
 
@@ -114,8 +117,15 @@ class KernelEstimate {
     const int bands = ceil_div(schedule().token_blocks * kernel().tokens, band_tokens);
     const double readings = bands + costs_.rereading * (1 - 1.0 / schedule().token_blocks);
     const double copy_bytes = schedule().channel_tiles.largest() * layout_.tile_bytes;
-    return weight_bytes(layout_) * readings * (1 + costs_.copy_bytes / copy_bytes) *
-           (concurrent_ > 1 ? costs_.sharing_dram : 1) / gpu_.bytes_per_us;
+    return weight_bytes(layout_) * readings * (1 + costs_.copy_bytes / copy_bytes) * dram_crowding() /
+           gpu_.bytes_per_us;
+  }
+
+  [[nodiscard]] double dram_crowding() const {
+    if (!leaves_room()) return concurrent_ > 1 ? costs_.sharing_dram : 1;
+    const double ring_tiles = geometry_.shared.stages * tactic_.stage_depth();
+    const double ring_share = std::min(ring_tiles / schedule().input_tiles.largest(), 1.0);
+    return costs_.beside_dram * (1 - costs_.prefilling * ring_share);
   }
 
   /// Under load the GPU lowers its clock. So padding costs time on every multiprocessor, and idle ones give
@@ -131,7 +141,7 @@ class KernelEstimate {
 
   [[nodiscard]] double starting_us() const {
     return loop_.launch_us + costs_.filling_us * tactic_.stage_depth() +
-           (leaves_room() ? 0 : costs_.no_room_us) + (schedule().releases_early ? 0 : costs_.refilling_us) +
+           (leaves_room() ? 0 : loop_.no_room_us) + (schedule().releases_early ? 0 : costs_.refilling_us) +
            (tactic_.paired ? costs_.pairing_us : 0) +
            (tactic_.adds_partial_sums() ? (rounds_ - 1) * costs_.restart_us : 0);
   }
@@ -193,8 +203,9 @@ double ConversionWork::of(const Kernel& kernel, const Scheme& scheme) const {
 }
 
 double CostModel::kernel_us(const KernelTactic& tactic, std::int64_t tokens) const {
-  return row_pass_us(*this, tactic.kernel.input, static_cast<double>(tokens)) +
-         KernelEstimate(*this, tactic, tokens).us();
+  const double chained_us = row_pass_us(*this, tactic.kernel.input, static_cast<double>(tokens)) +
+                            KernelEstimate(*this, tactic, tokens).us();
+  return chained_us * tactic.slowdown_in_models();
 }
 
 double CostModel::cublas_us(std::int64_t tokens) const {

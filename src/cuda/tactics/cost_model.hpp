@@ -14,7 +14,7 @@ inline constexpr double clocks_per_us = 1750;
 /// Limits that overlap, but not perfectly. The higher the power, the nearer this is to the largest.
 double soft_maximum(std::initializer_list<double> limits, double power);
 
-/// Microseconds that a chained call of a layer should take, in each way of running it.
+/// Microseconds that a call of a layer should take in a model, in each way of running it.
 struct CostModel {
   const PackedLayout& layout;
   const GpuProperties& gpu;

@@ -27,7 +27,10 @@ struct LoopCosts {
   double tile_latency;   ///< What each of a warp's tiles adds to that.
   double token_latency;  ///< The same for each token of each tile.
   double power;          ///< For a tile and a token, anywhere on the GPU: what they take from the clock.
+  double overlap;        ///< The power of the soft maximum of the loop's limits.
+  double sharing;        ///< Multiplies the loop where two blocks share a multiprocessor.
   double launch_us;
+  double no_room_us;  ///< Where the next kernel cannot start beside this one.
 };
 
 struct CublasCosts {
@@ -56,12 +59,13 @@ struct Costs {
   double dram_latency_clocks;  ///< From asking for weights until they land.
   double loader_clocks;        ///< For an input tile.
   double copying_clocks;       ///< For a byte that `cp.async` loads.
-  double loop_overlap;         ///< The power of the soft maximum of a loop's limits.
   double power_per_byte;       ///< Of activations from L2, as `LoopCosts::power` counts.
   double rereading;     ///< The share of the weights that further blocks of tokens read from DRAM again.
   double copy_bytes;    ///< What DRAM could have read in the time that it loses between two copies.
   double dram_overlap;  ///< The power of the soft maximum of DRAM and all else.
   double sharing_dram;  ///< What reading takes with two blocks on each multiprocessor, against one.
+  double beside_dram;   ///< The same with one block that leaves room, and so keeps fewer bytes in flight.
+  double prefilling;    ///< The share of such a block's ring that it fills before the previous kernel ends.
   double idle_alone;    ///< The share of starting and storing in which DRAM idles.
   double idle_beside;   ///< The same where the next kernel can start beside this one.
 
@@ -73,15 +77,18 @@ struct Costs {
   double peer_us;          ///< For each other block of a cluster.
   double crowded_peer_us;  ///< The same again where two blocks share a multiprocessor.
   double pairing_us;
-  double no_room_us;    ///< Where the next kernel cannot start beside this one.
   double refilling_us;  ///< Where the ring cannot hold all of a block's weights.
   double row_pass_us;
 
+  /// Patches that the busiest multiprocessor gains when only some persistent blocks have a last round, since
+  /// two of those may share it.
+  double ragged_patches;
+
   // These multiply the loops of blocks that take half of a multiprocessor.
-  double sharing;      ///< If there are two on each.
   double doubling_up;  ///< If there could be one on each. Two may still be placed on one, beside an idle one.
   double forced_doubling_up;  ///< If there are few enough for that, but not in whole clusters.
-  double odd_doubling_up;     ///< Once more for clusters of three, which are placed worst.
+  double lone_doubling_up;    ///< Once more for either, without split-K.
+  double odd_doubling_up;     ///< For clusters of three, which are placed worst.
 
   CublasCosts cublas_dense;
   CublasCosts cublas_fp8;

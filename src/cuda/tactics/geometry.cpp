@@ -11,6 +11,8 @@
 namespace garfish::detail::gpu {
 namespace {
 
+constexpr int reserved_bytes = 1024;  // The system keeps this much of each block's share of shared memory.
+
 /// The rows of a box. A decode kernel's boxes hold only the call's tokens, which leaves more of the ring for
 /// weights.
 int count_box_tokens(const Kernel& kernel, std::int64_t tokens) {
@@ -114,9 +116,13 @@ int count_stages_in_flight(const KernelTactic& tactic, int patch_bytes, int stag
 }  // namespace
 
 int shared_budget(const GpuProperties& gpu, int blocks_per_multiprocessor) {
-  constexpr int reserved_bytes = 1024;  // The system keeps this much of each block's share.
   const int bytes = gpu.shared_bytes_per_multiprocessor - row_pass_shared_bytes;
   return std::min(bytes / blocks_per_multiprocessor - reserved_bytes, gpu.shared_bytes_per_block);
+}
+
+int over_half_shared_bytes(const GpuProperties& gpu) {
+  constexpr int allocation_bytes = 128;
+  return gpu.shared_bytes_per_multiprocessor / 2 + allocation_bytes - reserved_bytes;
 }
 
 SharedLayout lay_out_ring(const PackedLayout& layout, const StageShape& stage, int begin, int end) {

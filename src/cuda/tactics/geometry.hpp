@@ -12,6 +12,9 @@ namespace garfish::detail::gpu {
 /// a row pass.
 int shared_budget(const GpuProperties& gpu, int blocks_per_multiprocessor);
 
+/// The least shared memory with which two blocks cannot share a multiprocessor.
+int over_half_shared_bytes(const GpuProperties& gpu);
+
 struct StageShape {
   InputForm input;
   int stage_depth;

@@ -30,6 +30,18 @@ Destination destination_of(const Product& product) {
   return destination;
 }
 
+/// The shared memory to launch with. When a kernel that filled the multiprocessors ends, the first ones to be
+/// freed would each take two blocks that need half of one, and the others would stay idle. So every other
+/// such launch asks for just over half: two of its blocks then never share a multiprocessor, but one still
+/// fits beside a block of the launch before or after it. This changes no result.
+int launch_shared_bytes(const GpuProperties& gpu, const KernelTactic& tactic, const Geometry& geometry,
+                        bool dependent) {
+  thread_local bool over_half = false;
+  over_half = !over_half && dependent && tactic.blocks_per_multiprocessor == 2 &&
+              geometry.patches <= tactic.clusters_at_once();
+  return over_half ? over_half_shared_bytes(gpu) : geometry.shared_bytes;
+}
+
 }  // namespace
 
 KernelExecutor::KernelExecutor(const GpuProperties& gpu, const PackedLayout& layout,
@@ -83,7 +95,7 @@ void KernelExecutor::run(const Product& product) const {
   launch_kernel(tactic_.kernel.function,
                 {.grid = dim3(static_cast<unsigned>(geometry.schedule.clusters * tactic_.cluster_size())),
                  .threads = tactic_.kernel.threads(),
-                 .shared_bytes = geometry.shared_bytes,
+                 .shared_bytes = launch_shared_bytes(gpu_, tactic_, geometry, product.dependent),
                  .cluster = dim3(static_cast<unsigned>(tactic_.cluster_size())),
                  .dependent = product.dependent,
                  .stream = product.stream},

@@ -16,6 +16,7 @@ class KernelExecutor final : public ProductExecutor {
 
   [[nodiscard]] std::string name() const override { return tactic_.name(); }
   [[nodiscard]] double estimated_us(std::int64_t tokens) const override;
+  [[nodiscard]] double slowdown_in_models() const override { return tactic_.slowdown_in_models(); }
   [[nodiscard]] ProductTraits traits() const override;
   [[nodiscard]] std::string summation_order() const override;
   [[nodiscard]] bool can_push(const Exchange& exchange) const override;

@@ -35,6 +35,13 @@ struct KernelTactic {
   [[nodiscard]] int tile_capacity() const { return warp_columns * kernel.warp_tiles; }
   [[nodiscard]] int team_tiles() const { return kernel.team_warps * kernel.warp_tiles; }
 
+  /// See `Executor::slowdown_in_models`. Blocks that take half of a multiprocessor gain from overlapping
+  /// their neighbours, which in a model often leave them no room. The figure comes from timing each tactic in
+  /// a chain and inside five models' blocks, with 1 to 64 tokens on an H100.
+  [[nodiscard]] double slowdown_in_models() const {
+    return kernel.has_tma && blocks_per_multiprocessor == 2 ? 1.08 : 1;
+  }
+
   /// The first words of its name.
   [[nodiscard]] std::string family() const;
   [[nodiscard]] std::string name() const;
