@@ -26,8 +26,9 @@ std::string describe(const char* role, const ConstMatrix& matrix) {
 }
 
 std::string describe(const ForwardOptions& options) {
-  return concat("; alpha is ", std::to_string(options.alpha), "; activation ",
-                static_cast<int>(options.activation), options.ungated ? "; ungated" : "",
+  return concat("; alpha is ",
+                options.device_alpha != nullptr ? "on the device" : std::to_string(options.alpha),
+                "; activation ", static_cast<int>(options.activation), options.ungated ? "; ungated" : "",
                 describe("the norm's weight", options.norm.weight),
                 describe("input_residual", options.input_residual), describe("input_sum", options.input_sum),
                 describe("residual", options.residual), describe("normed", options.normed));
@@ -63,6 +64,12 @@ double RandomCall::run(Dice& dice, const Linear& layer, std::string& description
   if (has_input_residual_) place_input_sum(dice, x, options);
   options.residual = place_residual(dice, y);
   if (next_norm_weight_) options.normed = place_rows(dice, memory_.normed, y_dtype_, y_columns());
+  if (dice.one_in(6)) {
+    auto* alpha = reinterpret_cast<float*>(memory_.alpha.place(sizeof(float), 0).data());
+    copy(alpha, device_, &options_.alpha, Device::cpu(), sizeof(float));
+    options.device_alpha = alpha;
+    options.alpha = 77;  // To be ignored.
+  }
   description = concat(layer.tactic(tokens_).name(), describe("x", x), describe("y", y), describe(options));
   layer.forward(x, y, memory_.workspace.place(layer.workspace_size(tokens_), dice.below(256)), nullptr,
                 options);
@@ -89,7 +96,7 @@ double RandomCall::run(Dice& dice, const Linear& layer, std::string& description
 void RandomCall::choose_input(Dice& dice) {
   const InputRounding rounding = spec_.scheme.input_rounding;
   if (dice.one_in(3)) {
-    options_.norm = random_norm(dice, spec_.inputs, norm_weight_);
+    options_.norm = random_norm(dice, spec_.activation_dtype, spec_.inputs, device_, norm_weight_);
     has_input_residual_ = dice.one_in(2);
   } else if (rounding != InputRounding::none && !spec_.has_pre_scale && spec_.order_length == 0 &&
              dice.one_in(2)) {
@@ -109,13 +116,7 @@ void RandomCall::choose_output(Dice& dice) {
   const bool stays_finite =
       y_dtype_ != DType::f16 || (!spec_.gate && options_.activation != Activation::relu2);
   if (y_dtype_ == spec_.activation_dtype && stays_finite && dice.one_in(8))
-    options_.next_norm = random_norm(dice, y_columns(), next_norm_weight_);
-}
-
-RmsNorm RandomCall::random_norm(Dice& dice, std::int64_t columns, std::optional<Tensor>& weight) const {
-  const DType dtype = dice.one_in(4) ? DType::f32 : spec_.activation_dtype;
-  weight = Tensor::random(dtype, 1, columns, device_, dice.bits());
-  return {weight->view(), dice.pick({1e-6F, 0.5F}), dice.pick({0.0F, 1.0F})};
+    options_.next_norm = random_norm(dice, y_dtype_, y_columns(), device_, next_norm_weight_);
 }
 
 /// A last bit of the norm can move a rounded activation by a whole level. So the norm is checked by itself,

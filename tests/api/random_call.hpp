@@ -16,6 +16,7 @@ struct CallMemory {
   explicit CallMemory(Device device)
       : x(device),
         y(device),
+        alpha(device),
         input_residual(device),
         input_sum(device),
         residual(device),
@@ -24,6 +25,7 @@ struct CallMemory {
 
   GuardedMemory x;
   GuardedMemory y;
+  GuardedMemory alpha;
   GuardedMemory input_residual;
   GuardedMemory input_sum;
   GuardedMemory residual;
@@ -47,7 +49,6 @@ class RandomCall {
 
   void choose_input(Dice& dice);
   void choose_output(Dice& dice);
-  [[nodiscard]] RmsNorm random_norm(Dice& dice, std::int64_t columns, std::optional<Tensor>& weight) const;
   /// x as the product meets it.
   [[nodiscard]] ConstMatrix reference_input(Dice& dice);
 

@@ -1,9 +1,14 @@
 #include "api/random_problems.hpp"
 
 #include <algorithm>
+#include <cstdlib>
+#include <limits>
+#include <stdexcept>
+#include <string>
 
 #include "core/sizes.hpp"
 #include "formats/formats.hpp"
+#include "garfish/error.hpp"
 #include "quantizer/float_quantizer.hpp"
 
 namespace garfish::testing {
@@ -45,11 +50,48 @@ std::int64_t most_products(Device device) {
   return std::int64_t{1} << (device.is_cuda() ? 26 : 19);
 }
 
+/// A dense layer cannot where only cuBLASLt runs it, which depends on the GPU.
+bool can_be_batch_invariant(const LayerSpec& spec, Device device, bool portable) {
+  if (!spec.scheme.is_dense()) return true;
+  try {
+    const Linear layer(spec, device, {.portable = portable, .batch_invariant = true});
+    return true;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::unsupported) throw;
+    return false;
+  }
+}
+
+Gate random_gate(Dice& dice) {
+  if (dice.one_in(3)) return {.limit = 7, .slope = 1.702F, .up_offset = 1};
+  return {.activation = random_activation(dice),
+          .limit = dice.one_in(4) ? 0.5F : std::numeric_limits<float>::infinity(),
+          .up_offset = dice.one_in(8) ? -0.25F : 0};
+}
+
 }  // namespace
+
+Seeds seeds_to_run(std::int64_t usual_count) {
+  const char* variable = std::getenv("GARFISH_TEST_SEED");
+  if (variable == nullptr) return {0, usual_count};
+  const std::string text = variable;
+  const std::size_t dash = text.find('-');
+  const std::int64_t first = std::stoll(text.substr(0, dash));
+  const std::int64_t last = dash == std::string::npos ? first : std::stoll(text.substr(dash + 1));
+  if (last < first) throw std::invalid_argument("GARFISH_TEST_SEED ends before it starts");
+  return {first, last - first + 1};
+}
 
 Activation random_activation(Dice& dice) {
   using enum Activation;
   return dice.pick({silu, silu, gelu, gelu_tanh, relu, relu2, none});
+}
+
+RmsNorm random_norm(Dice& dice, DType dtype, std::int64_t columns, Device device,
+                    std::optional<Tensor>& weight) {
+  const DType weight_dtype = dice.one_in(4) ? DType::f32 : dtype;
+  weight = Tensor::random(weight_dtype, 1, columns, device, dice.bits());
+  return {weight->view(), dice.pick({1e-6F, 0.5F}), dice.pick({0.0F, 1.0F})};
 }
 
 LayerSpec random_spec(Dice& dice, Device device) {
@@ -69,16 +111,16 @@ LayerSpec random_spec(Dice& dice, Device device) {
   if (!is_dense && dice.one_in(8)) spec.order_length = spec.inputs + (dice.one_in(2) ? 0 : dice.below(200));
   if (dice.one_in(4)) {
     spec.outputs = round_up(spec.outputs, 2);
-    spec.gate =
-        dice.one_in(3) ? Gate{.limit = 7, .slope = 1.702F, .up_offset = 1} : Gate{random_activation(dice)};
+    spec.gate = random_gate(dice);
   }
   return spec;
 }
 
-LinearOptions random_options(Dice& dice, const LayerSpec& spec) {
-  return {.dependent_launch = dice.one_in(2),
-          .portable = dice.one_in(6),
-          .batch_invariant = !spec.scheme.is_dense() && dice.one_in(12)};
+LinearOptions random_options(Dice& dice, const LayerSpec& spec, Device device) {
+  LinearOptions options{.dependent_launch = dice.one_in(2), .portable = dice.one_in(6)};
+  options.batch_invariant = dice.one_in(12) && can_be_batch_invariant(spec, device, options.portable);
+  if (dice.one_in(4)) options.cublas_workspace_size = dice.pick({0, 1 << 20});
+  return options;
 }
 
 std::int64_t random_tokens(Dice& dice, const LayerSpec& spec, Device device) {

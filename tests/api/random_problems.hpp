@@ -3,9 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 
 #include "core/random.hpp"
 #include "garfish/linear.hpp"
+#include "support/tensor.hpp"
 
 namespace garfish::testing {
 
@@ -31,12 +33,25 @@ class Dice {
   std::int64_t throws_ = 0;
 };
 
+struct Seeds {
+  std::int64_t first;
+  std::int64_t count;
+};
+
+/// The seeds that GARFISH_TEST_SEED names, as "7" or as "1000-1999". Without it, so many from 0 on.
+Seeds seeds_to_run(std::int64_t usual_count);
+
 Activation random_activation(Dice& dice);
+
+/// `weight` gets the memory of the norm's.
+RmsNorm random_norm(Dice& dice, DType dtype, std::int64_t columns, Device device,
+                    std::optional<Tensor>& weight);
 
 /// Any valid layer that the reference has the time for on this device.
 LayerSpec random_spec(Dice& dice, Device device);
 
-LinearOptions random_options(Dice& dice, const LayerSpec& spec);
+/// Any that a linear layer with this spec takes on this device.
+LinearOptions random_options(Dice& dice, const LayerSpec& spec, Device device);
 
 std::int64_t random_tokens(Dice& dice, const LayerSpec& spec, Device device);
 

@@ -1,10 +1,9 @@
 // Seeded random problems over scheme, shape, options, strides, alignment and tactic. A seed stands for a
-// layer and its calls, and GARFISH_TEST_SEED runs one of them alone.
+// layer and its calls, and GARFISH_TEST_SEED chooses which to run.
 
 #include "api/random_problems.hpp"
 
 #include <atomic>
-#include <cstdlib>
 #include <iostream>
 #include <mutex>
 #include <set>
@@ -27,7 +26,7 @@ constexpr int problems_per_input = 4;
 /// A layer over a dirty buffer that is aligned no better than it must be.
 struct RandomLayer {
   RandomLayer(Dice& dice, const LayerSpec& spec, Device device)
-      : options(random_options(dice, spec)),
+      : options(random_options(dice, spec, device)),
         weights(random_weights(spec, dice.bits()).to(device)),
         memory(device),
         packed(memory.place(spec.packed_size(), 16 * dice.below(16))),
@@ -62,6 +61,7 @@ class Campaign {
       const RandomLayer layer(dice, spec, device_);
       const std::scoped_lock lock(turn_);
       for (int input = 0; input < inputs_per_layer; ++input) run_input(dice, layer, call);
+      if (layer.options.batch_invariant) check_row_alone(dice, layer, call);
       require_that(layer.memory.guards_are_intact(), "bytes beside the packed buffer were written");
     } catch (const std::exception& error) {
       ++failures_;
@@ -99,6 +99,20 @@ class Campaign {
     }
   }
 
+  void check_row_alone(Dice& dice, const RandomLayer& layer, std::string& description) const {
+    const LayerSpec& spec = layer.linear.spec();
+    const std::int64_t tokens = random_tokens(dice, spec, device_);
+    const std::int64_t row = dice.below(tokens);
+    description = concat("row ", row, " of ", tokens, ", and then alone");
+    const Tensor x = Tensor::random(spec.activation_dtype, tokens, spec.inputs, device_, dice.bits());
+    const Tensor y(spec.activation_dtype, tokens, spec.y_columns(), device_);
+    testing::run(layer.linear.with_tactic(layer.tactics[dice.below(std::ssize(layer.tactics))]), x.view(),
+                 y.view());
+    const auto same = are_identical(outputs_of(layer.linear, x.view().row_range(row, 1)),
+                                    values_of(y.view().row_range(row, 1)));
+    require_that(same, same.message());
+  }
+
   Device device_;
   std::atomic<int> failures_ = 0;
   std::mutex turn_;  ///< Guards all that follows.
@@ -110,18 +124,15 @@ class Campaign {
 };
 
 void expect_random_problems_right(Device device, std::int64_t problems) {
+  constexpr int problems_per_seed = inputs_per_layer * problems_per_input;
+  const Seeds seeds = seeds_to_run(problems / problems_per_seed);
   Campaign campaign(device);
-  if (const char* seed = std::getenv("GARFISH_TEST_SEED")) {
-    campaign.run(std::stoull(seed));
-    return;
-  }
   detail::start_cpu_threads();
-  detail::parallel_for(problems / (inputs_per_layer * problems_per_input), 1,
-                       [&](std::int64_t begin, std::int64_t end) {
-                         for (std::int64_t seed = begin; seed < end; ++seed) campaign.run(seed);
-                       });
+  detail::parallel_for(seeds.count, 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t index = begin; index < end; ++index) campaign.run(seeds.first + index);
+  });
   std::cout << campaign.summary() << '\n';
-  EXPECT_EQ(campaign.problems(), problems);
+  EXPECT_EQ(campaign.problems(), seeds.count * problems_per_seed);
 }
 
 class RandomProblems : public DeviceTest {};

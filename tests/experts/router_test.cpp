@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iostream>
 #include <limits>
 #include <numeric>
+#include <set>
 
+#include "api/random_problems.hpp"
 #include "support/environment.hpp"
 #include "support/layers.hpp"
 #include "support/scratch.hpp"
@@ -35,27 +38,44 @@ class Router : public DeviceTest {
 };
 GARFISH_ON_EACH_DEVICE(Router);
 
-/// In float64, for one token.
-void append_choice(Chosen& chosen, std::span<const float> logits, int top_k, const RouterOptions& options) {
+/// Checks one token's choice against float64. Experts whose merits f32 cannot tell apart may change places.
+void expect_choice(std::span<const float> ids, std::span<const float> weights, std::span<const float> logits,
+                   std::span<const float> bias, const RouterOptions& options) {
+  const bool is_softmax = options.scoring == Scoring::softmax;
   std::vector<double> scores(logits.size());
   std::ranges::transform(logits, scores.begin(), [&](double logit) {
-    return options.scoring == Scoring::softmax ? std::exp(logit) : 1 / (1 + std::exp(-logit));
+    return is_softmax ? std::exp(logit) : 1 / (1 + std::exp(-logit));
   });
-  const double total =
-      options.scoring == Scoring::softmax ? std::accumulate(scores.begin(), scores.end(), 0.0) : 1;
-  const std::vector<float> bias = options.choice_bias.data != nullptr ? values_of(options.choice_bias)
-                                                                      : std::vector<float>(logits.size());
+  const double total = is_softmax ? std::accumulate(scores.begin(), scores.end(), 0.0) : 1;
+  const auto merit = [&](int expert) {
+    return bias.empty() ? logits[expert] : scores[expert] / total + bias[expert];
+  };
   std::vector<int> order(logits.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](int expert) { return scores[expert] / total + bias[expert]; });
-  order.resize(top_k);
+  std::ranges::stable_sort(order, std::greater(), merit);
+  ASSERT_EQ(std::set(ids.begin(), ids.end()).size(), ids.size());
   double chosen_total = 0;
-  for (const int expert : order) chosen_total += scores[expert];
-  for (const int expert : order) {
-    chosen.ids.push_back(static_cast<float>(expert));
-    chosen.weights.push_back(
-        static_cast<float>(scores[expert] / (options.renormalize ? chosen_total : total) * options.scale));
+  for (const float id : ids) chosen_total += scores.at(static_cast<int>(id));
+  for (std::size_t slot = 0; slot < ids.size(); ++slot) {
+    const auto id = static_cast<int>(ids[slot]);
+    const double gap = std::abs(merit(id) - merit(order[slot]));
+    ASSERT_TRUE(id == order[slot] || (!bias.empty() && gap > 0 && gap < 1e-6))
+        << "slot " << slot << " has " << id << ", not " << order[slot];
+    ASSERT_NEAR(weights[slot], scores[id] / (options.renormalize ? chosen_total : total) * options.scale,
+                1e-6);
+  }
+}
+
+void expect_right(const Chosen& chosen, const ConstMatrix& logits, const RouterOptions& options) {
+  const std::vector<float> values = values_of(logits);
+  const auto bias =
+      options.choice_bias.data != nullptr ? values_of(options.choice_bias) : std::vector<float>();
+  for (std::int64_t token = 0; token < logits.rows && !::testing::Test::HasFailure(); ++token) {
+    const auto row = [&](std::span<const float> matrix) {
+      const std::size_t columns = matrix.size() / logits.rows;
+      return matrix.subspan(token * columns, columns);
+    };
+    expect_choice(row(chosen.ids), row(chosen.weights), row(values), bias, options);
   }
 }
 
@@ -66,22 +86,45 @@ TEST_P(Router, ChoosesAndWeighsAsTheReferenceDoes) {
                                               {129, 3, DType::f16},
                                               {384, 8, DType::f32},
                                               {1024, 16, DType::f32}}) {
+    SCOPED_TRACE(::testing::Message() << experts << " experts");
     const Tensor logits = Tensor::random(dtype, 7, experts, device());
     const Tensor bias = Tensor::random(DType::f32, 1, experts, device(), 2);
-    const std::vector<float> values = values_of(logits.view());
     for (const RouterOptions& options :
          {RouterOptions{},
           {.renormalize = true},
           {.scoring = Scoring::sigmoid},
-          {.scoring = Scoring::sigmoid, .renormalize = true, .scale = 2.5F, .choice_bias = bias.view()}}) {
-      Chosen expected;
-      for (std::size_t first = 0; first < values.size(); first += experts)
-        append_choice(expected, std::span(values).subspan(first, experts), top_k, options);
-      const Chosen chosen = choose(logits.view(), top_k, options);
-      EXPECT_EQ(chosen.ids, expected.ids) << experts << " experts";
-      EXPECT_THAT(chosen.weights, ::testing::Pointwise(::testing::FloatNear(1e-6F), expected.weights));
-    }
+          {.scoring = Scoring::sigmoid, .renormalize = true, .scale = 2.5F, .choice_bias = bias.view()}})
+      expect_right(choose(logits.view(), top_k, options), logits.view(), options);
   }
+}
+
+class RandomRouters : public Router {};
+GARFISH_ON_EACH_DEVICE(RandomRouters);
+
+TEST_P(RandomRouters, AreRight) {
+  const Seeds seeds = seeds_to_run(40);
+  for (std::int64_t seed = seeds.first; seed < seeds.first + seeds.count; ++seed) {
+    SCOPED_TRACE(::testing::Message() << "GARFISH_TEST_SEED=" << seed);
+    Dice dice(seed);
+    const auto random_floats = [&](std::int64_t rows, std::int64_t columns) {
+      const DType dtype = dice.pick({DType::f32, DType::f16, DType::bf16});
+      return Tensor::random(dtype, rows, columns, device(), dice.bits());
+    };
+    const std::int64_t experts = dice.size(8, 7);
+    const std::int64_t tokens = dice.size(2, 5);
+    const auto top_k = static_cast<int>(std::min(dice.size(2, 3), experts));
+    const bool is_transposed = dice.one_in(4);
+    const Tensor stored = is_transposed ? random_floats(experts, tokens) : random_floats(tokens, experts);
+    const Matrix logits = is_transposed ? stored.view().transposed() : stored.view();
+    const Tensor bias = random_floats(1, experts);
+    const RouterOptions options{.scoring = dice.pick({Scoring::softmax, Scoring::sigmoid}),
+                                .renormalize = dice.one_in(2),
+                                .scale = dice.pick({1.0F, 2.5F}),
+                                .choice_bias = dice.one_in(2) ? ConstMatrix(bias.view()) : ConstMatrix()};
+    expect_right(choose(logits, top_k, options), logits, options);
+    if (HasFailure()) return;
+  }
+  std::cout << seeds.count << " problems passed\n";
 }
 
 TEST_P(Router, GivesValidIdsForTiesAndExtremes) {
@@ -100,8 +143,11 @@ TEST_P(Router, GivesValidIdsForTiesAndExtremes) {
 }
 
 TEST_P(Router, RefusesMoreThanThereAre) {
-  EXPECT_THAT([] { return choose(row_of({1, 2}).view(), 3); },
-              refuses(ErrorCode::invalid_argument, "from 1 to 2"));
+  EXPECT_THAT(
+      [] {
+        return choose(row_of({1, 2}).view(), 3);
+      },
+      refuses(ErrorCode::invalid_argument, "from 1 to 2"));
   EXPECT_THAT([] { return choose(Tensor(DType::f32, 1, 1025, device()).view(), 1); },
               refuses(ErrorCode::invalid_argument, "logits for 1025 experts"));
 }
