@@ -1,36 +1,14 @@
-// The input outlines a model's folder. Each section is a file, which lists its tensors if it is safetensors.
+// The input outlines a model's folder.
 
 #include "garfish/checkpoint.hpp"
 
-#include <algorithm>
-#include <array>
-#include <fstream>
-
-#include "checkpoint/safetensors_writer.hpp"
-#include "garfish/linear.hpp"
+#include "garfish/error.hpp"
+#include "garfish/experts.hpp"
 #include "harness.hpp"
-#include "outline.hpp"
+#include "model_folder.hpp"
 
 namespace garfish::fuzzing {
 namespace {
-
-/// A fixed list, so that no input can write outside the folder.
-constexpr auto file_names = std::to_array<std::string_view>(
-    {"config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json", "model.safetensors",
-     "model.safetensors.index.json", "1.safetensors", "2.safetensors"});
-
-void write_tensors(const std::filesystem::path& path, const std::vector<Array>& arrays) {
-  std::vector<detail::TensorHeader> headers;
-  headers.reserve(arrays.size());
-  for (const Array& array : arrays) headers.push_back({array.name, array.type, array.shape});
-  const detail::File file = detail::File::unnamed(path.parent_path(), path);
-  detail::SafetensorsWriter writer(file, headers);
-  for (std::size_t index = 0; index < arrays.size(); ++index) {
-    const std::string bytes = arrays[index].bytes(headers[index].element_bits());
-    writer.write(arrays[index].name, std::as_bytes(std::span(bytes)));
-  }
-  file.name_as(path);
-}
 
 void expect_valid(const Weights& weights) {
   std::vector<float> values(weights.outputs() * weights.inputs());
@@ -64,20 +42,21 @@ void read_experts(const Checkpoint& checkpoint, const InspectedLayer& layer) {
     expect_valid(expert.up);
     expect_valid(expert.down);
   }
+  // A dense projection fixes the type of the activations, which the other one may not take.
+  const Scheme& up = first.first.scheme;
+  if (up != first.second.scheme && (up.is_dense() || first.second.scheme.is_dense())) return;
+  try {
+    const Experts packed(weights, up.is_dense() ? up.dtype() : DType::bf16, Device::cpu());
+  } catch (const Error& error) {
+    expect(false, std::string("experts can be packed: ") + error.what());
+  }
 }
 
 }  // namespace
 
 void fuzz(std::string_view input) {
   const std::filesystem::path& folder = fresh_folder();
-  for (const auto& [name, text] : read_sections(input)) {
-    if (std::ranges::count(file_names, name) == 0) continue;
-    if (name.ends_with(".safetensors")) {
-      write_tensors(folder / name, read_arrays(text));
-    } else {
-      std::ofstream(folder / name) << text;
-    }
-  }
+  write_model(read_sections(input), folder);
   const CheckpointOptions options{.weight_only = input.starts_with("weight-only")};
   const Inspection inspection = inspect(folder, options);
   const Checkpoint checkpoint = Checkpoint::open(folder, options);

@@ -55,7 +55,7 @@ void expect(bool holds, std::string_view claim) {
 
 const std::filesystem::path& fresh_folder() {
   static const TemporaryFolder folder;
-  for (const auto& entry : std::filesystem::directory_iterator(folder.path)) remove(entry);
+  for (const auto& entry : std::filesystem::directory_iterator(folder.path)) remove_all(entry);
   return folder.path;
 }
 
