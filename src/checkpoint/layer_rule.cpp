@@ -65,6 +65,16 @@ bool is_small_gate(std::string_view layer) {
          has_word(layer, {"indexer", "compressor", "preact", "hyper", "layernorm"});
 }
 
+constexpr std::string_view other_tensors_reason = "has more than a weight and a bias";
+
+/// Those of a module inside it count too, such as an adapter or a norm. A quantized layer has no place for
+/// any.
+bool has_other_tensors(const TensorMap& tensors, const std::string& layer) {
+  return std::ranges::any_of(tensors.under(layer), [&](const auto& entry) {
+    return !is_among(std::string_view(entry.first).substr(layer.size()), {".weight", ".bias"});
+  });
+}
+
 bool has_blocks_outside_towers(const TensorMap& tensors) {
   return std::ranges::any_of(tensors.entries(), [](const auto& entry) {
     const std::optional<std::string_view> list = list_of_blocks(parent_of(entry.first));
@@ -77,13 +87,17 @@ bool has_blocks_outside_towers(const TensorMap& tensors) {
 LayerRule::LayerRule(const Json& config, const TensorMap& tensors)
     : tensors_(&tensors),
       model_types_(model_types_in(config)),
-      has_experts_(std::ranges::any_of(
-          tensors.entries(), [](const auto& entry) { return has_word(entry.first, {"experts", "moe"}); })),
+      has_experts_(std::ranges::any_of(tensors.entries(),
+                                       [](const auto& entry) {
+                                         return has_word(entry.first, {"experts", "moe"});
+                                       })),
       has_blocks_outside_towers_(has_blocks_outside_towers(tensors)) {}
 
 Verdict LayerRule::judge(const std::string& layer) const {
   using enum Verdict::Choice;
-  if (is_head(layer)) return {by_name, "head"};
+  if (is_head(layer))
+    return has_other_tensors(*tensors_, layer) ? Verdict{never, other_tensors_reason}
+                                               : Verdict{by_name, "head"};
   if (const std::string_view reason = reason_not_linear(layer); !reason.empty()) return {never, reason};
   const std::optional<std::string_view> list = list_of_blocks(layer);
   if (has_blocks_outside_towers_ && is_tower(list.value_or(parent_of(layer)))) return {on_request, "tower"};
@@ -97,11 +111,7 @@ std::string_view LayerRule::reason_not_linear(const std::string& layer) const {
   if (is_norm(layer)) return "norm";
   // Without experts, a "gate" is that of a feed-forward block.
   if (is_router(layer) && (has_experts_ || has_word(layer, {"router"}))) return "router";
-  for (const auto& [name, tensor] : tensors_->under(layer)) {
-    if (parent_of(name) == layer && !is_among(last_part(name), {"weight", "bias"}))
-      return "has more than a weight and a bias";
-  }
-  return "";
+  return has_other_tensors(*tensors_, layer) ? other_tensors_reason : "";
 }
 
 std::string_view LayerRule::reason_to_spare(const std::string& layer) const {

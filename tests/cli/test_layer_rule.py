@@ -63,6 +63,8 @@ NEVER = {
     "model.layers.0.mlp.gate": "router",
     "model.layers.0.mlp.router.proj": "router",
     "model.layers.0.output.dense": "has more than a weight and a bias",
+    "model.layers.0.self_attn.o_proj": "has more than a weight and a bias",
+    "draft.lm_head": "has more than a weight and a bias",
 }
 
 
@@ -73,6 +75,8 @@ def model_with_all_kinds(tmp_path):
         "model.layers.0.mixer.D": gaussian(8),
         "model.layers.0.mixer.conv1d.weight": gaussian(8, 1, 4),
         "model.layers.0.output.dense.weight_integer": gaussian(8),
+        "model.layers.0.self_attn.o_proj.rms_norm.weight": gaussian(128),
+        "draft.lm_head.norm.weight": gaussian(128),
     }
     return write_model(tmp_path / "model", matrices([UP, *ON_REQUEST, *NEVER]) | others)
 
