@@ -42,9 +42,9 @@ std::vector<Candidate> candidates_in(const Json& config, const TensorMap& tensor
                                      const std::vector<std::string>& unknown_experts) {
   const Conv1dLayers conv1d(config, tensors);
   const LayerRule rule(config, tensors);
+  const std::set<std::string_view> unknown(unknown_experts.begin(), unknown_experts.end());
   const auto judge = [&](const StoredTensor& tensor, const std::string& layer) -> Verdict {
-    if (std::ranges::count(unknown_experts, experts_module_of(tensor.name)) > 0)
-      return {never, "experts of an unknown kind"};
+    if (unknown.contains(experts_module_of(tensor.name))) return {never, "experts of an unknown kind"};
     if (is_weight_matrix(tensor)) return rule.judge(layer);
     return {never, tensor.name.ends_with(".weight") ? "convolution or stack" : "not a layer's weight"};
   };
