@@ -32,7 +32,9 @@ SafetensorsWriter::SafetensorsWriter(const File& file, std::vector<TensorHeader>
   header += '}';
   header.resize(round_up(header.size(), 8), ' ');
   const std::int64_t length = std::ssize(header);
-  require(length <= max_json_bytes, "the tensors need a header past the limit of ", max_json_bytes, " bytes");
+  require(length <= max_json_bytes, tensors.size(),
+          " tensors are too many for one file: they need a header past the limit of ", max_json_bytes,
+          " bytes");
   file.write(0, std::as_bytes(std::span(&length, 1)));
   file.write(sizeof length, header);
   data_start_ = std::int64_t{sizeof length} + length;

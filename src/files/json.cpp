@@ -188,7 +188,7 @@ std::int64_t Json::integer() const {
 }
 
 double Json::number() const {
-  expect(is_present() && value_->is_number(), "a number, without quotes");
+  expect(is_present() && value_->is_number(), "a finite number, without quotes");
   return value_->get<double>();
 }
 

@@ -78,6 +78,7 @@ def test_spellings_of_the_counts(expect_mixture, config):
         ({"hidden_act": "situ"}, "the activation 'situ'"),
         ({"swiglu_limit": 7}, "a clamp in a type of model that has none"),
         ({"model_type": "gpt_oss", "swiglu_limit": -1}, "'swiglu_limit' must be positive"),
+        ({"model_type": "gpt_oss", "swiglu_limit": float("inf")}, "'swiglu_limit' must be a finite number"),
         ({"model_type": "nemotron_h"}, "0.gate_proj.weight' has no place"),
         ({"quantization_config": PACKED | {"moe_sparsity_config": {"method": "novice"}}}, "pruned experts"),
         ({"quantization_config": BLOCK_FP8, "expert_dtype": "int2"}, "'expert_dtype' asks for 'int2'"),
