@@ -20,6 +20,10 @@ import garfish.torch  # noqa: E402
 from garfish.torch import calibration  # noqa: E402
 from garfish.torch.calibration import _folding  # noqa: E402
 
+# PhiMoE gives its second expert the full weight of its first. So a near tie that rounding decides otherwise
+# changes a token by a quarter, and through attention all later ones. Here every token goes to both experts.
+CHANGES = {"phimoe": {"num_local_experts": 2, "router_jitter_noise": 0.0}}
+
 
 @pytest.fixture(scope="module")
 def outcomes():
@@ -47,7 +51,7 @@ def text_file(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("auto_class", "model_type"), TYPES, ids=[f"{c.__name__}-{t}" for c, t in TYPES])
 def test_the_result_is_the_dense_model(tmp_path, text_file, outcomes, auto_class, model_type):
     try:
-        trial = Trial.of(auto_class, model_type, tmp_path)
+        trial = Trial.of(auto_class, model_type, tmp_path, **CHANGES.get(model_type, {}))
     except Exception as error:
         pytest.skip(f"cannot build and run it dense: {error!r:.100}")
 
