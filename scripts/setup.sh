@@ -80,6 +80,14 @@ install_into() {
   "$1/bin/python3" -m pip install --quiet --disable-pip-version-check --no-compile "${@:2}"
 }
 
+# need_environment NAME PACKAGE...: for packages that would change the versions that the other tests run with.
+# Sets `environment` to its folder.
+need_environment() {
+  environment=$deps/$1
+  [[ -x $environment/bin/pip ]] || make_venv "$environment"
+  install_into "$environment" "${@:2}"
+}
+
 pip_install() {
   [[ -x $deps/venv/bin/pip ]] || make_venv "$deps/venv" --system-site-packages
   install_into "$deps/venv" "$@"

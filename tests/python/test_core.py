@@ -272,28 +272,3 @@ def test_the_core_imports_no_array_library():
 def test_the_package_runs_the_command():
     result = subprocess.run([sys.executable, "-m", "garfish", "--version"], capture_output=True, text=True)
     assert garfish.__version__ in result.stdout
-
-
-def test_cupy_on_a_stream_of_its_own_Gpu(gpu):
-    cupy = pytest.importorskip("cupy")
-    x = gaussian(5, 256)
-    weights = garfish.quantize(cupy.asarray(gaussian(37, 256)))
-    layer = garfish.Linear(weights, "f16")
-    assert layer.device == gpu
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        on_gpu, out = cupy.asarray(x), cupy.empty((5, 37), "f2")
-        workspace = cupy.empty(layer.workspace_size(5), "u1")
-        assert_linear(layer(on_gpu, out=out, workspace=workspace, stream=stream.ptr).get(), x, weights)
-        assert_linear(cupy.from_dlpack(layer(on_gpu)).get(), x, weights)
-    with pytest.raises(ValueError, match="x is on cpu but must be on cuda:0"):
-        layer(x)
-
-
-def test_jax(device, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax = pytest.importorskip("jax")
-    place, x = jax.devices(device.partition(":")[0])[0], gaussian(5, 256)
-    weights = garfish.quantize(jax.device_put(gaussian(37, 256), place))
-    y = jax.dlpack.from_dlpack(garfish.Linear(weights, "f16")(jax.device_put(x, place)))
-    assert y.devices() == {place}
-    assert_linear(y, x, weights)

@@ -2,26 +2,21 @@
 
 import json
 
+import datasets
+import llmcompressor
 import pytest
+import torch
+import transformers
+from compressed_tensors import compressors
+from llmcompressor.modifiers import quantization as modifiers
+from safetensors.torch import load_file
 
-torch = pytest.importorskip("torch")
-llmcompressor = pytest.importorskip("llmcompressor")
-transformers = pytest.importorskip("transformers")
-datasets = pytest.importorskip("datasets")
-compressors = pytest.importorskip("compressed_tensors.compressors")
-modifiers = pytest.importorskip("llmcompressor.modifiers.quantization")
-load_file = pytest.importorskip("safetensors.torch").load_file
-
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "A garfish is a slender fish with long jaws, which swims close to the surface of the sea. " * 4
 
 
-def quantize_first_block(folder, method, scheme, targets):
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
-        model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, num_hidden_layers=1)
-    except OSError as error:
-        pytest.skip(f"cannot fetch {REAL_MODEL}: {error}")
+def quantize_first_block(source, folder, method, scheme, targets):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=1)
     samples = datasets.Dataset.from_dict(dict(tokenizer([TEXT])))
     recipe = getattr(modifiers, method)(scheme=scheme, targets=targets, ignore=["lm_head"])
     llmcompressor.oneshot(
@@ -58,9 +53,9 @@ def own_weights(model, stored, layer):
         ("QuantizationModifier", "MXFP4A16", "Linear", "mxfp4a16"),
     ],
 )
-def test_weights_match(garfish, tmp_path, method, scheme, targets, expected):
+def test_weights_match(garfish, real_model, tmp_path, method, scheme, targets, expected):
     folder = tmp_path / "model"
-    model = quantize_first_block(folder, method, scheme, targets)
+    model = quantize_first_block(real_model, folder, method, scheme, targets)
     garfish("dequantize", folder, "-o", tmp_path / "dense")
     found, stored = load_file(tmp_path / "dense"), load_file(folder / "model.safetensors")
     layers = json.loads(garfish("inspect", folder, "--json"))["layers"]
