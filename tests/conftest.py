@@ -1,6 +1,7 @@
 """What all Python tests share. GARFISH_CLI names the garfish command."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -15,6 +16,26 @@ REAL_MODEL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
 ]
+
+
+def _fail_unexcused_skip(report):
+    """Where GARFISH_EXCUSED_SKIPS is set, only a reason that it matches lets a test or a file be skipped."""
+    excuses = os.environ.get("GARFISH_EXCUSED_SKIPS")
+    if excuses and report.skipped and not hasattr(report, "wasxfail"):
+        *_, reason = report.longrepr
+        if not re.search(excuses, reason):
+            report.outcome, report.longrepr = "failed", f"This test should have run. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_unexcused_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_unexcused_skip((yield))
 
 
 class Garfish:

@@ -1,11 +1,9 @@
 """Makes and reads model files without any of Garfish's code."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
-import pytest
 import safetensors
 from safetensors.numpy import save_file
 
@@ -116,10 +114,3 @@ def assert_product(y, x, weights, bias, dtype):
     assert y.shape == exact.shape
     assert np.all(np.abs(y - exact) <= unit * (2 * np.abs(x) @ np.abs(weights.T) + np.abs(exact)))
     assert np.linalg.norm(y - exact) <= 3 * unit * np.linalg.norm(exact)
-
-
-def outside_data(relative_path):
-    folder = os.environ.get("GARFISH_TEST_DATA")
-    if not folder or not (Path(folder) / relative_path).exists():
-        pytest.skip(f"GARFISH_TEST_DATA does not hold {relative_path}")
-    return Path(folder) / relative_path

@@ -7,7 +7,8 @@ import expert_files as make
 import numpy as np
 import pytest
 from expert_files import MODULE, Mixture, assert_outputs
-from model_files import load, outside_data
+from model_files import load
+from outside_data import outside_data
 from safetensors.numpy import save_file
 
 MIXTURE = Mixture.of(make.gptq).with_config(

@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from model_files import UP, edit_json, edit_tensors, gaussian, load, outside_data, shard
+from model_files import UP, edit_json, edit_tensors, gaussian, load, shard
+from outside_data import outside_data
 
 
 def test_every_command_takes_every_golden_checkpoint(garfish, output):

@@ -1,11 +1,10 @@
 """Mixtures of experts in models of transformers: `quantize_` and `from_pretrained`."""
 
 import copy
-import os
 import pickle
-from pathlib import Path
 
 import pytest
+from outside_data import outside_models
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -82,15 +81,10 @@ def relative_error(found, expected):
     return ((found.float().cpu() - expected).norm() / expected.norm()).item()
 
 
-def golden_models():
-    folder = Path(os.environ.get("GARFISH_TEST_DATA", "/nonexistent")) / "experts"
-    return sorted(file.parent for file in folder.glob("*/config.json"))
-
-
 @pytest.mark.parametrize(
     ("dtype", "unit"), [(torch.bfloat16, 2.0**-8), (torch.float16, 2.0**-11)], ids=["bf16", "f16"]
 )
-@pytest.mark.parametrize("folder", golden_models(), ids=lambda path: path.name)
+@pytest.mark.parametrize("folder", outside_models("experts"))
 def test_every_producer(device, folder, dtype, unit):
     """Dense in these types, the logits are within 2 units of float32's."""
     expected = load_file(folder / "expected.safetensors")
@@ -103,7 +97,7 @@ def test_every_producer(device, folder, dtype, unit):
     assert relative_error(experts(x.to(dtype), ids, weights), expected[f"{layer}.y"]) <= 3 * unit
 
 
-@pytest.mark.parametrize("folder", golden_models(), ids=lambda path: path.name)
+@pytest.mark.parametrize("folder", outside_models("experts"))
 def test_a_captured_block_follows_its_routing_Gpu(gpu, folder):
     model = garfish.torch.from_pretrained(folder, device=gpu)
     block = model.get_submodule(next(iter(experts_in(model))).rpartition(".")[0])

@@ -2,12 +2,11 @@
 
 import copy
 import json
-import os
 import pickle
 import shutil
-from pathlib import Path
 
 import pytest
+from outside_data import outside_models
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -168,11 +167,6 @@ def test_layers_that_differ_are_not_fused():
     assert_matches_dequantized(model, random_model(), weights)
 
 
-def golden_checkpoints():
-    folder = Path(os.environ.get("GARFISH_TEST_DATA", "/nonexistent")) / "checkpoints"
-    return sorted(file.parent for file in folder.glob("*/config.json"))
-
-
 class LayersAlone(transformers.PreTrainedModel):
     """Holds the few layers of a golden checkpoint, under their own names."""
 
@@ -189,7 +183,7 @@ class LayersAlone(transformers.PreTrainedModel):
         self.post_init()
 
 
-@pytest.mark.parametrize("source", golden_checkpoints(), ids=lambda path: path.name)
+@pytest.mark.parametrize("source", outside_models("checkpoints"))
 def test_every_producer(source, tmp_path):
     folder = shutil.copytree(source, tmp_path / "model", copy_function=shutil.copyfile)
     folder.chmod(0o700)

@@ -79,7 +79,7 @@ def test_vllm_serve_answers_from_a_real_model(garfish, real_model, tmp_path):
 
 def test_two_spawned_workers(tmp_path, monkeypatch):
     if ON_GPU and torch.cuda.device_count() < 2:
-        pytest.skip("there is one GPU")
+        pytest.skip("this needs two GPUs")
     monkeypatch.delenv("GARFISH_VLLM")  # vLLM alone refuses this checkpoint.
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     weights = written("gptq-act-order-zeros", tmp_path / "model")

@@ -20,7 +20,7 @@ def model(tmp_path):
     return tmp_path / "model"
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="this is about CPUs")
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="this needs vLLM on a CPU")
 def test_a_cpu_is_left_alone_by_default(model, monkeypatch, log):
     monkeypatch.delenv("GARFISH_VLLM")
     assert not Rank(model).runs_on_garfish(DOWN)
@@ -74,7 +74,9 @@ def test_the_default_takes_what_has_been_measured(model, monkeypatch, gpu, schem
         assert "cuda:99" in _policy.obstacle(scheme, torch.bfloat16)
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="vLLM's kernels for a GPU refuse some of these")
+@pytest.mark.skipif(
+    DEVICE.type != "cpu", reason="this needs vLLM on a CPU: its GPU kernels refuse some of these"
+)
 @pytest.mark.parametrize(
     ("checkpoint_format", "reason"),
     [

@@ -24,9 +24,7 @@ def test_conv1d_layers_whose_config_stops_transformers(garfish, tmp_path):
 @pytest.mark.parametrize("scheme", ["w4a16", "nvfp4", "fp8 --input-rounding fp8_static"])
 def test_a_calibrated_model(garfish, tmp_path, scheme):
     if not ON_GPU and scheme != "nvfp4":
-        pytest.skip(
-            "an engine takes most of a minute on a CPU, so the scheme with the most parts stands for all"
-        )
+        pytest.skip("the other schemes need a GPU, since an engine takes most of a minute on a CPU")
     sizes = {
         "hidden_size": 256,
         "head_dim": 128,
