@@ -1,6 +1,7 @@
-"""The model whose `state_dict` and pickle are in tests/released/. It must keep its layers."""
+"""The models whose stored forms are in tests/released/. They must keep their layers."""
 
 import torch
+import transformers
 
 import garfish
 import garfish.torch
@@ -31,4 +32,13 @@ def layers():
     model.nvfp4 = garfish.torch.Linear(static, torch.bfloat16)
     ordered = garfish.quantize(dense(256).weight.detach(), SCHEMES["points"]).slice("inputs", 5, 165)
     model.ordered = garfish.torch.Linear(ordered, torch.bfloat16)
+    return model
+
+
+def llama():
+    """With random weights."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 16}
+    config = transformers.LlamaConfig(num_hidden_layers=1, initializer_range=0.1, **sizes)
+    model = transformers.LlamaForCausalLM(config).bfloat16().eval()
+    garfish.torch.quantize_(model)
     return model

@@ -57,3 +57,22 @@ def test_layers(form):
     for name, y in outputs.items():
         layer = model.get_submodule(f"mlp.{name}" if name.endswith("_proj") else name)
         torch.testing.assert_close(layer(x), y)
+
+
+def test_a_pickled_fused_layer_is_known_as_shared():
+    """Otherwise its model would count its weights twice, and `save_pretrained` would refuse that model."""
+    model = pytest.importorskip("torch").load(SAMPLES / "pickled.pt", weights_only=False)
+    assert model.mlp.fused_proj.is_shared
+
+
+def test_the_state_dict_of_a_llama():
+    """Its gate and up projections are now packed in alternation, which those of 0.1 were not."""
+    torch = pytest.importorskip("torch")
+    model = pytest.importorskip("released_models").llama()
+    sample = torch.load(SAMPLES / "llama.pt", weights_only=True)
+    model.load_state_dict(sample["state_dict"])
+    torch.testing.assert_close(model.state_dict(), sample["state_dict"], rtol=0, atol=0)
+    with torch.no_grad():
+        logits = model(sample["tokens"]).logits.float()
+    # Both results are rounded to bf16 a few times, in different places.
+    assert (logits - sample["logits"]).norm() <= 4 * 2**-8 * sample["logits"].norm()

@@ -89,6 +89,10 @@ class SharedProduct:
         self.layer = layer
         self.latest: _Result | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.layer.is_shared = True  # The pickles of version 0.1 do not say so.
+
     def open(self, parent: torch.nn.Module, *_: object) -> None:
         self.parent, self.latest = parent, None
 
