@@ -182,7 +182,7 @@ TEST_F(GpuPackingKernel, GivesTheBytesThatTheCpuDoesFromEachRawLayout) {
   }
 }
 
-TEST_F(GpuPackingKernel, TakesLongRows) {
+TEST_F(GpuPackingKernel, TakesWideRows) {
   for (const WeightType type : {WeightType::int4, WeightType::int8}) {
     LayerSpec spec{{type, 64, ZeroKind::offset}, 3, 53'248, DType::f16};
     const Weights weights = any_weights(spec);

@@ -141,5 +141,7 @@ def test_the_operators_pass_opcheck_and_refuse_what_would_be_wrong():
         operator(x, layer.packed, random(OUTPUTS))
     with pytest.raises(ValueError, match=r"residual is \[1, 3, \d+\] but must be \[3, 1, \d+\]"):
         layer(x[:, None], residual=random(1, 3, OUTPUTS))
+    with pytest.raises(TypeError, match=r"must be a garfish\.torch\.RmsNorm"):
+        layer(x, norm=garfish.RmsNorm(weight))
     with pytest.raises(RuntimeError, match="have no gradients"):
         layer(x, norm=RmsNorm(weight.requires_grad_()))

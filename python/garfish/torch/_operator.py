@@ -26,6 +26,15 @@ class RmsNorm(NamedTuple):
     weight_offset: float = 0.0
 
 
+def _fields_of(norm: RmsNorm | None) -> tuple[torch.Tensor, float, float] | tuple[()]:
+    if not (
+        norm is None or isinstance(norm, tuple)
+    ):  # The core's class of the same name is easily taken for it.
+        kind = type(norm)
+        raise TypeError(f"norm must be a garfish.torch.RmsNorm, not a {kind.__module__}.{kind.__name__}")
+    return norm or ()
+
+
 class Operator(BaseOperator[LayerSpec, _core.Linear]):
     """The product of one kind of layer, for engines that keep packed weights in tensors of their own.
 
@@ -64,7 +73,7 @@ class Operator(BaseOperator[LayerSpec, _core.Linear]):
                 "a call's bias cannot precede a gate, activation or residual; pack it with the weights"
             )
         addend = residual if bias is None else bias
-        return linear(x, packed, self.description, addend, ungated, activation, out_dtype, *(norm or ()))
+        return linear(x, packed, self.description, addend, ungated, activation, out_dtype, *_fields_of(norm))
 
     def add_norm(
         self,
@@ -77,7 +86,9 @@ class Operator(BaseOperator[LayerSpec, _core.Linear]):
         ungated: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The call with `norm` for x + input_residual, and that sum."""
-        return add_norm_linear(x, packed, self.description, None, ungated, activation, input_residual, *norm)
+        return add_norm_linear(
+            x, packed, self.description, None, ungated, activation, input_residual, *_fields_of(norm)
+        )
 
     def pack(self, weights: Weights, packed: torch.Tensor) -> None:
         """Fills a tensor of uint8 or int32 that has `spec.packed_size` bytes, on the current stream.
