@@ -132,7 +132,7 @@ void expect_same_bits_anyhow(Dice& dice, const Experts& layer, const RoutedCall&
 }
 
 void expect_first_row_the_same_alone(const Experts& layer, const Experts& held, const RoutedCall& call) {
-  RoutedCall alone(layer.spec(), {call.listed_ids.front()}, layer.device());
+  const RoutedCall alone(layer.spec(), {call.listed_ids.front()}, layer.device());
   convert(call.x.view().row_range(0, 1), alone.x.view());
   convert(call.weights.view().row_range(0, 1), alone.weights.view());
   std::vector<float> outputs = call.outputs(held);
