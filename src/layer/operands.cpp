@@ -276,7 +276,7 @@ std::size_t with_alignment_slack(std::size_t size) {
 
 std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed, const ConstMatrix& x,
                              const ConstMatrix& y, const ForwardOptions& options) {
-  if (needed == 0) return workspace.data();
+  if (needed == 0) return nullptr;
   const std::span used = used_part(workspace, needed, x.rows, operands_of(x, y, options));
   require(!overlaps_options(used, options), "the workspace overlaps input_scales or device_alpha");
   return used.data();
@@ -285,7 +285,7 @@ std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed,
 std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed, const ConstMatrix& x,
                              const Routing& routing, const ConstMatrix& y,
                              const ExpertsForwardOptions& options) {
-  if (needed == 0) return workspace.data();
+  if (needed == 0) return nullptr;
   return used_part(workspace, needed, x.rows, operands_of(x, routing, y, options)).data();
 }
 

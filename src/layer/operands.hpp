@@ -34,8 +34,8 @@ void check_summands(Device device, const ConstMatrix& x, const ConstMatrix& y);
 /// The caller's workspace may start anywhere, so there is room to align it.
 std::size_t with_alignment_slack(std::size_t size);
 
-/// The aligned start of a workspace. Throws unless it has the bytes that the call needs, and those overlap no
-/// operand.
+/// The aligned start of a workspace, or null if none is needed. Throws unless it has the bytes that the call
+/// needs, and those overlap no operand.
 std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed, const ConstMatrix& x,
                              const ConstMatrix& y, const ForwardOptions& options);
 std::byte* checked_workspace(std::span<std::byte> workspace, std::size_t needed, const ConstMatrix& x,

@@ -125,6 +125,17 @@ TEST_F(GpuSearch, AlgorithmsCanDoWithoutAWorkspace) {
   expect_found_tactics_right({Scheme::parse("bf16"), 64, 8192}, {16, 9}, {.cublas_workspace_size = 0});
 }
 
+/// cuBLASLt refuses an unaligned workspace even if it has no bytes.
+TEST_F(GpuSearch, AWorkspaceThatIsNotNeededMayLieAnywhere) {
+  const Weights weights = sample_weights({Scheme::parse("f32"), 160, 512, DType::f32, DType::f32}, gpu);
+  const Linear layer(weights, DType::f32, gpu, {.cublas_workspace_size = 0});
+  const detail::Trial trial(weights, DType::f32, gpu, 16);
+  const Buffer workspace(layer.workspace_size(16) + 1, gpu);
+  trial.poison();
+  layer.forward(trial.x(), trial.y(), workspace.bytes().subspan(1));
+  EXPECT_TRUE(trial.judge().passed);
+}
+
 TEST_F(GpuSearch, DequantizingIsACandidateForManyTokens) {
   const LayerSpec spec{.scheme = {}, .outputs = 200, .inputs = 520, .has_bias = true};
   EXPECT_THAT(search(spec, 2048), ::testing::ElementsAre("dequantize + cuBLASLt"));

@@ -136,7 +136,8 @@ std::optional<Setting> parse_cublas_setting(const std::string& words) {
 std::vector<Setting> CublasSettings::suggestions() const {
   std::array<cublasLtMatmulHeuristicResult_t, 16> results{};
   std::vector<Setting> settings;
-  for (const cublasLtMatmulHeuristicResult_t& result : CublasProduct(handle_, shape_).suggest(results)) {
+  CublasProduct product(handle_, shape_);
+  for (const cublasLtMatmulHeuristicResult_t& result : product.suggest(results)) {
     AttributeValues values{};
     std::ranges::transform(attributes, values.begin(),
                            [&](const Attribute& attribute) { return read(result.algo, attribute); });

@@ -102,14 +102,18 @@ __global__ void __launch_bounds__(kernel_traits<Loader, Loop>.threads(),
   }
 }
 
-/// Appends an instance of `product_kernel` for each of the `Loops`.
+template <class Loads, class Loop>
+Kernel product_kernel_of() {
+  return {kernel_traits<Loads, Loop>, reinterpret_cast<const void*>(&product_kernel<Loads, Loop>),
+          Loads::is_tma};
+}
+
+/// Appends an instance of `product_kernel` for each of the `Loops`. A run of `push_back` would make GCC 13
+/// warn falsely of an overflow.
 template <template <class, int, InputForm> class Loader, class Format, class... Loops>
 void add_kernels_of(std::vector<Kernel>& kernels) {
-  const auto add = [&]<class Loop, class Loads = Loader<Format, Loop::traits.tokens, Loop::traits.input>> {
-    kernels.push_back({kernel_traits<Loads, Loop>,
-                       reinterpret_cast<const void*>(&product_kernel<Loads, Loop>), Loads::is_tma});
-  };
-  (add.template operator()<Loops>(), ...);
+  kernels.insert(kernels.end(),
+                 {product_kernel_of<Loader<Format, Loops::traits.tokens, Loops::traits.input>, Loops>()...});
 }
 
 }  // namespace garfish::detail::gpu

@@ -199,7 +199,8 @@ double ConversionWork::of(const Kernel& kernel, const Scheme& scheme) const {
   const double width = scheme.weight_bits() == 8 ? int8 : 1;
   if (kernel.records == fine_records) return fine * width;
   const bool takes_one_step = kernel.records == symmetric_records && kernel.activation_dtype == DType::bf16;
-  return takes_one_step ? width : two_steps * width;
+  if (takes_one_step) return width;
+  return (kernel.instruction == Instruction::mma ? mma_two_steps : two_steps) * width;
 }
 
 double CostModel::kernel_us(const KernelTactic& tactic, std::int64_t tokens) const {

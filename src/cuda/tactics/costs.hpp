@@ -12,9 +12,10 @@ struct ConversionWork {
   double fp8;
   double nvfp4;
   double mxfp4;
-  double two_steps;  ///< Integers with zero points, or in f16.
-  double fine;       ///< Integers in short groups.
-  double int8;       ///< This multiplies the last two.
+  double two_steps;      ///< Integers with zero points, or in f16.
+  double mma_two_steps;  ///< The same in the `mma` loop, which has no shortcut for zero points.
+  double fine;           ///< Integers in short groups.
+  double int8;           ///< This multiplies the last three.
 
   [[nodiscard]] double of(const Kernel& kernel, const Scheme& scheme) const;
 };

@@ -20,6 +20,7 @@ constexpr ConversionWork conversion_work{.dense = 2.14,
                                          .nvfp4 = 1.35,
                                          .mxfp4 = 1.25,
                                          .two_steps = 1.14,
+                                         .mma_two_steps = 1.14,
                                          .fine = 1.45,
                                          .int8 = 1.15};
 /// Clocks of a multiprocessor that a main loop spends on one tile.
