@@ -87,10 +87,8 @@ bool has_blocks_outside_towers(const TensorMap& tensors) {
 LayerRule::LayerRule(const Json& config, const TensorMap& tensors)
     : tensors_(&tensors),
       model_types_(model_types_in(config)),
-      has_experts_(std::ranges::any_of(tensors.entries(),
-                                       [](const auto& entry) {
-                                         return has_word(entry.first, {"experts", "moe"});
-                                       })),
+      has_experts_(std::ranges::any_of(
+          tensors.entries(), [](const auto& entry) { return has_word(entry.first, {"experts", "moe"}); })),
       has_blocks_outside_towers_(has_blocks_outside_towers(tensors)) {}
 
 Verdict LayerRule::judge(const std::string& layer) const {

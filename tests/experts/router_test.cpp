@@ -143,11 +143,8 @@ TEST_P(Router, GivesValidIdsForTiesAndExtremes) {
 }
 
 TEST_P(Router, RefusesMoreThanThereAre) {
-  EXPECT_THAT(
-      [] {
-        return choose(row_of({1, 2}).view(), 3);
-      },
-      refuses(ErrorCode::invalid_argument, "from 1 to 2"));
+  EXPECT_THAT([] { return choose(row_of({1, 2}).view(), 3); },
+              refuses(ErrorCode::invalid_argument, "from 1 to 2"));
   EXPECT_THAT([] { return choose(Tensor(DType::f32, 1, 1025, device()).view(), 1); },
               refuses(ErrorCode::invalid_argument, "logits for 1025 experts"));
 }

@@ -27,9 +27,8 @@ class RmsNorm(NamedTuple):
 
 
 def _fields_of(norm: RmsNorm | None) -> tuple[torch.Tensor, float, float] | tuple[()]:
-    if not (
-        norm is None or isinstance(norm, tuple)
-    ):  # The core's class of the same name is easily taken for it.
+    # The core's class of the same name is easily taken for this one.
+    if norm is not None and not isinstance(norm, tuple):
         kind = type(norm)
         raise TypeError(f"norm must be a garfish.torch.RmsNorm, not a {kind.__module__}.{kind.__name__}")
     return norm or ()

@@ -12,6 +12,10 @@
 namespace garfish::detail::gpu {
 namespace {
 
+/// What a row pass adds to a chained call with few tokens. It is measured and not fitted, since it is the
+/// same for nearly all tactics of a recorded layer, so that a fit could give it any value.
+constexpr double row_pass_launch_us = 1.7;
+
 const LoopCosts& loop_costs(const Costs& costs, const Kernel& kernel) {
   if (kernel.instruction == Instruction::mma)
     return kernel.tokens <= most_decode_tokens ? costs.decode : costs.mma_batch;
@@ -28,7 +32,7 @@ double weight_bytes(const PackedLayout& layout) {
 double row_pass_us(const CostModel& model, InputForm input, double tokens) {
   if (!always_needs_row_pass(model.layout.spec, input)) return 0;
   const double bytes = tokens * model.layout.padded_inputs() * (2 + tile_boxes(input));
-  return model.costs.row_pass_us + bytes / model.gpu.bytes_per_us;
+  return row_pass_launch_us + bytes / model.gpu.bytes_per_us;
 }
 
 /// One call of one of our kernels.
@@ -220,7 +224,7 @@ double CostModel::cublas_us(std::int64_t tokens) const {
     product_costs.multiplying *= spec.scheme.weight_type == WeightType::tf32 ? 2 : 15;
   // A gate takes a row pass, which reads both halves and writes one. Rows that it pads must be copied too.
   const double y_bytes = rows * static_cast<double>(spec.outputs) * byte_width(spec.activation_dtype);
-  const double gate_us = spec.gate ? costs.row_pass_us + 1.5 * y_bytes / gpu.bytes_per_us : 0;
+  const double gate_us = spec.gate ? row_pass_launch_us + 1.5 * y_bytes / gpu.bytes_per_us : 0;
   return row_pass_us(*this, {is_dense ? Encoding::floats : Encoding::fp8}, rows) +
          cublas_product_us(*this, product_costs, rows, weight_bytes(layout)) + gate_us;
 }

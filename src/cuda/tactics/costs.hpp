@@ -79,7 +79,6 @@ struct Costs {
   double crowded_peer_us;  ///< The same again where two blocks share a multiprocessor.
   double pairing_us;
   double refilling_us;  ///< Where the ring cannot hold all of a block's weights.
-  double row_pass_us;
 
   /// Patches that the busiest multiprocessor gains when only some persistent blocks have a last round, since
   /// two of those may share it.

@@ -33,7 +33,8 @@ Destination destination_of(const Product& product) {
 /// The shared memory to launch with. When a kernel that filled the multiprocessors ends, the first ones to be
 /// freed would each take two blocks that need half of one, and the others would stay idle. So every other
 /// such launch asks for just over half: two of its blocks then never share a multiprocessor, but one still
-/// fits beside a block of the launch before or after it. This changes no result.
+/// fits beside a block of the launch before or after it. A row pass may then have to wait for one of them. No
+/// result changes.
 int launch_shared_bytes(const GpuProperties& gpu, const KernelTactic& tactic, const Geometry& geometry,
                         bool dependent) {
   thread_local bool over_half = false;
