@@ -111,7 +111,7 @@ class KernelEstimate {
                 (loop_.latency + warp_tiles * (loop_.tile_latency * work + kernel().tokens * token_latency)) /
                     at_once,
                 costs_.dram_latency_clocks / (schedule().stages_in_flight * at_once),
-                copied_bytes * costs_.copying_clocks, costs_.loader_clocks / concurrent_,
+                copied_bytes * costs_.copying_clocks, loop_.loading / concurrent_,
                 costs_.load_latency_clocks / ((geometry_.shared.stages - 1) * at_once)},
                loop_.overlap) /
            clocks_per_us;
@@ -144,7 +144,7 @@ class KernelEstimate {
   }
 
   [[nodiscard]] double starting_us() const {
-    return loop_.launch_us + costs_.filling_us * tactic_.stage_depth() +
+    return loop_.launch_us + loop_.filling_us * tactic_.stage_depth() +
            (leaves_room() ? 0 : loop_.no_room_us) + (schedule().releases_early ? 0 : costs_.refilling_us) +
            (tactic_.paired ? costs_.pairing_us : 0) +
            (tactic_.adds_partial_sums() ? (rounds_ - 1) * costs_.restart_us : 0);

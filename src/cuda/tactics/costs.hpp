@@ -30,7 +30,9 @@ struct LoopCosts {
   double power;          ///< For a tile and a token, anywhere on the GPU: what they take from the clock.
   double overlap;        ///< The power of the soft maximum of the loop's limits.
   double sharing;        ///< Multiplies the loop where two blocks share a multiprocessor.
+  double loading;        ///< What the loaders take for an input tile.
   double launch_us;
+  double filling_us;  ///< For each input tile of the first stage.
   double no_room_us;  ///< Where the next kernel cannot start beside this one.
 };
 
@@ -58,7 +60,6 @@ struct Costs {
 
   double load_latency_clocks;  ///< From a stage's release until it is full again.
   double dram_latency_clocks;  ///< From asking for weights until they land.
-  double loader_clocks;        ///< For an input tile.
   double copying_clocks;       ///< For a byte that `cp.async` loads.
   double power_per_byte;       ///< Of activations from L2, as `LoopCosts::power` counts.
   double rereading;     ///< The share of the weights that further blocks of tokens read from DRAM again.
@@ -70,7 +71,6 @@ struct Costs {
   double idle_alone;    ///< The share of starting and storing in which DRAM idles.
   double idle_beside;   ///< The same where the next kernel can start beside this one.
 
-  double filling_us;  ///< For each input tile of the first stage.
   double storing_us;  ///< For each 16 channels by 8 tokens of a patch.
   double adding_us;   ///< The same for each part of its sums.
   double restart_us;  ///< Between two rounds of blocks that are not persistent.
