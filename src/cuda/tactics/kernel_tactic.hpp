@@ -37,7 +37,7 @@ struct KernelTactic {
 
   /// See `Executor::slowdown_in_models`. Blocks that take half of a multiprocessor gain from overlapping
   /// their neighbours, which in a model often leave them no room. The figure comes from timing each tactic in
-  /// a chain and inside five models' blocks, with 1 to 64 tokens on an H100.
+  /// a chain and inside five transformer blocks, with 1 to 64 tokens on an H100.
   [[nodiscard]] double slowdown_in_models() const {
     return kernel.has_tma && blocks_per_multiprocessor == 2 ? 1.08 : 1;
   }
