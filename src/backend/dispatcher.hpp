@@ -35,7 +35,7 @@ struct RoutedPass {
   bool weighs;   ///< A row is first multiplied by its route's weight, and rounded to x's type.
 };
 
-/// Gives each token the sum of its routes' rows, in f32 and in the order of its slots.
+/// Gives each token the sum of its routes' rows, in f32 and in the order of its choices.
 struct Combining {
   ConstMatrix rows;  ///< One for each route, with aligned rows.
   const int* row_of_route;

@@ -43,7 +43,7 @@ struct ProductInput {
   const float* group_scales = nullptr;  ///< [input tile][token], with M rounded up to `group_token_multiple`.
 };
 
-/// One run of an executor, with at least one token.
+/// What an executor multiplies in one call, with at least one token.
 struct Product {
   const std::byte* packed;
   bool settled;  ///< No earlier work on the stream writes to `packed`.

@@ -22,7 +22,8 @@ SafetensorsWriter::SafetensorsWriter(const File& file, std::vector<TensorHeader>
   std::int64_t begin = 0;
   for (const TensorHeader& tensor : tensors) {
     const std::int64_t end = checked_sum(begin, tensor.byte_count());
-    const bool is_new = slots_.emplace(tensor.name, Slot{tensor.type, begin, end - begin}).second;
+    const bool is_new =
+        declarations_.emplace(tensor.name, Declaration{tensor.type, begin, end - begin}).second;
     require(is_new && tensor.name != metadata_key, "the tensor name ", detail::quoted(tensor.name),
             " is taken");
     header += concat(",", json_string(tensor.name), R"(:{"dtype":")", tensor.type, R"(","shape":)",
@@ -40,21 +41,21 @@ SafetensorsWriter::SafetensorsWriter(const File& file, std::vector<TensorHeader>
   data_start_ = std::int64_t{sizeof length} + length;
 }
 
-SafetensorsWriter::Slot& SafetensorsWriter::slot(std::string_view name) {
-  const auto entry = slots_.find(name);
-  require(entry != slots_.end(), "tensor ", detail::quoted(name), " was not declared");
+SafetensorsWriter::Declaration& SafetensorsWriter::declaration(std::string_view name) {
+  const auto entry = declarations_.find(name);
+  require(entry != declarations_.end(), "tensor ", detail::quoted(name), " was not declared");
   return entry->second;
 }
 
-SafetensorsWriter::Slot& SafetensorsWriter::slot(std::string_view name, std::int64_t size) {
-  Slot& target = slot(name);
+SafetensorsWriter::Declaration& SafetensorsWriter::declaration(std::string_view name, std::int64_t size) {
+  Declaration& target = declaration(name);
   require(target.size == size, "tensor ", detail::quoted(name), " was declared with ", target.size,
           " bytes, not ", size);
   return target;
 }
 
 void SafetensorsWriter::write(std::string_view name, std::span<const std::byte> bytes) {
-  Slot& target = slot(name, std::ssize(bytes));
+  Declaration& target = declaration(name, std::ssize(bytes));
   file_->write(data_start_ + target.offset, bytes);
   target.written = true;
 }
@@ -66,14 +67,14 @@ void SafetensorsWriter::write(std::string_view name, const ConstMatrix& values) 
               (values.rows <= 1 || values.row_stride == values.columns),
           role, " must be contiguous");
   const std::span bytes = extent_of(values);
-  const std::string& type = slot(name, std::ssize(bytes)).type;
+  const std::string& type = declaration(name, std::ssize(bytes)).type;
   require(type == stored_type(values.dtype), role, " was declared as ", type);
   write(name, bytes);
 }
 
 void SafetensorsWriter::write_slice(std::string_view name, std::int64_t index,
                                     std::span<const std::byte> bytes) {
-  Slot& target = slot(name);
+  Declaration& target = declaration(name);
   require((index + 1) * std::ssize(bytes) <= target.size, "tensor ", detail::quoted(name),
           " was declared with only ", target.size, " bytes");
   file_->write(data_start_ + target.offset + index * std::ssize(bytes), bytes);
@@ -86,13 +87,13 @@ void SafetensorsWriter::copy(const StoredTensor& tensor) {
     write(tensor.name, std::span(tensor.map().get(), tensor.byte_count()));
     return;
   }
-  Slot& target = slot(tensor.name, tensor.byte_count());
+  Declaration& target = declaration(tensor.name, tensor.byte_count());
   file_->copy(data_start_ + target.offset, *tensor.file, tensor.offset, target.size);
   target.written = true;
 }
 
 void SafetensorsWriter::check_complete() const {
-  for (const auto& [name, target] : slots_) {
+  for (const auto& [name, target] : declarations_) {
     require(target.written, "tensor ", detail::quoted(name), " has not been written");
   }
 }

@@ -32,7 +32,7 @@ class SafetensorsWriter {
   void check_complete() const;
 
  private:
-  struct Slot {
+  struct Declaration {
     std::string type;
     std::int64_t offset = 0;
     std::int64_t size = 0;
@@ -41,13 +41,13 @@ class SafetensorsWriter {
   };
 
   /// Throws unless the tensor was declared.
-  Slot& slot(std::string_view name);
+  Declaration& declaration(std::string_view name);
   /// Throws unless the tensor was declared with this size.
-  Slot& slot(std::string_view name, std::int64_t size);
+  Declaration& declaration(std::string_view name, std::int64_t size);
 
   const File* file_;
   std::int64_t data_start_ = 0;
-  std::map<std::string, Slot, std::less<>> slots_;
+  std::map<std::string, Declaration, std::less<>> declarations_;
 };
 
 }  // namespace garfish::detail

@@ -34,24 +34,24 @@ void choose_for(const Choosing& job, std::int64_t token) {
 
   std::array<float, max_top_k> chosen{};
   float chosen_total = 0;
-  for (int slot = 0; slot < job.ids.columns; ++slot) {
+  for (int choice = 0; choice < job.ids.columns; ++choice) {
     const auto best = std::max_element(keys.begin(), keys.begin() + experts) - keys.begin();
     keys[best] = 0;
-    store(job.ids.data, element_index(job.ids, token, slot), static_cast<std::int32_t>(best));
-    chosen[slot] = scores(logit(best));
-    chosen_total += chosen[slot];
+    store(job.ids.data, element_index(job.ids, token, choice), static_cast<std::int32_t>(best));
+    chosen[choice] = scores(logit(best));
+    chosen_total += chosen[choice];
   }
-  for (int slot = 0; slot < job.ids.columns; ++slot)
-    store_float(job.weights, token, slot, route_weight(job.options, chosen[slot], chosen_total));
+  for (int choice = 0; choice < job.ids.columns; ++choice)
+    store_float(job.weights, token, choice, route_weight(job.options, chosen[choice], chosen_total));
 }
 
 void combine_for(const Combining& job, std::int64_t token) {
   std::array<std::pair<int, float>, max_top_k> terms{};
   std::size_t count = 0;
-  for (int slot = 0; slot < job.top_k; ++slot) {
-    const int row = job.row_of_route[token * job.top_k + slot];
+  for (int choice = 0; choice < job.top_k; ++choice) {
+    const int row = job.row_of_route[token * job.top_k + choice];
     if (row != nowhere)
-      terms[count++] = {row, job.weights.data != nullptr ? load_float(job.weights, token, slot) : 1};
+      terms[count++] = {row, job.weights.data != nullptr ? load_float(job.weights, token, choice) : 1};
   }
   for (std::int64_t column = 0; column < job.y.columns; ++column) {
     float sum = 0;

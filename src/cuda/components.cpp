@@ -35,7 +35,7 @@ std::string describe_gpu(int index) {
   const GpuProperties gpu = GpuProperties::of(index);
   const char* kernels_beside_hopper = gpu.capability > 90 ? "TMA" : "portable";
   return concat(gpu.name, ", sm_", gpu.capability, ", ", gpu.multiprocessors, " multiprocessors, ",
-                gpu.memory_bytes >> 20, " MiB, ", gpu.is_hopper() ? "tuned" : kernels_beside_hopper,
+                gpu.memory_bytes >> 20, " MiB, ", gpu.is_hopper() ? "Hopper" : kernels_beside_hopper,
                 " kernels");
 }
 

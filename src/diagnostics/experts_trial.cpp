@@ -29,7 +29,7 @@ std::vector<std::int32_t> random_ids(const Mixture& mixture, std::int64_t tokens
   std::vector<std::int32_t> ids;
   for (std::int64_t token = 0; token < tokens; ++token) {
     std::array pools{std::span(experts).first(favourites), std::span(experts).subspan(favourites)};
-    for (int slot = 0; slot < mixture.top_k; ++slot) {
+    for (int choice = 0; choice < mixture.top_k; ++choice) {
       const bool is_favourite = !pools[0].empty() && (ids.size() % 2 == 0 || pools[1].empty());
       std::span<std::int32_t>& pool = pools[is_favourite ? 0 : 1];
       if (pool.empty()) {

@@ -145,9 +145,9 @@ void File::write(std::int64_t offset, std::string_view text) const {
 
 void File::copy(std::int64_t offset, const File& source, std::int64_t source_offset,
                 std::int64_t size) const {
-  constexpr std::int64_t piece = std::int64_t{4} << 20;
-  for (std::int64_t done = 0; done < size; done += piece) {
-    write(offset + done, source.read(source_offset + done, std::min(piece, size - done)));
+  constexpr std::int64_t most_bytes = std::int64_t{4} << 20;
+  for (std::int64_t done = 0; done < size; done += most_bytes) {
+    write(offset + done, source.read(source_offset + done, std::min(most_bytes, size - done)));
   }
 }
 

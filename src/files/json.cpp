@@ -71,9 +71,9 @@ std::string with_floats_spelled(std::string_view text) {
       continue;
     }
     if (text.front() == '"') is_in_string = !is_in_string;
-    const std::string_view piece = text.substr(0, text.front() == '\\' ? 2 : 1);
-    result += piece;
-    text.remove_prefix(piece.size());
+    const std::string_view character = text.substr(0, text.front() == '\\' ? 2 : 1);
+    result += character;
+    text.remove_prefix(character.size());
   }
   return result;
 }

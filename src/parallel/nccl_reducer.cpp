@@ -10,10 +10,10 @@ namespace garfish::detail {
 namespace {
 
 /// Swizzled scales come in tiles of this many rows.
-constexpr std::int64_t chunk_row_multiple = 128;
-constexpr std::int64_t most_chunks = 4;
+constexpr std::int64_t slab_row_multiple = 128;
+constexpr std::int64_t most_slabs = 4;
 /// With fewer, a product would lose more by reading its weights again than the overlap gains.
-constexpr std::int64_t fewest_chunk_rows = 512;
+constexpr std::int64_t fewest_slab_rows = 512;
 
 bool is_contiguous(const ConstMatrix& matrix) {
   return matrix.rows == 1 || matrix.row_stride == matrix.columns;
@@ -43,18 +43,18 @@ class NcclReducer final : public Reducer {
     });
   }
 
-  /// Each chunk of rows is summed on a side stream while the next is computed.
+  /// Each slab of rows is summed on a side stream while the next is computed.
   void sum(const Part& part, const Matrix& y, bool /*dependent*/, Stream stream) override {
     const gpu::DeviceScope scope(device_);
-    const std::int64_t chunks = std::clamp<std::int64_t>(y.rows / fewest_chunk_rows, 1, most_chunks);
-    const std::int64_t chunk_rows = round_up(ceil_div(y.rows, chunks), chunk_row_multiple);
-    auto* const summing = chunks > 1 ? side_stream_.get() : for_nccl(stream);
+    const std::int64_t slabs = std::clamp<std::int64_t>(y.rows / fewest_slab_rows, 1, most_slabs);
+    const std::int64_t slab_rows = round_up(ceil_div(y.rows, slabs), slab_row_multiple);
+    auto* const summing = slabs > 1 ? side_stream_.get() : for_nccl(stream);
     const Matrix sums = contiguous(y);
-    for (std::int64_t first = 0; first < y.rows; first += chunk_rows) {
-      const Matrix chunk = sums.row_range(first, std::min(chunk_rows, y.rows - first));
-      part.write(first, chunk);
+    for (std::int64_t first = 0; first < y.rows; first += slab_rows) {
+      const Matrix slab = sums.row_range(first, std::min(slab_rows, y.rows - first));
+      part.write(first, slab);
       order(stream, summing);
-      nccl_->all_reduce(chunk.data, chunk, summing);
+      nccl_->all_reduce(slab.data, slab, summing);
     }
     order(summing, stream);
     if (!is_contiguous(y)) gpu::copy_matrix(sums, y, stream);

@@ -236,7 +236,7 @@ class PeerReducer final : public Reducer {
         {.exchange = exchange,
          .x = x,
          .y = y,
-         .multicast = uses_multicast(exchange) ? multicast_ : gpu::MulticastSlots{},
+         .multicast = uses_multicast(exchange) ? multicast_ : gpu::MulticastBins{},
          .timeout_ticks =
              static_cast<std::uint32_t>(std::ceil(request_.options.timeout_seconds * 1e9 / gpu::tick_ns)),
          .fault = fault_.get(),
@@ -253,7 +253,7 @@ class PeerReducer final : public Reducer {
   bool has_context_to_itself_ = false;
   bool is_hopper_ = false;
   int half_packets_ = 0;
-  gpu::MulticastSlots multicast_;
+  gpu::MulticastBins multicast_;
   gpu::Pinned<gpu::Fault> fault_;
   std::shared_ptr<std::byte> tickets_;
   gpu::OwnedStream side_stream_;

@@ -24,12 +24,12 @@ class ClippingSearch {
       const Clip centre = best.clip;
       std::array<Grid, batch_size> grids;
       GARFISH_ROLLED_LOOP
-      for (int slot = 0; slot < batch_size; ++slot) grids[slot] = grid_for(clip_at(round, slot, centre));
+      for (int trial = 0; trial < batch_size; ++trial) grids[trial] = grid_for(clip_at(round, trial, centre));
       const ErrorEstimates estimates(weights, grids, rule_);
       GARFISH_ROLLED_LOOP
-      for (int slot = 0; slot < batch_size; ++slot) {
-        Candidate next{clip_at(round, slot, centre), grids[slot], estimates.bounds(slot, grids[slot])};
-        if (round + slot == 0) {
+      for (int trial = 0; trial < batch_size; ++trial) {
+        Candidate next{clip_at(round, trial, centre), grids[trial], estimates.bounds(trial, grids[trial])};
+        if (round + trial == 0) {
           best = next;
           // `absmax` divides by a scale that is not rounded yet, which estimates do not allow for.
           if (rule_.scheme.zero_kind == ZeroKind::symmetric) make_exact(best, weights);
@@ -79,10 +79,10 @@ class ClippingSearch {
   static constexpr Clip no_clip() { return {-1, -1}; }
 
   /// The first rounds clip both ends alike. The last moves one end of their winner at a time.
-  static constexpr Clip clip_at(int round, int slot, Clip centre) {
-    if (round < even_rounds) return {round * batch_size + slot - 1, round * batch_size + slot - 1};
-    const int move = (slot % 2 == 0 ? 2 : -2) * (slot / 2 % 2 + 1);
-    const bool moves_low = slot < batch_size / 2;
+  static constexpr Clip clip_at(int round, int trial, Clip centre) {
+    if (round < even_rounds) return {round * batch_size + trial - 1, round * batch_size + trial - 1};
+    const int move = (trial % 2 == 0 ? 2 : -2) * (trial / 2 % 2 + 1);
+    const bool moves_low = trial < batch_size / 2;
     return {std::max(centre.low + (moves_low ? move : 0), 0),
             std::max(centre.high + (moves_low ? 0 : move), 0)};
   }

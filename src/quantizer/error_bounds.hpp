@@ -49,12 +49,12 @@ class ErrorEstimates {
       : max_code_(rule.max_code()), runs_(weights.size / run_inputs) {
     GridLanes lanes;
     GARFISH_LANE_LOOP
-    for (int slot = 0; slot < grids; ++slot) {
-      lanes.offsets[slot] = rule.scheme.zero_kind == ZeroKind::offset ? all[slot].offset : 0;
-      lanes.reciprocals[slot] = 1 / all[slot].scale;
-      lanes.slopes[slot] = lanes.reciprocals[slot] * (1 / max_code_);
-      lanes.origins[slot] = all[slot].zero * (1 / max_code_);
-      lanes.spaced_zeros[slot] = spacer + all[slot].zero;
+    for (int trial = 0; trial < grids; ++trial) {
+      lanes.offsets[trial] = rule.scheme.zero_kind == ZeroKind::offset ? all[trial].offset : 0;
+      lanes.reciprocals[trial] = 1 / all[trial].scale;
+      lanes.slopes[trial] = lanes.reciprocals[trial] * (1 / max_code_);
+      lanes.origins[trial] = all[trial].zero * (1 / max_code_);
+      lanes.spaced_zeros[trial] = spacer + all[trial].zero;
     }
     Lanes sums{};
     GARFISH_ROLLED_LOOP
@@ -79,8 +79,8 @@ class ErrorEstimates {
   }
 
   /// For a grid that divides by its scale. Either bound is NaN or infinite where f32 cannot tell.
-  [[nodiscard]] GARFISH_HOST_DEVICE ErrorBounds bounds(int slot, const Grid& grid) const {
-    const float norm = std::sqrt(sums_[slot]);
+  [[nodiscard]] GARFISH_HOST_DEVICE ErrorBounds bounds(int trial, const Grid& grid) const {
+    const float norm = std::sqrt(sums_[trial]);
     const float slack =
         slack_ + rounding * static_cast<float>(runs_ + 2 * run_inputs) * norm;  // Sums round too.
     const double least = double{grid.scale} * (norm < slack ? 0 : norm - slack);
@@ -114,16 +114,16 @@ class ErrorEstimates {
       const float factor = factor_at(index);
       factors += factor;
       GARFISH_LANE_LOOP
-      for (int slot = 0; slot < grids; ++slot) {
-        const float weight = run[index] - lanes.offsets[slot];
-        const float place = saturated(multiply_add(weight, lanes.slopes[slot], lanes.origins[slot]));
-        const float level = multiply_add(place, max_code_, spacer) - lanes.spaced_zeros[slot];
-        const float error = multiply_add(weight, lanes.reciprocals[slot], -level);
-        sums[slot] = multiply_add(error * factor, error, sums[slot]);
+      for (int trial = 0; trial < grids; ++trial) {
+        const float weight = run[index] - lanes.offsets[trial];
+        const float place = saturated(multiply_add(weight, lanes.slopes[trial], lanes.origins[trial]));
+        const float level = multiply_add(place, max_code_, spacer) - lanes.spaced_zeros[trial];
+        const float error = multiply_add(weight, lanes.reciprocals[trial], -level);
+        sums[trial] = multiply_add(error * factor, error, sums[trial]);
       }
     }
     GARFISH_LANE_LOOP
-    for (int slot = 0; slot < grids; ++slot) totals[slot] += sums[slot];
+    for (int trial = 0; trial < grids; ++trial) totals[trial] += sums[trial];
     importance_ += factors;
   }
 

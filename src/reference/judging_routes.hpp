@@ -50,10 +50,10 @@ struct ExpectCombined {
     const auto& [rows, row_of_route, top_k, weights] = terms;
     const std::int64_t token = sample.pick(run) / rows.columns;
     Expectation sum{};
-    for (int slot = 0; slot < top_k; ++slot) {
-      const int row = row_of_route[token * top_k + slot];
+    for (int choice = 0; choice < top_k; ++choice) {
+      const int row = row_of_route[token * top_k + choice];
       if (row == nowhere) continue;
-      const double weight = weights.data != nullptr ? load_float(weights, token, slot) : 1;
+      const double weight = weights.data != nullptr ? load_float(weights, token, choice) : 1;
       const double term = weight * load_float(rows, row, sample.pick(run) % rows.columns);
       sum = {sum.value + term, sum.bound + top_k * 0x1p-23 * std::fabs(term), std::hypot(sum.typical, term)};
     }

@@ -9,8 +9,8 @@
 #include "core/sizes.hpp"
 #include "garfish/experts.hpp"
 
-// A route takes one token to one expert. With k for each token, route r is slot r % k of token r / k. Between
-// x and y, each route has a row of its own in the workspace, and those of one expert are neighbours.
+// A route takes one token to one expert. With k for each token, route r is choice r % k of token r / k.
+// Between x and y, each route has a row of its own in the workspace, and those of one expert are neighbours.
 
 namespace garfish::detail {
 

@@ -67,21 +67,23 @@ struct UnpackGroups {
     const auto position = static_cast<int>(index % layout.groups()) * scheme.group_size;
     const std::byte* record = packed + layout.record_offset(channel, position);
     const std::byte* record_zeros = record + PackedLayout::record_scale_bytes;
-    const int slot = channel % tile_channels;
+    const int tile_channel = channel % tile_channels;
     const auto restore = [&](std::int64_t given_offset, const auto& load_rebased) {
       if (layout.keeps_given_scales) return load_float(packed + given_offset, dtype, index);
       return static_cast<float>(std::ldexp(load_rebased(), -layout.rebasing(packed, channel)));
     };
     const auto load_scale = [&]() -> double {
       return with_format(scheme.weight_type, [&]<class Format>(Format) {
-        return Format::load_scale(record, {slot, position}, dtype);
+        return Format::load_scale(record, {tile_channel, position}, dtype);
       });
     };
-    const auto load_offset = [&] { return load_float(record_zeros, dtype, slot) / double{layout.code_unit}; };
+    const auto load_offset = [&] {
+      return load_float(record_zeros, dtype, tile_channel) / double{layout.code_unit};
+    };
 
     store_float(scales, dtype, index, restore(layout.given_scales_offset, load_scale));
     if (scheme.zero_kind == ZeroKind::point) {
-      store(zeros, index, load<std::uint8_t>(record_zeros, slot));
+      store(zeros, index, load<std::uint8_t>(record_zeros, tile_channel));
     } else if (scheme.zero_kind == ZeroKind::offset) {
       store_float(zeros, dtype, index, restore(layout.given_offsets_offset, load_offset));
     }

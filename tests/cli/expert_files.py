@@ -215,11 +215,11 @@ class Mixture:
             )
 
         y = np.zeros(x.shape)
-        for (token, slot), index in np.ndenumerate(ids):
+        for (token, choice), index in np.ndenumerate(ids):
             if 0 <= index < len(self.experts):
                 gate, up, down = self.experts[index]
                 before, after = (
-                    (weights[token, slot], 1) if self.weights_on_input else (1, weights[token, slot])
+                    (weights[token, choice], 1) if self.weights_on_input else (1, weights[token, choice])
                 )
                 row = x[token].astype(np.float64) * before
                 y[token] += after * linear(down, self.formula(linear(gate, row), linear(up, row)))

@@ -25,7 +25,7 @@ TEST_F(GpuLarge, EveryTacticIsRightAcrossBandsOfTokens) {
 }
 
 /// Without a bias cuBLASLt stores y itself, and with one it leaves sums to finish.
-TEST_F(GpuLarge, DequantizingIsRightAcrossChunksOfChannelsAndTokens) {
+TEST_F(GpuLarge, DequantizingIsRightAcrossBandsAndSlabs) {
   for (const bool has_bias : {false, true}) {
     const Weights weights =
         random_weights(

@@ -42,7 +42,7 @@ struct RoutedCall {
   void run(const Experts& layer, const Matrix& y, const ExpertsForwardOptions& options = {}) const;
   /// y, row by row.
   [[nodiscard]] std::vector<float> outputs(const Experts& layer) const;
-  /// The same from a float64 loop over tokens and slots, which rounds no activations.
+  /// The same from a float64 loop over tokens and choices, which rounds no activations.
   [[nodiscard]] std::vector<float> exact_outputs(const ExpertWeights& experts) const;
 
   Ids listed_ids;

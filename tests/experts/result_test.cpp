@@ -124,8 +124,8 @@ TEST_P(ExpertsResult, GetsNothingFromIdsThatTheLayerDoesNotHold) {
       for (int copy = 0; copy < copies; ++copy) repeated.insert(repeated.end(), ids.begin(), ids.end());
       RoutedCall call(spec, repeated, device());
       call.ids = tensor_of(repeated, 2, dtype, device());
-      const auto weight_at = [&](std::int64_t row, std::int64_t slot) {
-        return repeated[row][slot] == 2 || repeated[row][slot] == 3 ? 0.75F : std::nanf("");
+      const auto weight_at = [&](std::int64_t row, std::int64_t choice) {
+        return repeated[row][choice] == 2 || repeated[row][choice] == 3 ? 0.75F : std::nanf("");
       };
       call.weights = Tensor(DType::bf16, std::ssize(repeated), 2, weight_at, device());
       expect_exact(second_half, call);

@@ -56,12 +56,12 @@ void expect_choice(std::span<const float> ids, std::span<const float> weights, s
   ASSERT_EQ(std::set(ids.begin(), ids.end()).size(), ids.size());
   double chosen_total = 0;
   for (const float id : ids) chosen_total += scores.at(static_cast<int>(id));
-  for (std::size_t slot = 0; slot < ids.size(); ++slot) {
-    const auto id = static_cast<int>(ids[slot]);
-    const double gap = std::abs(merit(id) - merit(order[slot]));
-    ASSERT_TRUE(id == order[slot] || (!bias.empty() && gap > 0 && gap < 1e-6))
-        << "slot " << slot << " has " << id << ", not " << order[slot];
-    ASSERT_NEAR(weights[slot], scores[id] / (options.renormalize ? chosen_total : total) * options.scale,
+  for (std::size_t choice = 0; choice < ids.size(); ++choice) {
+    const auto id = static_cast<int>(ids[choice]);
+    const double gap = std::abs(merit(id) - merit(order[choice]));
+    ASSERT_TRUE(id == order[choice] || (!bias.empty() && gap > 0 && gap < 1e-6))
+        << "choice " << choice << " has " << id << ", not " << order[choice];
+    ASSERT_NEAR(weights[choice], scores[id] / (options.renormalize ? chosen_total : total) * options.scale,
                 1e-6);
   }
 }

@@ -177,16 +177,16 @@ TEST(ErrorEstimates, BoundTheExactError) {
                                               row % 2 == 0 ? nullptr : importance.data()};
       const detail::Range range = range_of(weights);
       std::array<detail::Grid, detail::ErrorEstimates::grids> grids{};
-      for (int slot = 0; slot < std::ssize(grids); ++slot) {
-        const float share = 1 - 0.08F * static_cast<float>(slot);
-        grids[slot] = rule.covering({range.low * share, range.high * share});
+      for (int trial = 0; trial < std::ssize(grids); ++trial) {
+        const float share = 1 - 0.08F * static_cast<float>(trial);
+        grids[trial] = rule.covering({range.low * share, range.high * share});
       }
       const detail::ErrorEstimates estimates(weights, grids, rule);
-      for (int slot = 0; slot < std::ssize(grids); ++slot) {
-        const double exact = detail::exact_error(weights, grids[slot], rule.max_code());
-        const detail::ErrorBounds bounds = estimates.bounds(slot, grids[slot]);
+      for (int trial = 0; trial < std::ssize(grids); ++trial) {
+        const double exact = detail::exact_error(weights, grids[trial], rule.max_code());
+        const detail::ErrorBounds bounds = estimates.bounds(trial, grids[trial]);
         ASSERT_FALSE(exact < bounds.least || exact > bounds.most)
-            << describe(scheme, DType::f32) << ", row " << row / 2 << ", grid " << slot;
+            << describe(scheme, DType::f32) << ", row " << row / 2 << ", grid " << trial;
       }
     }
   }

@@ -12,12 +12,12 @@ __device__ __forceinline__ Word load_fresh(const Word& word) {
   return static_cast<const volatile Word&>(word);
 }
 
-/// An inbox has a slot for each rank's part, and after those a slot for each rank's summed slice. The epoch's
+/// An inbox has a bin for each rank's part, and after those a bin for each rank's summed slice. The epoch's
 /// parity selects the half.
-__device__ __forceinline__ Packet* inbox_slot(const Exchange& exchange, int receiver, std::uint32_t epoch,
-                                              int slot) {
+__device__ __forceinline__ Packet* inbox_bin(const Exchange& exchange, int receiver, std::uint32_t epoch,
+                                             int bin) {
   return reinterpret_cast<Packet*>(exchange.mailboxes[receiver] + 1) +
-         (epoch % 2 * exchange.half_packets + slot * exchange.slice_packets);
+         (epoch % 2 * exchange.half_packets + bin * exchange.slice_packets);
 }
 
 /// Tells every rank which call this one is making. `sender` is the calling thread's index, and thread r

@@ -41,11 +41,11 @@ class Receiver {
   }
 
   /// Waits for one packet from each of some consecutive senders, and resets its place to empty. Bit i of
-  /// `wanted` selects the sender `first_sender + i`. `slots` points at the packet's place in rank 0's slot.
-  __device__ __forceinline__ void take(Packet (&packets)[batch_packets], Packet* slots, int first_sender,
+  /// `wanted` selects the sender `first_sender + i`. `bins` points at the packet's place in rank 0's bin.
+  __device__ __forceinline__ void take(Packet (&packets)[batch_packets], Packet* bins, int first_sender,
                                        unsigned wanted) {
     const int stride = reduction_.exchange.slice_packets;
-    Packet* place = slots + first_sender * stride;
+    Packet* place = bins + first_sender * stride;
     for (Patience patience; !failed_; wait_on(patience, first_sender + __ffs(static_cast<int>(wanted)) - 1)) {
 #pragma unroll
       for (int index = 0; index < batch_packets; ++index, place += stride) {

@@ -58,7 +58,7 @@ class Summer {
   }
 
   __device__ __forceinline__ void sum_parts_in_switch() const {
-    const MulticastSlots& window = reduction_.multicast;
+    const MulticastBins& window = reduction_.multicast;
     Packet* sums = window.sums + half_of(window) + exchange_.rank * exchange_.slice_packets;
     for_each_place([&](int index, Position at) {
       if (!exists(exchange_.rank, at) || receiver_.failed()) return;
@@ -69,15 +69,15 @@ class Summer {
   }
 
   __device__ __forceinline__ void collect_sums() const {
-    const MulticastSlots& window = reduction_.multicast;
+    const MulticastBins& window = reduction_.multicast;
     const bool by_multicast = window.parts != nullptr;
-    Packet* slots = by_multicast ? window.own_sums + half_of(window) : slot(exchange_.rank, exchange_.ranks);
+    Packet* bins = by_multicast ? window.own_sums + half_of(window) : bin(exchange_.rank, exchange_.ranks);
     for_each_place([&](int index, Position at) {
       for (int first = 0; first < exchange_.ranks; first += batch_packets) {
         const unsigned wanted = batch_of(
             first, [&](int rank) { return exists(rank, at) && (by_multicast || rank != exchange_.rank); });
         Packet sums[batch_packets] = {};
-        receiver_.take(sums, slots + index, first, wanted);
+        receiver_.take(sums, bins + index, first, wanted);
         if (receiver_.failed()) return;
         for_each_in(wanted,
                     [&](int each) { write_packet(reduction_.y, within(first + each, at), sums[each]); });
@@ -158,19 +158,19 @@ class Summer {
     return (within(slice, at).column & -tile_channels) < static_cast<int>(reduction_.y.columns);
   }
 
-  [[nodiscard]] __device__ __forceinline__ Packet* slot(int receiver, int number) const {
-    return inbox_slot(exchange_, receiver, receiver_.epoch(), number);
+  [[nodiscard]] __device__ __forceinline__ Packet* bin(int receiver, int number) const {
+    return inbox_bin(exchange_, receiver, receiver_.epoch(), number);
   }
 
-  [[nodiscard]] __device__ __forceinline__ int half_of(const MulticastSlots& window) const {
+  [[nodiscard]] __device__ __forceinline__ int half_of(const MulticastBins& window) const {
     return static_cast<int>(receiver_.epoch() % 2) * window.half_packets;
   }
 
-  __device__ __forceinline__ void post_to_others(int slot_number, int index, const Packet& packet) const {
+  __device__ __forceinline__ void post_to_others(int bin_number, int index, const Packet& packet) const {
 #pragma unroll 1
     for (int rank = exchange_.rank_after(exchange_.rank); rank != exchange_.rank;
          rank = exchange_.rank_after(rank))
-      post(slot(rank, slot_number) + index, packet);
+      post(bin(rank, bin_number) + index, packet);
   }
 
   __device__ __forceinline__ void scatter(int index, Position at) const {
@@ -182,7 +182,7 @@ class Summer {
       for_each_in(others,
                   [&](int each) { parts[each] = read_packet(reduction_.x, within(first + each, at)); });
       for_each_in(receiver_.failed() ? 0 : others,
-                  [&](int each) { post(slot(first + each, exchange_.rank) + index, sendable(parts[each])); });
+                  [&](int each) { post(bin(first + each, exchange_.rank) + index, sendable(parts[each])); });
     }
   }
 
@@ -195,7 +195,7 @@ class Summer {
       const unsigned sent = batch_of(first, [&](int rank) { return rank != rank_in_x; });
       const Packet own = sent != all ? read_packet(reduction_.x, at) : Packet{};
       Packet parts[batch_packets] = {own, own, own, own};
-      receiver_.take(parts, slot(exchange_.rank, 0) + index, first, sent);
+      receiver_.take(parts, bin(exchange_.rank, 0) + index, first, sent);
       for_each_in(all, [&](int each) { sum.add(parts[each]); });
     }
     return sum.rounded();

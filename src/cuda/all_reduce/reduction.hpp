@@ -18,9 +18,9 @@ struct Fault {
 };
 
 /// The memory for multicast, where NVSwitch sums the parts and one store sends a sum to all ranks.
-struct MulticastSlots {
+struct MulticastBins {
   const Packet* parts = nullptr;  ///< The multicast address of rows that are as wide as all slices.
-  Packet* sums = nullptr;         ///< The multicast address of two halves, with a slot for each rank.
+  Packet* sums = nullptr;         ///< The multicast address of two halves, with a bin for each rank.
   Packet* own_sums = nullptr;     ///< This rank's own copy of `sums`.
   int half_packets = 0;
 };
@@ -33,7 +33,7 @@ struct Reduction {
   /// This rank's part. It is absent if the kernel before pushes it, or leaves it in `multicast.parts`.
   ConstMatrix x = {};
   Matrix y;
-  MulticastSlots multicast = {};
+  MulticastBins multicast = {};
   std::uint32_t timeout_ticks = 0;
   Fault* fault = nullptr;
   /// A counter that is 0 between calls. With it, blocks that start early can take more than their share.

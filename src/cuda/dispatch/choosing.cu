@@ -77,18 +77,18 @@ __global__ void __launch_bounds__(block_warps* warp_lanes)
         expert < job.logits.columns ? scores.sort_key(logits[index], job.options.choice_bias, expert) : 0;
   }
 
-  // Lane j ends up with the expert of slot j.
+  // Lane j ends up with the expert of choice j.
   const auto top_k = static_cast<int>(job.ids.columns);
   int chosen = 0;
 #pragma unroll 1
-  for (int slot = 0; slot < top_k; ++slot) {
+  for (int choice = 0; choice < top_k; ++choice) {
     const int expert = take_best(keys);
-    if (lane_index() == slot) chosen = expert;
+    if (lane_index() == choice) chosen = expert;
   }
-  const bool has_slot = lane_index() < top_k;
-  const float score = has_slot ? scores(load_float(job.logits, token, chosen)) : 0;
+  const bool has_choice = lane_index() < top_k;
+  const float score = has_choice ? scores(load_float(job.logits, token, chosen)) : 0;
   const float weight = route_weight(job.options, score, sum_in_warp(score));
-  if (!has_slot) return;
+  if (!has_choice) return;
   store(job.ids.data, element_index(job.ids, token, lane_index()), chosen);
   store(job.weights.data, element_index(job.weights, token, lane_index()), weight);
 }

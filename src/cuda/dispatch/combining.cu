@@ -50,7 +50,7 @@ struct Term {
   int row = nowhere;
   float weight = 1;
 
-  /// Lane j takes slot j.
+  /// Lane j takes choice j.
   __device__ __forceinline__ explicit Term(const Combining& job) {
     if (lane_index() >= job.top_k) return;
     row = load_uncached<int>(job.row_of_route, std::int64_t{blockIdx.x} * job.top_k + lane_index());
@@ -115,7 +115,7 @@ __device__ __forceinline__ void push(const Exchange& exchange, int columns, int 
 #pragma unroll 1
   for (int left = exchange.slices == 1 ? exchange.ranks : 1; left > 0;
        --left, rank = exchange.rank_after(rank))
-    post(inbox_slot(exchange, rank, epoch, exchange.rank) + index, packet);
+    post(inbox_bin(exchange, rank, epoch, exchange.rank) + index, packet);
 }
 
 template <class Element>

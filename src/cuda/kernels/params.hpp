@@ -40,8 +40,8 @@ inline constexpr RecordKind point_records{.steps = 4, .points = true, .offsets =
 inline constexpr RecordKind coarse_records{.steps = 4, .points = true, .offsets = true};
 inline constexpr RecordKind fine_records{.steps = 1, .points = true, .offsets = true};
 
-/// Partial sums are sent between blocks in pieces of up to 4 octets, to share the cost of addressing them.
-constexpr int octets_per_piece(int octets) {
+/// Partial sums are sent between blocks in parcels of up to 4 octets, to share the cost of addressing them.
+constexpr int octets_per_parcel(int octets) {
   if (octets % 4 == 0 && octets >= 16) return 4;
   return octets % 2 == 0 && octets >= 4 ? 2 : 1;
 }

@@ -108,7 +108,7 @@ Kernel product_kernel_of() {
           Loads::is_tma};
 }
 
-/// Appends an instance of `product_kernel` for each of the `Loops`. A run of `push_back` would make GCC 13
+/// Appends an instance of `product_kernel` for each of the `Loops`. Repeated `push_back` would make GCC 13
 /// warn falsely of an overflow.
 template <template <class, int, InputForm> class Loader, class Format, class... Loops>
 void add_kernels_of(std::vector<Kernel>& kernels) {

@@ -55,7 +55,7 @@ class Receivers {
 
  private:
   [[nodiscard]] __device__ __forceinline__ std::uint16_t* inbox() const {
-    return reinterpret_cast<std::uint16_t*>(inbox_slot(exchange_, rank_, half_, exchange_.rank));
+    return reinterpret_cast<std::uint16_t*>(inbox_bin(exchange_, rank_, half_, exchange_.rank));
   }
 
   const Exchange& exchange_;

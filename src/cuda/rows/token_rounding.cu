@@ -12,14 +12,14 @@ namespace garfish::detail::gpu {
 namespace {
 
 /// The 16 activations that `Encoding::interleaved_fp8` permutes among themselves.
-struct Piece {
+struct RunPair {
   static constexpr int length = 2 * run_length;
   uint4 first;
   uint4 second;
 };
 
-/// As many pieces as fit in a thread's 32 registers.
-constexpr int thread_pieces = 2;
+/// As many pairs of runs as fit in a thread's 32 registers.
+constexpr int thread_run_pairs = 2;
 
 template <class Element>
 __device__ __forceinline__ float2 quotients(std::uint32_t pair, const Divisor& divisor) {
@@ -38,14 +38,14 @@ __device__ __forceinline__ uint4 levels_as_floats(const uint4& run, const Diviso
 }
 
 template <class Element>
-__device__ __forceinline__ uint4 fp8_codes(const Piece& piece, const Divisor& divisor, bool interleaves) {
+__device__ __forceinline__ uint4 fp8_codes(const RunPair& runs, const Divisor& divisor, bool interleaves) {
   const auto word = [&](std::uint32_t low, std::uint32_t high) {
     const float2 first = quotients<Element>(low, divisor);
     const float2 second = quotients<Element>(high, divisor);
     return interleaves ? __byte_perm(fp8_pair(first.x, second.x), fp8_pair(first.y, second.y), 0x5410)
                        : __byte_perm(fp8_pair(first.x, first.y), fp8_pair(second.x, second.y), 0x5410);
   };
-  const auto& [first, second] = piece;
+  const auto& [first, second] = runs;
   if (interleaves)
     return {word(first.x, second.x), word(first.y, second.y), word(first.z, second.z),
             word(first.w, second.w)};
@@ -57,17 +57,18 @@ __global__ void __launch_bounds__(most_row_threads, 2)
     token_rounding_kernel(const __grid_constant__ RowPass pass) {
   release_next_kernel();
   const auto* row = row_of<const std::uint16_t>(pass.x);
-  const unsigned row_pieces = static_cast<unsigned>(positions_of(pass)) / Piece::length;
+  const unsigned row_run_pairs = static_cast<unsigned>(positions_of(pass)) / RunPair::length;
   const auto index_of = [](int turn) { return threadIdx.x + turn * blockDim.x; };
   wait_for_previous_kernel();
 
-  Piece pieces[thread_pieces];
+  RunPair run_pairs[thread_run_pairs];
   std::uint32_t magnitudes = 0;
 #pragma unroll
-  for (int turn = 0; turn < thread_pieces; ++turn) {
-    // Threads past the end read the last piece again, so that no load has a condition.
-    pieces[turn] = load<Piece>(row, std::min(index_of(turn), row_pieces - 1));
-    magnitudes = larger_magnitudes(larger_magnitudes(magnitudes, pieces[turn].first), pieces[turn].second);
+  for (int turn = 0; turn < thread_run_pairs; ++turn) {
+    // Threads past the end read the last pair of runs again, so that no load has a condition.
+    run_pairs[turn] = load<RunPair>(row, std::min(index_of(turn), row_run_pairs - 1));
+    magnitudes =
+        larger_magnitudes(larger_magnitudes(magnitudes, run_pairs[turn].first), run_pairs[turn].second);
   }
   const float2 both = floats_from_pair<Element>(magnitudes);
   const float scale =
@@ -76,16 +77,16 @@ __global__ void __launch_bounds__(most_row_threads, 2)
 
   const Divisor divisor(scale);
 #pragma unroll
-  for (int turn = 0; turn < thread_pieces; ++turn) {
-    if (index_of(turn) >= row_pieces) return;
-    const std::int64_t index = std::int64_t{blockIdx.x} * row_pieces + index_of(turn);
-    const Piece& piece = pieces[turn];
+  for (int turn = 0; turn < thread_run_pairs; ++turn) {
+    if (index_of(turn) >= row_run_pairs) return;
+    const std::int64_t index = std::int64_t{blockIdx.x} * row_run_pairs + index_of(turn);
+    const RunPair& runs = run_pairs[turn];
     if (pass.encoding == Encoding::floats) {
-      store(pass.to.data, 2 * index, levels_as_floats<Element>(piece.first, divisor));
-      store(pass.to.data, 2 * index + 1, levels_as_floats<Element>(piece.second, divisor));
+      store(pass.to.data, 2 * index, levels_as_floats<Element>(runs.first, divisor));
+      store(pass.to.data, 2 * index + 1, levels_as_floats<Element>(runs.second, divisor));
     } else {
       store(pass.to.data, index,
-            fp8_codes<Element>(piece, divisor, pass.encoding == Encoding::interleaved_fp8));
+            fp8_codes<Element>(runs, divisor, pass.encoding == Encoding::interleaved_fp8));
     }
   }
 }
@@ -96,7 +97,8 @@ const void* kernel_of(DType dtype) {
 }
 
 int count_threads(const RowPass& pass) {
-  return round_up(ceil_div(static_cast<int>(pass.to.columns), thread_pieces * Piece::length), warp_lanes);
+  return round_up(ceil_div(static_cast<int>(pass.to.columns), thread_run_pairs * RunPair::length),
+                  warp_lanes);
 }
 
 }  // namespace

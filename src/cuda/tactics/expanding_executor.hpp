@@ -9,8 +9,8 @@
 
 namespace garfish::detail::gpu {
 
-/// Dequantize + cuBLASLt, for many tokens on GPUs without `wgmma`. It dequantizes a chunk of channels at a
-/// time into its scratch, and cuBLASLt multiplies that chunk. cuBLASLt stores y itself where it can.
+/// Dequantize + cuBLASLt, for many tokens on GPUs without `wgmma`. It dequantizes a band of channels at a
+/// time into its scratch, and cuBLASLt multiplies that band. cuBLASLt stores y itself where it can.
 /// Otherwise it leaves f32 sums, and a last kernel applies the usual epilogue to them.
 class ExpandingExecutor final : public ProductExecutor {
  public:
@@ -26,12 +26,12 @@ class ExpandingExecutor final : public ProductExecutor {
   void run(const Product& product) const override;
 
  private:
-  static constexpr std::int64_t chunk_tokens = 2048;
+  static constexpr std::int64_t slab_tokens = 2048;
 
   [[nodiscard]] const CublasChoices& choices_for(DType output_dtype) const;
   [[nodiscard]] DenseShape shape(const Matrix& outputs, std::int64_t x_stride) const;
   [[nodiscard]] std::size_t dense_bytes() const;
-  /// Multiplies x by the chunk of weights in the product's scratch.
+  /// Multiplies x by the band of weights in the product's scratch.
   void multiply(const Product& product, const ConstMatrix& x, const Matrix& outputs, float alpha) const;
   void multiply_and_finish(const Product& product, IndexRange tiles) const;
 
@@ -39,7 +39,7 @@ class ExpandingExecutor final : public ProductExecutor {
   cublasLtHandle_t handle_;
   PackedLayout layout_;
   const void* expand_;
-  int chunk_tiles_;
+  int band_tiles_;
   const CublasChoices& f32_choices_;
   const CublasChoices* y_choices_;  ///< Null if cuBLASLt can never store y.
 };

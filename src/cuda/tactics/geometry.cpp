@@ -32,8 +32,8 @@ int count_block_tokens(std::int64_t tokens, std::int64_t token_blocks) {
 int partial_sum_bytes(const KernelTactic& tactic, int patch_tiles) {
   if (!tactic.adds_partial_sums()) return 0;
   const int octets = tactic.kernel.tokens / octet_tokens;
-  const int piece_octets = octets_per_piece(octets);
-  const int owned_fragments = ceil_div(patch_tiles * octets / piece_octets, tactic.split) * piece_octets;
+  const int parcel_octets = octets_per_parcel(octets);
+  const int owned_fragments = ceil_div(patch_tiles * octets / parcel_octets, tactic.split) * parcel_octets;
   return owned_fragments * tactic.split * tactic.stage_depth() * accumulator_bytes;
 }
 

@@ -15,18 +15,19 @@ RoutedGeometry lay_out(const RoutedTactic& tactic, const PackedLayout& layout, i
   const int sum_bytes =
       tactic.stage_depth > 1 ? tiles * tactic.stage_depth * kernel.octets() * accumulator_bytes : 0;
   const int sources_offset = int{sizeof(RoutedPatch)} + tiles * tile_epilogue_bytes;
-  const int slot_bytes = sources_offset + kernel.tokens * int{sizeof(int)};
-  const int queue_bytes = int{sizeof(QueueHead)} + queue_slots * slot_bytes;
+  const int entry_bytes = sources_offset + kernel.tokens * int{sizeof(int)};
+  const int queue_bytes = int{sizeof(QueueHead)} + queue_entries * entry_bytes;
   const SharedLayout shared = lay_out_ring(
       layout,
       {.input = kernel.input, .stage_depth = tactic.stage_depth, .tiles = tiles, .box_tokens = box_tokens},
       ring_offset + sum_bytes, tactic.shared_budget - queue_bytes);
-  return {
-      .tile_cut = {},
-      .shared = shared,
-      .queue = {.offset = shared.epilogue_offset, .slot_bytes = slot_bytes, .sources_offset = sources_offset},
-      .shared_bytes = shared.epilogue_offset + queue_bytes,
-      .stages_in_flight = 0};
+  return {.tile_cut = {},
+          .shared = shared,
+          .queue = {.offset = shared.epilogue_offset,
+                    .entry_bytes = entry_bytes,
+                    .sources_offset = sources_offset},
+          .shared_bytes = shared.epilogue_offset + queue_bytes,
+          .stages_in_flight = 0};
 }
 
 /// The step between sizes of patch, in channel tiles: a warpgroup's share for `wgmma`, and one tile for each

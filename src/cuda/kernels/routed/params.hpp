@@ -57,14 +57,14 @@ struct alignas(16) RoutedPatch {
   bool reads_once;  ///< No other patch has the same weights.
 };
 
-/// Short patches need several slots to keep the ring full.
-inline constexpr int queue_slots = 4;
+/// Short patches need several entries to keep the ring full.
+inline constexpr int queue_entries = 4;
 
-/// The start of the queue of patches in shared memory. Its slots follow. Each is a `RoutedPatch`, the
+/// The start of the queue of patches in shared memory. Its entries follow. Each is a `RoutedPatch`, the
 /// `ChannelEpilogue`s of its tiles, and the row of x for each of its rows.
 struct QueueHead {
-  std::uint64_t filled[queue_slots];
-  std::uint64_t empty[queue_slots];
+  std::uint64_t filled[queue_entries];
+  std::uint64_t empty[queue_entries];
   // The route table of a call with so few routes that each block sorts them for itself.
   TokenBlock blocks[most_warp_sorted_routes];
   int route_of_row[most_warp_sorted_routes];
@@ -72,8 +72,8 @@ struct QueueHead {
 
 struct QueueLayout {
   int offset;
-  int slot_bytes;
-  int sources_offset;  ///< Within a slot.
+  int entry_bytes;
+  int sources_offset;  ///< Within an entry.
 };
 
 /// DRAM would idle from the up product's last load until the down product has started and found its patches.
