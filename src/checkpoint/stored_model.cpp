@@ -42,9 +42,18 @@ TensorMap read_tensors(const Path& path, const QuantizationConfig& quantization,
                             quantization.producer == "gptq" ? gptq_file_stem(quantization.settings) : "");
 }
 
-bool is_dense_layer(const StoredTensor& tensor) {
+/// Inkling's router also scores its shared experts, but has a bias only for the others. No linear layer does
+/// that, so its tensors are left to the model's code.
+bool is_router_with_short_bias(const StoredTensor& weight, const TensorMap& tensors) {
+  const std::string_view layer = parent_of(weight.name);
+  const StoredTensor* bias = tensors.find(concat(layer, ".bias"));
+  return is_router(layer) && bias != nullptr && bias->shape.size() == 1 && bias->shape[0] < weight.shape[0];
+}
+
+bool is_dense_layer(const StoredTensor& tensor, const TensorMap& tensors) {
   const std::string_view layer = parent_of(tensor.name);
-  return is_weight_matrix(tensor) && tensor.byte_count() > 0 && !is_embedding(layer) && !is_norm(layer);
+  return is_weight_matrix(tensor) && tensor.byte_count() > 0 && !is_embedding(layer) && !is_norm(layer) &&
+         !is_router_with_short_bias(tensor, tensors);
 }
 
 /// ModelOpt's export folds the pre-scale into the norm before a layer where it can, whatever its config says.
@@ -129,7 +138,7 @@ StoredModel::StoredModel(const Path& path)
   quantized_layers_.assign(quantized.begin(), quantized.end());
   for (const auto& [name, tensor] : tensors_.entries()) {
     const std::string_view layer = parent_of(name);
-    if (is_dense_layer(tensor) && !quantized.contains(layer) && experts_module_of(name).empty())
+    if (is_dense_layer(tensor, tensors_) && !quantized.contains(layer) && experts_module_of(name).empty())
       dense_layers_.emplace_back(layer);
   }
   sort_naturally(quantized_layers_);

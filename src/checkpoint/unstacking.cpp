@@ -1,16 +1,26 @@
 #include "checkpoint/unstacking.hpp"
 
-#include <tuple>
 #include <utility>
 
 #include "checkpoint/expert_names.hpp"
 
 namespace garfish::detail {
+namespace {
+
+/// A quantized matrix takes about 400 bytes of the written header. The writer checks the header's exact size,
+/// but only after a plan for every matrix, which would take seconds.
+constexpr std::int64_t most_matrices = max_json_bytes / 400;
+
+}  // namespace
 
 ExpertModules::ExpertModules(const StoredModel& model) {
+  const std::int64_t modules = std::ssize(model.expert_layers());
   for (const std::string& module : model.expert_layers()) {
     try {
-      std::ignore = model.import_experts(module, nullptr, true);
+      const ExpertFamily family = model.import_experts(module, nullptr, true).family;
+      const std::int64_t matrices = modules * family.mixture.experts * (family.gate ? 3 : 2);
+      require(matrices <= most_matrices, modules, " layers of ", family.mixture.experts, " experts have ",
+              matrices, " matrices, and a written checkpoint holds at most ", most_matrices);
       known.push_back(module);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::unsupported) throw;

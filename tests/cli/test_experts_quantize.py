@@ -105,6 +105,26 @@ def test_routers_stay_dense_even_if_included(garfish, dense, written):
     assert not [layer for layer in quantized_layers(written) if layer.endswith("gate")]
 
 
+def test_a_router_with_a_bias_for_only_some_experts_is_copied(garfish, tmp_path, dense, written):
+    mixture, router = write_family(tmp_path / "one", "qwen2_moe"), "model.layers.0.mlp.gate"
+    parts = {f"{router}.weight": np.ones((5, 64), np.float16), f"{router}.bias": np.ones(3, np.float32)}
+    garfish("quantize", mixture.write(dense, mixture.per_expert() | parts), "-o", written)
+    for name, values in parts.items():
+        np.testing.assert_array_equal(load(written / "model.safetensors")[name], values)
+    assert "Verified 1 layer" in garfish("verify", written)
+
+
+def test_more_matrices_than_a_file_holds_are_refused(garfish, dense, written):
+    mixture = Mixture.of(make.dense, count=512, hidden=2, width=1)
+    stacks = mixture.stacked({"weight": ""})
+    blocks = {
+        name.replace(".0.", f".{block}."): each for name, each in stacks.items() for block in range(163)
+    }
+    error = garfish.error("quantize", mixture.write(dense, blocks), "-o", written)
+    assert "163 layers of 512 experts have 250368 matrices" in error
+    assert not written.exists()
+
+
 def test_skipped_stacks_are_copied_as_they_are(garfish, dense, written):
     mixture = write_family(dense, "qwen3_vl_moe")
     garfish("quantize", dense, "-o", written, "--skip", "experts")
