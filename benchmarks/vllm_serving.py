@@ -9,8 +9,6 @@ import json
 import os
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -112,33 +110,6 @@ def prepare(case: Case) -> Measure:
     return measure
 
 
-def requests_per_second(case: Case) -> dict[str, Any]:
-    """What `vllm bench throughput` finds with vLLM's default settings."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    vocabulary = json.loads((case.model / "config.json").read_text())["vocab_size"]
-    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(vocabulary)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(case.model)
-    result = case.model / "throughput.json"
-    options = {
-        "model": case.model,
-        **case.backends(),
-        "dataset_name": "random",
-        "random_input_len": PROMPT,
-        "random_output_len": PROMPT,
-        "num_prompts": 512,
-        "max_num_seqs": max(BATCHES),
-        "output_json": result,
-        **{name: json.dumps(value) for name, value in case.options.items()},
-    }
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "throughput"]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    subprocess.run(command, env=os.environ | case.environment(), stdout=sys.stderr, check=True)
-    return {"requests_per_second": json.loads(result.read_text())["requests_per_second"]}
-
-
 def report(case: Case, result: dict[str, Any]) -> None:
     rounded = json.loads(json.dumps(result), parse_float=lambda text: round(float(text), 3))
     print(json.dumps({"case": f"{case.model.name}:{case.backend}", **rounded}), flush=True)
@@ -152,9 +123,6 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=8, help="of the model with experts, which has 48")
     parser.add_argument("--parallel", type=int, default=5, help="engines that are on the GPU at once")
     parser.add_argument("--limit", type=float, default=900, help="seconds in which they must start")
-    parser.add_argument(
-        "--requests", action="store_true", help="run `vllm bench throughput` for each instead"
-    )
     parser.add_argument(
         "--engine", type=json.loads, default={}, help="further arguments of vllm.LLM, as JSON"
     )
@@ -171,10 +139,6 @@ def main() -> None:
                 write_mixture(model, arguments.blocks)
             else:
                 write_gaussian(model, SCHEMES[model.name])
-        if arguments.requests:
-            for case in cases:
-                report(case, requests_per_second(case))
-            return
         for first in range(0, len(cases), arguments.parallel):
             for case, result in in_turns(prepare, cases[first : first + arguments.parallel], arguments.limit):
                 report(case, result)
