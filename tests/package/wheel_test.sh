@@ -7,7 +7,7 @@ set -euo pipefail
 source "$(dirname "$0")/../../scripts/setup.sh"
 
 max_bytes=50000000
-oldest=('torch==2.11.*' 'transformers==5.17.*' 'charset-normalizer==3.4.0')
+oldest=('torch==2.11.*' 'transformers==5.24.*' 'charset-normalizer==3.4.0')
 
 [[ $* =~ ^(--long)?$ ]] || usage
 choose_device
