@@ -59,17 +59,17 @@ apt_install() {
   "${apt[@]}" install "$@"
 }
 
-# make_venv FOLDER OPTION...
+# make_venv FOLDER
 make_venv() {
-  has_program python3 || apt_install python3
+  need_programs python3
   if python3 -m ensurepip --version &>/dev/null; then
-    python3 -m venv "${@:2}" "$1"
+    python3 -m venv "$1"
   else
     # Debian's ensurepip works only when installed for the whole system, but pip can run from its wheel.
     local wheel=usr/share/python-wheels/pip-
     compgen -G "/$wheel*" >/dev/null || apt_install python3-pip-whl
     wheel=$(compgen -G "/$wheel*" || compgen -G "$unpacked/$wheel*")
-    python3 -m venv "${@:2}" --without-pip "$1"
+    python3 -m venv --without-pip "$1"
     "$1/bin/python3" "$wheel/pip" install --quiet --ignore-installed "$wheel"
   fi
 }
@@ -88,8 +88,18 @@ need_environment() {
   install_into "$environment" "${@:2}"
 }
 
-pip_install() {
-  [[ -x $deps/venv/bin/pip ]] || make_venv "$deps/venv" --system-site-packages
+# need_python REQUIREMENT...: they go into an environment that also sees the packages of the user's python3.
+need_python() {
+  if [[ ! -x $deps/venv/bin/pip ]]; then
+    rm -rf "$deps/venv" && hash -r # Half of one would come first on the PATH.
+    need_programs python3
+    # --system-site-packages would miss those of a virtual environment that is active.
+    local theirs
+    theirs=$(python3 -c 'import site; print(f"import site; list(map(site.addsitedir, {site.getsitepackages()}))")')
+    make_venv "$deps/venv"
+    hash -r
+    echo "$theirs" >"$(python3 -c 'import site; print(site.getsitepackages()[0])')/outside.pth"
+  fi
   install_into "$deps/venv" "$@"
   hash -r
 }
@@ -108,15 +118,9 @@ need_headers() {
   apt_install "${missing[@]}"
 }
 
-# need_python PACKAGE...
-need_python() {
-  python3 -c 'import sys, importlib.metadata as m; list(map(m.version, sys.argv[1:]))' "$@" 2>/dev/null ||
-    pip_install "$@"
-}
-
 # Sets `python_options` to the CMake arguments that build the Python package for python3.
 need_python_build() {
-  need_python nanobind
+  need_python 'nanobind>=3.1'
   [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
     compgen -G "$unpacked/usr/include/python3*/Python.h" >/dev/null || apt_install libpython3-dev
   # shellcheck disable=SC2034  # The scripts use it.
@@ -157,8 +161,9 @@ need_nvcc() {
       return
     fi
   done
-  pip_install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart,cublas]==13.0.*'
-  ln -sfn "$deps"/venv/lib/python3*/site-packages/nvidia/cu13 "$deps/cuda"
+  local environment # One of its own, since PyTorch brings other versions of some of these packages.
+  need_environment toolkit 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart,cublas]==13.0.*'
+  ln -sfn "$environment"/lib/python3*/site-packages/nvidia/cu13 "$deps/cuda"
   # The wheels lack two links that nvcc and CMake look for.
   ln -sfn lib "$deps/cuda/lib64"
   ln -sfn libcudart.so.13 "$deps/cuda/lib/libcudart.so"
@@ -180,8 +185,8 @@ need_build_tools() {
   need_compiler
   need_headers nlohmann/json.hpp:nlohmann-json3-dev CLI/CLI.hpp:libcli11-dev fmt/format.h:libfmt-dev \
     pcre2.h:libpcre2-dev gmock/gmock.h:libgmock-dev
-  has_version 3.25 cmake --version || pip_install 'cmake>=3.25'
-  has_program ninja || pip_install ninja
+  has_version 3.25 cmake --version || need_python 'cmake>=3.25'
+  has_program ninja || need_python ninja
 }
 
 # configure CMAKE_ARGUMENTS...: installs what the build needs, and prepares build/.

@@ -21,7 +21,7 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 # An isolated build would have nanobind in a new folder each time, and ccache would miss.
-pip_install --target tools scikit-build-core
+need_python --target tools scikit-build-core
 build_wheel() {
   PYTHONPATH=$scratch/tools python3 -m pip wheel --quiet --disable-pip-version-check --no-build-isolation "$checkout"
 }
