@@ -88,18 +88,18 @@ need_environment() {
   install_into "$environment" "${@:2}"
 }
 
-# need_python REQUIREMENT...: they go into an environment that also sees the packages of the user's python3.
+# Prints a line for a .pth file, which adds the packages of the user's own python3 to another of its version.
+# --system-site-packages would miss those of a virtual environment that is active.
+outside_packages() {
+  PATH=${PATH//"$deps/venv/bin:"/} python3 -c 'import site, sys
+folders = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
+print(f"import site, sys; sys.version_info[:2] == {sys.version_info[:2]} and [*map(site.addsitedir, {folders!a})]")'
+}
+
+# need_python REQUIREMENT...: installs those that neither .deps/venv nor the user's python3 has.
 need_python() {
-  if [[ ! -x $deps/venv/bin/pip ]]; then
-    rm -rf "$deps/venv" && hash -r # Half of one would come first on the PATH.
-    need_programs python3
-    # --system-site-packages would miss those of a virtual environment that is active.
-    local theirs
-    theirs=$(python3 -c 'import site; print(f"import site; list(map(site.addsitedir, {site.getsitepackages()}))")')
-    make_venv "$deps/venv"
-    hash -r
-    echo "$theirs" >"$(python3 -c 'import site; print(site.getsitepackages()[0])')/outside.pth"
-  fi
+  [[ -x $deps/venv/bin/pip ]] || make_venv "$deps/venv"
+  outside_packages >"$(compgen -G "$deps/venv/lib/python3*/site-packages")/outside.pth"
   install_into "$deps/venv" "$@"
   hash -r
 }
@@ -120,7 +120,7 @@ need_headers() {
 
 # Sets `python_options` to the CMake arguments that build the Python package for python3.
 need_python_build() {
-  need_python 'nanobind>=3.1'
+  need_python 'nanobind>=3.1,<4'
   [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
     compgen -G "$unpacked/usr/include/python3*/Python.h" >/dev/null || apt_install libpython3-dev
   # shellcheck disable=SC2034  # The scripts use it.

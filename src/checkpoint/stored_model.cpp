@@ -50,10 +50,9 @@ bool is_router_with_short_bias(const StoredTensor& weight, const TensorMap& tens
   return is_router(layer) && bias != nullptr && bias->shape.size() == 1 && bias->shape[0] < weight.shape[0];
 }
 
-bool is_dense_layer(const StoredTensor& tensor, const TensorMap& tensors) {
+bool is_dense_layer(const StoredTensor& tensor) {
   const std::string_view layer = parent_of(tensor.name);
-  return is_weight_matrix(tensor) && tensor.byte_count() > 0 && !is_embedding(layer) && !is_norm(layer) &&
-         !is_router_with_short_bias(tensor, tensors);
+  return is_weight_matrix(tensor) && tensor.byte_count() > 0 && !is_embedding(layer) && !is_norm(layer);
 }
 
 /// ModelOpt's export folds the pre-scale into the norm before a layer where it can, whatever its config says.
@@ -138,7 +137,8 @@ StoredModel::StoredModel(const Path& path)
   quantized_layers_.assign(quantized.begin(), quantized.end());
   for (const auto& [name, tensor] : tensors_.entries()) {
     const std::string_view layer = parent_of(name);
-    if (is_dense_layer(tensor, tensors_) && !quantized.contains(layer) && experts_module_of(name).empty())
+    if (!is_dense_layer(tensor) || quantized.contains(layer) || !experts_module_of(name).empty()) continue;
+    if (expert_layers_.empty() || !is_router_with_short_bias(tensor, tensors_))
       dense_layers_.emplace_back(layer);
   }
   sort_naturally(quantized_layers_);

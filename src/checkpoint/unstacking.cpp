@@ -7,9 +7,9 @@
 namespace garfish::detail {
 namespace {
 
-/// A quantized matrix takes about 400 bytes of the written header. The writer checks the header's exact size,
-/// but only after a plan for every matrix, which would take seconds.
-constexpr std::int64_t most_matrices = max_json_bytes / 400;
+/// Each matrix gets a plan, and 240 to 500 bytes of the written header. Far more than this would take many
+/// seconds to plan, only for the writer to refuse their header.
+constexpr std::int64_t most_matrices = 250'000;
 
 }  // namespace
 
@@ -20,7 +20,7 @@ ExpertModules::ExpertModules(const StoredModel& model) {
       const ExpertFamily family = model.import_experts(module, nullptr, true).family;
       const std::int64_t matrices = modules * family.mixture.experts * (family.gate ? 3 : 2);
       require(matrices <= most_matrices, modules, " layers of ", family.mixture.experts, " experts have ",
-              matrices, " matrices, and a written checkpoint holds at most ", most_matrices);
+              matrices, " matrices, and a model to quantize may have at most ", most_matrices);
       known.push_back(module);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::unsupported) throw;

@@ -12,7 +12,7 @@
 
 // How a warp moves codes into the packed order. In each of its turns a lane loads 32 bytes of one piece's
 // inputs, and sorts them into two packed words for each lane of its quad. The quad, which has a span's four
-// pieces, swaps those words. That leaves every lane with two whole chunks to store.
+// pieces, swaps those words. That leaves every lane with its whole share of two chunks.
 //
 // A `Reader` says which 32 bytes a lane loads. A byte is one 8-bit code, or after `join_channels` the 4-bit
 // codes of an even and an odd channel at one input, as it is in a packed word.
