@@ -131,7 +131,7 @@ def test_a_further_block_passes_only_as_a_draft(folder):
 
 
 def test_layers_that_share_a_cache_need_no_keys_and_values(tmp_path):
-    settings = {"num_hidden_layers": 4, "hidden_size_per_layer_input": 0}
+    settings = {"num_hidden_layers": 4, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 100}
     model = random_model("gemma4_text", layer_types=["sliding_attention", "full_attention"] * 2, **settings)
     twin = checkpoint_of(model, tmp_path / "model", is_projection)
     for each in (twin, tmp_path / "model"):
