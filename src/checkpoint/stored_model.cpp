@@ -201,10 +201,12 @@ ImportedExperts StoredModel::import_experts(const std::string& name, const Impor
 bool StoredModel::can_skip(const std::string& layer, ErrorCode failure) const {
   if (unused_.has(layer) || unused_.is_of_tied_head(layer, tensors_))
     return failure == ErrorCode::unsupported || failure == ErrorCode::invalid_file;
-  const bool has_other_layers =
-      !quantized_layers_.empty() || (!dense_layers_.empty() && std::ranges::count(expert_layers_, layer) > 0);
+  const bool is_of_experts = std::ranges::count(expert_layers_, layer) > 0;
+  const bool has_other_layers = !quantized_layers_.empty() || (!dense_layers_.empty() && is_of_experts);
   return failure == ErrorCode::unsupported && has_other_layers &&
-         std::ranges::all_of(tensors_.under(layer), [](const auto& entry) {
+         std::ranges::all_of(tensors_.under(layer), [&](const auto& entry) {
+           // A module of experts may also hold ordinary layers, such as a shared expert.
+           if (is_of_experts && experts_module_of(entry.first) != layer) return true;
            return entry.second.element_bits() > 8 && !announces_quantized_layer(entry.second);
          });
 }

@@ -114,6 +114,16 @@ def test_a_router_with_a_bias_for_only_some_experts_is_copied(garfish, tmp_path,
     assert "Verified 1 layer" in garfish("verify", written)
 
 
+def test_unknown_experts_may_hold_a_layer_that_is_quantized(garfish, dense, written):
+    mixture = Mixture.of(make.dense).with_config(model_type="unknown")
+    mixture = replace(mixture, module="model.layers.0.block_sparse_moe")
+    stacks = mixture.stacked({"weight": ".weight"}, names=("input_linear", "output_linear"))
+    shared = {f"{mixture.module}.shared.up_proj.weight": np.ones((32, 128), np.float16)}
+    garfish("quantize", mixture.write(dense, stacks | shared), "-o", written)
+    assert quantized_layers(written) == {f"{mixture.module}.shared.up_proj"}
+    assert "Verified 1 layer" in garfish("verify", written)
+
+
 def test_more_matrices_than_a_file_holds_are_refused(garfish, dense, written):
     mixture = Mixture.of(make.dense, count=512, hidden=2, width=1)
     stacks = mixture.stacked({"weight": ""})
