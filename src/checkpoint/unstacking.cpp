@@ -1,5 +1,6 @@
 #include "checkpoint/unstacking.hpp"
 
+#include <tuple>
 #include <utility>
 
 #include "checkpoint/expert_names.hpp"
@@ -17,10 +18,14 @@ ExpertModules::ExpertModules(const StoredModel& model) {
   const std::int64_t modules = std::ssize(model.expert_layers());
   for (const std::string& module : model.expert_layers()) {
     try {
-      const ExpertFamily family = model.import_experts(module, nullptr, true).family;
+      const ExpertFamily family = ExpertFamily::of(model.config());
       const std::int64_t matrices = modules * family.mixture.experts * (family.gate ? 3 : 2);
       require(matrices <= most_matrices, modules, " layers of ", family.mixture.experts, " experts have ",
               matrices, " matrices, and a model to quantize may have at most ", most_matrices);
+      // A written checkpoint is read with gate and up apart, so even stacks that are only copied must allow
+      // that.
+      std::ignore = ExpertTensors(module, model.tensors(), family, FusedMatrices::split);
+      std::ignore = model.import_experts(module, nullptr, true);
       known.push_back(module);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::unsupported) throw;

@@ -124,6 +124,14 @@ def test_unknown_experts_may_hold_a_layer_that_is_quantized(garfish, dense, writ
     assert "Verified 1 layer" in garfish("verify", written)
 
 
+def test_a_stack_that_could_not_be_read_again_is_refused(garfish, tmp_path, dense, written):
+    mixture = write_family(tmp_path / "one", "qwen2_moe")
+    odd = {"model.layers.1.mlp.experts.gate_up_proj.other": np.ones((3, 5), np.float16)}
+    mixture.write(dense, mixture.per_expert() | odd)
+    assert "gate and up cannot have half each" in garfish.error("quantize", dense, "-o", written)
+    assert not written.exists()
+
+
 def test_more_matrices_than_a_file_holds_are_refused(garfish, dense, written):
     mixture = Mixture.of(make.dense, count=512, hidden=2, width=1)
     stacks = mixture.stacked({"weight": ""})
