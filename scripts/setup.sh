@@ -88,8 +88,8 @@ need_environment() {
   install_into "$environment" "${@:2}"
 }
 
-# Prints a line for a .pth file, which adds the packages of the user's own python3 to another of its version.
-# --system-site-packages would miss those of a virtual environment that is active.
+# Prints a .pth file that lets .deps/venv import the packages of the user's own python3, if both are the same
+# version of Python. venv's --system-site-packages would miss those of an active virtual environment.
 outside_packages() {
   PATH=${PATH//"$deps/venv/bin:"/} python3 -c 'import site, sys
 folders = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()

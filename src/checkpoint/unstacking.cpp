@@ -8,22 +8,25 @@
 namespace garfish::detail {
 namespace {
 
-/// Each matrix gets a plan, and 240 to 500 bytes of the written header. Far more than this would take many
-/// seconds to plan, only for the writer to refuse their header.
+/// About as many as one safetensors header holds, at 240 to 500 bytes each. The writer checks the header's
+/// exact size, but only once every matrix has been planned, which takes seconds.
 constexpr std::int64_t most_matrices = 250'000;
+
+void check_matrix_count(std::int64_t modules, const ExpertFamily& family) {
+  const std::int64_t matrices = modules * family.mixture.experts * (family.gate ? 3 : 2);
+  require(matrices <= most_matrices, modules, " layers of ", family.mixture.experts, " experts have ",
+          matrices, " matrices, and a model to quantize may have at most ", most_matrices);
+}
 
 }  // namespace
 
 ExpertModules::ExpertModules(const StoredModel& model) {
-  const std::int64_t modules = std::ssize(model.expert_layers());
   for (const std::string& module : model.expert_layers()) {
     try {
       const ExpertFamily family = ExpertFamily::of(model.config());
-      const std::int64_t matrices = modules * family.mixture.experts * (family.gate ? 3 : 2);
-      require(matrices <= most_matrices, modules, " layers of ", family.mixture.experts, " experts have ",
-              matrices, " matrices, and a model to quantize may have at most ", most_matrices);
-      // A written checkpoint is read with gate and up apart, so even stacks that are only copied must allow
-      // that.
+      check_matrix_count(std::ssize(model.expert_layers()), family);
+      // Opening the written checkpoint will split each stack into gate and up, even one that was only copied.
+      // If that cannot be done, fail now.
       std::ignore = ExpertTensors(module, model.tensors(), family, FusedMatrices::split);
       std::ignore = model.import_experts(module, nullptr, true);
       known.push_back(module);

@@ -9,7 +9,7 @@ namespace garfish::detail {
 
 /// A dense model's modules of experts, by whether Garfish knows their formula and layout.
 struct ExpertModules {
-  /// Throws if a module of a known kind does not fit the config.
+  /// Throws if a module of a known kind does not fit the config, or if there are too many experts.
   explicit ExpertModules(const StoredModel& model);
 
   std::vector<std::string> known;
